@@ -1,0 +1,3 @@
+from distrepro.cli import main
+
+main()

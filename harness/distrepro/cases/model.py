@@ -1,0 +1,69 @@
+"""What a case file declares."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+# What `control` and `trigger` may ask for by parameter name, beside the case's variants.
+STEP_ARGUMENTS = ("rank", "world_size", "rank_device", "shared_tmp_path", "component")
+
+
+class NotOffered(Exception):
+    """Raised by a control where the release lacks the feature that its variant needs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """A case's facts. Every value is a literal, so that they are read without running the file."""
+
+    id: str
+    package: str
+    title: str
+    kind: Literal["silent", "crash", "hang"]
+    when: str
+    harm: str
+    symptom: str
+    link: str = ""
+    requires: Sequence[str] = ()
+    component: Sequence[str] = ()
+    variants: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    world_sizes: Sequence[int] = (2, 3, 4)
+    framework: Literal["torch", "jax"] = "torch"
+    devices: int = 1
+    timeout: float = 60
+    repeat: int = 1
+
+
+@dataclass(frozen=True)
+class CaseFile:
+    """A case, and what its file says beside the declaration."""
+
+    case: Case
+    path: Path
+    description: str
+    imports: tuple[str, ...]  # modules that the file imports at its top
+    fix: Literal["bundled", "own"] | None  # "own": the file defines `fix()`
+    digest: str  # changes with the code of the case, its helpers or its fix
+
+    @property
+    def id(self) -> str:
+        return self.case.id
+
+    @property
+    def package(self) -> str:
+        return self.case.package
+
+    @property
+    def fix_line(self) -> str | None:
+        """What a training script adds to get the bundled fix."""
+        if self.fix != "bundled":
+            return None
+        return f'import distrepro_fixes; distrepro_fixes.apply("{self.id}")'
+
+    def variants(self) -> list[dict[str, Any]]:
+        axes = self.case.variants
+        return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

@@ -1,0 +1,236 @@
+"""Reads and checks a case file without running it, so that no framework is needed."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import importlib.util
+import re
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import InvalidName, canonicalize_name
+
+import distrepro_fixes
+from distrepro.cases.model import STEP_ARGUMENTS, Case, CaseFile
+from distrepro.errors import UserError, suggestion
+from distrepro.files import read_bounded
+from distrepro.ranks.limits import MAX_DEVICES, MAX_RANKS
+
+MAX_CASE_BYTES = 2**20
+MAX_REPEAT = 1000
+ID_PATTERN = re.compile(r"[a-z0-9][a-z0-9_.]*(-[a-z0-9_.]+)+")
+PLACEHOLDER = "TODO"
+
+_PROSE = ("title", "when", "harm", "link")
+_HELPER_MODULES = ("distrepro_repros.", "distrepro_fixes.")
+
+
+class MalformedCase(UserError):
+    def __init__(self, path: Path, problems: list[str]) -> None:
+        super().__init__(f"{path} is not a valid case: {'; '.join(problems)}")
+        self.path = path
+
+
+def read_case(path: Path) -> CaseFile:
+    source = read_bounded(path, MAX_CASE_BYTES)
+    try:
+        tree = ast.parse(source, str(path))
+        values = _declared_values(tree)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise MalformedCase(path, [str(error)]) from error
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    description = ast.get_docstring(tree) or ""
+    problems = _value_problems(values) + _step_problems(functions, values)
+    if not description or description.startswith(PLACEHOLDER):
+        problems.append("it has no description: write one as the file's docstring")
+    if problems:
+        raise MalformedCase(path, problems)
+    case = Case(**{**values, "package": canonicalize_name(values["package"])})
+    bundled = "fix" not in functions and case.id in distrepro_fixes.available()
+    fix_module = [f"distrepro_fixes.{case.id.replace('-', '_')}"] if bundled else []
+    return CaseFile(
+        case=case,
+        path=path,
+        description=description,
+        imports=tuple(_imports(tree)),
+        fix="own" if "fix" in functions else "bundled" if bundled else None,
+        digest=_digest(tree, values, fix_module),
+    )
+
+
+def declaration(tree: ast.Module) -> ast.Assign | ast.AnnAssign | None:
+    """The statement `CASE = ...`."""
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if isinstance(target, ast.Name) and target.id == "CASE":
+                return node
+    return None
+
+
+def _declared_values(tree: ast.Module) -> dict[str, Any]:
+    node = declaration(tree)
+    if node is None or not isinstance(node.value, ast.Call) or node.value.args:
+        raise ValueError("it needs `CASE = Case(...)` at the top level, with keywords only")
+    values = {}
+    for keyword in node.value.keywords:
+        try:
+            values[keyword.arg or "**"] = ast.literal_eval(keyword.value)
+        except (ValueError, TypeError):
+            raise ValueError(f"{keyword.arg or '**'} must be a literal: CASE is read, not run") from None
+    return values
+
+
+def _value_problems(values: dict[str, Any]) -> list[str]:
+    problems = [
+        f"it has no {f.name}"
+        for f in fields(Case)
+        if f.default is MISSING and f.default_factory is MISSING and f.name not in values
+    ]
+    for name, value in values.items():
+        if name not in Case.__dataclass_fields__:
+            problems.append(f"{name} is no field of Case.{suggestion(name, Case.__dataclass_fields__)}")
+        elif isinstance(value, str) and value.startswith(PLACEHOLDER):
+            problems.append(f"{name} is still to be written")
+        elif problem := _value_problem(name, value):
+            problems.append(f"{name} {problem}")
+    return problems
+
+
+def _value_problem(name: str, value: Any) -> str | None:
+    match name:
+        case "id" if not (isinstance(value, str) and ID_PATTERN.fullmatch(value)):
+            return "must be lower case and look like accelerate-4359"
+        case "package":
+            try:
+                canonicalize_name(value, validate=True)
+            except (InvalidName, TypeError, AttributeError):
+                return "must be the name of a package"
+        case "title" | "when" | "harm" if not (isinstance(value, str) and value.strip()):
+            return "must be a sentence"
+        case "link" if value != "" and not (isinstance(value, str) and re.fullmatch(r"https?://\S+", value)):
+            return "must be an http or https address"
+        case "kind" if value not in ("silent", "crash", "hang"):
+            return "must be silent, crash or hang"
+        case "framework" if value not in ("torch", "jax"):
+            return "must be torch or jax"
+        case "symptom":
+            return _symptom_problem(value)
+        case "requires":
+            return _requirements_problem(value)
+        case "component" if not _is_list(value, lambda v: re.fullmatch(r"[\w.]+:[\w.]+", str(v))):
+            return 'must be a list of "module:name"'
+        case "variants" if not _are_variants(value):
+            return "must map each new parameter name to a list of strings, numbers or booleans"
+        case "world_sizes" if not (value and _is_list(value, lambda v: _is_count(v, MAX_RANKS))):
+            return f"must be a list of sizes from 1 to {MAX_RANKS}"
+        case "devices" if not _is_count(value, MAX_DEVICES):
+            return f"must be from 1 to {MAX_DEVICES}"
+        case "repeat" if not _is_count(value, MAX_REPEAT):
+            return f"must be from 1 to {MAX_REPEAT}"
+        case "timeout" if not (type(value) in (int, float) and value > 0):
+            return "must be a positive number of seconds"
+    return None
+
+
+def _is_count(value: Any, most: int) -> bool:
+    return type(value) is int and 1 <= value <= most
+
+
+def _is_list(value: Any, accepts: Any) -> bool:
+    return isinstance(value, list | tuple) and all(map(accepts, value))
+
+
+def _are_variants(value: Any) -> bool:
+    return isinstance(value, dict) and all(
+        str(name).isidentifier()
+        and name not in STEP_ARGUMENTS
+        and options
+        and _is_list(options, lambda option: isinstance(option, str | int | float | None))
+        for name, options in value.items()
+    )
+
+
+def _symptom_problem(symptom: Any) -> str | None:
+    try:
+        pattern = re.compile(symptom)
+        too_wide = pattern.search("") or pattern.search("rank 0 failed: Exception: anything else")
+    except (re.error, TypeError) as error:
+        return f"is not a regular expression ({error})"
+    return "matches any failure: name what only this bug says" if too_wide else None
+
+
+def _requirements_problem(requirements: Any) -> str | None:
+    if not _is_list(requirements, lambda value: isinstance(value, str)):
+        return 'must be a list such as ["torchdata>=0.11"]'
+    for requirement in requirements:
+        try:
+            Requirement(requirement)
+        except InvalidRequirement:
+            return f"has a bad requirement: {requirement!r}"
+    return None
+
+
+def _step_problems(functions: dict[str, ast.FunctionDef], values: dict[str, Any]) -> list[str]:
+    variants = values.get("variants")
+    offered = {*STEP_ARGUMENTS, *(variants if isinstance(variants, dict) else ())}
+    if not values.get("component"):
+        offered.remove("component")
+    problems = []
+    for name in ("control", "trigger"):
+        if name not in functions:
+            problems.append(f"it has no {name}: define a function `{name}`")
+            continue
+        if all(map(_does_nothing, functions[name].body)):
+            problems.append(f"{name} is empty")
+        arguments = functions[name].args
+        problems += [
+            f"{name} asks for {argument.arg}, which is none of {', '.join(sorted(map(str, offered)))}"
+            for argument in (*arguments.args, *arguments.kwonlyargs)
+            if argument.arg not in offered
+        ]
+    return problems
+
+
+def _does_nothing(node: ast.stmt) -> bool:
+    if isinstance(node, ast.Raise):
+        return ast.unparse(node).startswith("raise NotImplementedError")
+    if isinstance(node, ast.Expr | ast.Return):
+        return isinstance(node.value, ast.Constant | None)
+    return isinstance(node, ast.Pass)
+
+
+def _imports(tree: ast.Module) -> list[str]:
+    modules = []
+    for node in tree.body:
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            modules.append(node.module)
+    return modules
+
+
+def _digest(tree: ast.Module, values: dict[str, Any], fix_module: list[str]) -> str:
+    """Leaves out prose and layout, which cannot change a verdict."""
+    parts = [repr(sorted(item for item in values.items() if item[0] not in _PROSE)), _code(tree)]
+    pending, seen = _imports(tree) + fix_module, set()
+    while pending:
+        module = pending.pop()
+        if module in seen or not module.startswith(_HELPER_MODULES):
+            continue
+        seen.add(module)
+        spec = importlib.util.find_spec(module)
+        if spec and spec.origin:
+            helper = ast.parse(Path(spec.origin).read_bytes())
+            parts.append(_code(helper))
+            pending += _imports(helper)
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
+
+
+def _code(tree: ast.Module) -> str:
+    statements = tree.body[1:] if ast.get_docstring(tree) else tree.body
+    declared = declaration(tree)
+    return "\n".join(ast.unparse(node) for node in statements if node is not declared)

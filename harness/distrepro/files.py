@@ -1,0 +1,44 @@
+"""Reading files of a bounded size, and writing them whole or not at all."""
+
+import os
+import secrets
+from pathlib import Path
+
+from distrepro.errors import UserError
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > limit:
+        raise UserError(f"{path} is larger than the limit of {limit / 2**20:g} MiB")
+    return content
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A kill or a full disk leaves the earlier file as it was."""
+    content = text.encode("utf-8", "backslashreplace")
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device is written to, not replaced
+            with path.open("ab") as file:
+                file.write(content)
+        else:
+            _replace(path.resolve(), content)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Runs any test or script on N ranks. Knows nothing of cases."""

@@ -1,0 +1,1 @@
+"""Code that runs in the zygote and the ranks. It needs only the standard library."""

@@ -1,0 +1,1 @@
+"""Runs pytest items on ranks."""

@@ -1,0 +1,1 @@
+"""Results in; terminal, Markdown, HTML, JSON and OSV out."""

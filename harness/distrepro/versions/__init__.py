@@ -1,0 +1,1 @@
+"""Environments, the matrix, bisect, recorded results and audit."""

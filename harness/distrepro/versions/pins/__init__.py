@@ -1,0 +1,1 @@
+"""Reads the pins in requirements files, lock files and package lists."""

@@ -1,0 +1,1 @@
+"""The bundled cases, one file each. Installed as `distrepro_repros`."""
