@@ -1,0 +1,175 @@
+"""Results as tables for a terminal, or for a log."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import sys
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import get_args
+
+from packaging.version import Version
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
+from distrepro.cases.results import Result, Verdict
+from distrepro.text import one_line
+from distrepro.versions import ranges
+
+_HEADINGS = ("case", "package", "verdict", "fix", "evidence")
+_GAP = "  "
+_INDENT = "    "
+_LEAST_EVIDENCE = 50  # with less room than this, the evidence goes under its row
+_LOG_WIDTH = 240
+_STYLES = {
+    "affected": "bold red",
+    "may be affected": "red",
+    "broken": "bold red",
+    "not-affected": "green",
+    "clear": "green",
+    "holds": "green",
+    "inconclusive": "yellow",
+    "not tested": "yellow",
+    "absent": "dim",
+    "none": "dim",
+}
+
+
+def print_results(results: Iterable[Result]) -> None:
+    print_lines(_table(list(results), output_width()))
+
+
+def results_table(results: Iterable[Result], width: int, colour: bool) -> str:
+    """What `print_results` shows, without the last line break."""
+    text = io.StringIO()
+    console = Console(file=text, force_terminal=colour, color_system="standard" if colour else None)
+    _print(console, _table(list(results), width))
+    return text.getvalue().rstrip("\n")
+
+
+def print_ranges(results: Iterable[Result], published: Iterable[Version] = ()) -> None:
+    """Each case's history on one line, never wrapped. `published` lists the package's releases, if known."""
+    given, listed = list(results), set(published)
+    known = ranges.versions_by_package(given)
+    groups = ranges.by_case(given)
+    width = max((cell_len(one_line(case)) for _, case in groups), default=0)
+    lines = []
+    for (package, case), group in groups.items():
+        history = ranges.describe(group, known[package] | listed)
+        lines.append(Text.assemble((set_cell_size(one_line(case), width), "bold"), _GAP, history))
+        run = sum(not release.inferred for release in ranges.releases(group))
+        facts = [f"{count(run, 'release')} of {one_line(package)} run"] if run else []
+        if line := "; ".join([*facts, *_fix_summary(group)]):
+            lines.append(Text(" " * width + _GAP + line))
+    print_lines(lines or [Text("no results")])
+
+
+def print_lines(lines: Iterable[Text]) -> None:
+    _print(Console(), lines)
+
+
+def output_width() -> int:
+    """A pipe has no edge, so a log keeps one row a line."""
+    if sys.stdout.isatty() or os.environ.get("COLUMNS"):
+        return shutil.get_terminal_size().columns
+    return _LOG_WIDTH
+
+
+def styled(word: str) -> Text:
+    return Text.assemble((word, _STYLES.get(word, "")))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def version_label(result: Result) -> str:
+    if result.commit:
+        return f"@{one_line(result.commit[:10])}"
+    return one_line(result.version, 60) if result.version else "-"
+
+
+def _print(console: Console, lines: Iterable[Text]) -> None:
+    text = Text("\n").join(lines)
+    # An ASCII-only log must not turn a verdict into an encoding error.
+    if text.plain.encode(console.encoding, "replace").decode(console.encoding) != text.plain:
+        text = Text(text.plain.encode(console.encoding, "backslashreplace").decode(console.encoding))
+    console.print(text, soft_wrap=True)
+
+
+def _fix_summary(results: Sequence[Result]) -> list[str]:
+    run = [result for result in results if not result.inferred]
+    if broken := dict.fromkeys(version_label(result) for result in run if result.fix == "broken"):
+        return [f"the fix is broken on {', '.join(broken)}"]
+    affected = [result for result in run if result.verdict == "affected"]
+    held = sum(result.fix == "holds" for result in affected)
+    if not held:
+        return []
+    return [
+        "the fix holds" + ("" if held == len(affected) else f" in {held} of {len(affected)} affected runs")
+    ]
+
+
+def _table(results: Sequence[Result], width: int) -> list[Text]:
+    if not results:
+        return [Text("no results")]
+    several_sizes = len({result.world_size for result in results}) > 1
+    rows = [_cells(result, several_sizes) for result in results]
+    headings = [Text(heading) for heading in _HEADINGS]
+    if several_sizes:
+        headings.insert(2, Text("ranks"))
+    widths = [max(cell.cell_len for cell in column) for column in zip(headings[:-1], *rows, strict=True)]
+    room = width - sum(widths) - len(_GAP) * len(widths)
+    beside = room >= _LEAST_EVIDENCE
+    below = max(width - len(_INDENT), 20)
+    lines = [_row(headings if beside else headings[:-1], widths)]
+    lines[0].stylize("bold")
+    for result, cells in zip(results, rows, strict=True):
+        # The reason for an inconclusive verdict ends in what to do, so it is never cut to the width.
+        whole = one_line(result.detail, 600)
+        keep_whole = result.verdict == "inconclusive" and len(whole) > room
+        if beside and not keep_whole:
+            lines.append(_row([*cells, Text(one_line(whole, room))], widths))
+        else:
+            lines.append(_row(cells, widths))
+            lines += _under(whole if result.verdict == "inconclusive" else one_line(whole, below), below)
+        if result.fix == "broken" and result.fix_detail:
+            lines += _under(f"with the fix: {one_line(result.fix_detail, 600)}", below)
+    return [*lines, Text(_totals(results))]
+
+
+def _cells(result: Result, with_size: bool) -> list[Text]:
+    return [
+        Text(one_line(result.case)),
+        Text(f"{one_line(result.package)} {version_label(result)}"),
+        *([Text(str(result.world_size))] if with_size else []),
+        styled(result.verdict) + (" (inferred)" if result.inferred else ""),
+        styled(result.fix),
+    ]
+
+
+def _row(cells: Sequence[Text], widths: Sequence[int]) -> Text:
+    padded = [cell + " " * (width - cell.cell_len) for cell, width in zip(cells, widths, strict=False)]
+    row = Text(_GAP).join([*padded, *cells[len(widths) :]])
+    row.rstrip()
+    return row
+
+
+def _under(text: str, width: int) -> list[Text]:
+    wrapped = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+    return [Text(_INDENT + line, "dim") for line in wrapped]
+
+
+def _totals(results: Sequence[Result]) -> str:
+    run = [result for result in results if not result.inferred]
+    verdicts = Counter(result.verdict for result in run)
+    parts = [f"{verdicts[verdict]} {verdict}" for verdict in get_args(Verdict) if verdicts[verdict]]
+    if broken := sum(result.fix == "broken" for result in run):
+        parts.append(f"{broken} with a broken fix")
+    if inferred := len(results) - len(run):
+        parts.append(f"{inferred} inferred, not run")
+    return ", ".join(parts)
