@@ -1,0 +1,124 @@
+"""The cache folder, and the layers in it from which environments are put together."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from distrepro.errors import UserError
+from distrepro.files import write_atomically
+
+LAYER_KINDS = ("torch", "dependencies", "release")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("DISTREPRO_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "distrepro"
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """A missing or damaged record is simply made again."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str
+    key: str
+    folder: Path
+    facts: dict[str, Any]  # what its builder returned; always has a "label"
+
+    @property
+    def marker(self) -> Path:
+        return self.folder.with_name(f"{self.key}.json")
+
+
+class Cache:
+    """A layer is ready once its marker exists, and the marker is written last, whole or not at all."""
+
+    def __init__(self, root: Path | None = None) -> None:
+        self.root = root or cache_folder()
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            self._users = os.open(self.root / "in-use.lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise UserError(
+                f"cannot use the cache folder {self.root}: {error.strerror}. Set DISTREPRO_CACHE_DIR."
+            ) from error
+        weakref.finalize(self, os.close, self._users)
+        fcntl.flock(self._users, fcntl.LOCK_SH)  # shared by all runs; filelock has only exclusive locks
+
+    def find(self, kind: str, key: str) -> Layer | None:
+        facts = read_record(self.root / kind / f"{key}.json") or {}
+        folder = self.root / kind / str(facts.get("folder"))
+        return Layer(kind, key, folder, facts) if "label" in facts and folder.is_dir() else None
+
+    def obtain(self, kind: str, key: str, build: Callable[[Path], dict[str, Any]]) -> Layer:
+        """The layer, built by whoever asks first while the others wait."""
+        if layer := self.find(kind, key):
+            return layer
+        with self.locked(kind, key):
+            return self.find(kind, key) or self._build(kind, key, build)
+
+    @contextmanager
+    def locked(self, kind: str, key: str) -> Iterator[None]:
+        (self.root / kind).mkdir(exist_ok=True)
+        with FileLock(self.root / kind / f"{key}.lock"):
+            yield
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Refuses while another run uses the cache, and keeps new ones waiting."""
+        try:
+            fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another distrepro is using {self.root}; try again when it has ended") from None
+        else:
+            yield
+        finally:
+            fcntl.flock(self._users, fcntl.LOCK_SH)
+
+    def layers(self) -> list[Layer]:
+        markers = [path for kind in LAYER_KINDS for path in (self.root / kind).glob("*.json")]
+        return [layer for path in markers if (layer := self.find(path.parent.name, path.stem))]
+
+    def _build(self, kind: str, key: str, build: Callable[[Path], dict[str, Any]]) -> Layer:
+        for leftover in (self.root / kind).glob(f"{key}-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        # A new name each time: the installer of a killed run may still be writing to the old one.
+        folder = self.root / kind / f"{key}-{secrets.token_hex(3)}"
+        folder.mkdir()
+        try:
+            layer = Layer(kind, key, folder, {**build(folder), "folder": folder.name})
+            write_atomically(layer.marker, json.dumps(layer.facts))
+        except BaseException:
+            (self.root / kind / f"{key}.json").unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return layer
+
+
+def mark_used(layer: Layer) -> None:
+    with suppress(OSError):
+        os.utime(layer.marker)

@@ -1,0 +1,88 @@
+"""What a release needs beside it, where that differs from what it declares."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from distrepro.errors import UserError
+from distrepro.versions.programs import redacted
+
+TORCH_VERSION = "2.13.0"
+JAX_PACKAGES = ("flax", "jax", "jaxlib", "maxtext", "optax", "orbax-checkpoint")
+
+# `<package>-<version>.txt` replaces the declared dependencies of a release that declares gigabytes
+# that no case uses (libtpu, cuDNN), or leaves out what it imports.
+_LISTS = Path(__file__).with_name("requirements")
+_UNDECLARED = {"deepspeed": ["setuptools"]}
+_BUILD_VARIABLES = {"deepspeed": {"DS_BUILD_OPS": "0"}}
+
+
+def parse_requirement(text: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        raise UserError(
+            f"{redacted(text)!r} is not a requirement such as 'numpy<2' or 'name @ file:///path/to.whl'"
+        ) from None
+
+
+def name_of(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)
+
+
+def build_variables(package: str) -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in _BUILD_VARIABLES.get(package, {}).items()}
+
+
+@cache
+def lists_of(package: str) -> dict[Version, list[str]]:
+    named = [(*path.stem.rpartition("-"), path) for path in _LISTS.glob("*.txt")]
+    found = {Version(version): path for name, _, version, path in named if name == package}
+    return {version: found[version].read_text().splitlines() for version in sorted(found)}
+
+
+def dependencies(
+    package: str, version: str, declared: Sequence[Requirement], *, widely: bool = False
+) -> list[Requirement]:
+    """A release's own list, else the nearest earlier one, else what it declares.
+
+    `widely` is for a release that outgrew the list: all that it declares, and the list without its pins.
+    """
+    lists = lists_of(package)
+    if not lists:
+        return [*declared, *map(Requirement, _UNDECLARED.get(package, ()))]
+    try:
+        nearest = max((known for known in lists if known <= Version(version)), default=min(lists))
+    except InvalidVersion:
+        nearest = max(lists)
+    listed = [Requirement(line) for line in lists[nearest]]
+    if widely:
+        for requirement in listed:
+            requirement.specifier = SpecifierSet()
+        return [*declared, *listed]
+    unpinned = {name_of(requirement) for requirement in listed if not requirement.specifier}
+    return [*listed, *(requirement for requirement in declared if name_of(requirement) in unpinned)]
+
+
+def overridden(requirements: Iterable[Requirement], chosen: Sequence[Requirement]) -> list[Requirement]:
+    """A version that the user names replaces the one that the release asks for."""
+    pinned = {name_of(requirement) for requirement in chosen if requirement.specifier or requirement.url}
+    return [*(requirement for requirement in requirements if name_of(requirement) not in pinned), *chosen]
+
+
+def torch_requirements(requirements: Iterable[Requirement], chosen: Iterable[Requirement]) -> list[str]:
+    """The shared torch, unless the user names another or the release rules it out."""
+    if named := [str(r) for r in chosen if name_of(r) == "torch" and (r.specifier or r.url)]:
+        return named
+    asked = [r for r in requirements if name_of(r) == "torch"]
+    if all(TORCH_VERSION in requirement.specifier for requirement in asked):
+        return [f"torch=={TORCH_VERSION}"]
+    return [f"torch{requirement.specifier}" for requirement in asked]

@@ -1,0 +1,62 @@
+"""Runs uv and git, and keeps credentials out of what they say."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from distrepro.errors import UserError
+
+_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_SSH_USER = re.compile(r"(?<=ssh://)[^/\s:]*@")
+_QUERY = re.compile(r"(https?://[^\s?]+)\?[^\s`'\")]+")
+
+_running: set[subprocess.Popen[str]] = set()
+
+
+class ProgramFailed(UserError):
+    """The message is the program's own."""
+
+
+def redacted(text: str) -> str:
+    """Drops user names, passwords and query tokens from every URL. An ssh login name is no secret."""
+    without_user = _USER_INFO.sub(
+        lambda found: found[0] if _SSH_USER.match(text, found.start()) else "", text
+    )
+    return _QUERY.sub(r"\1", without_user)
+
+
+def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None, stdin: str = "") -> str:
+    try:
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except OSError as error:
+        raise ProgramFailed(f"cannot run {command[0]}: {error.strerror}") from None
+    with process:
+        _running.add(process)
+        try:
+            output, errors = process.communicate(stdin)
+        except BaseException:
+            process.terminate()
+            raise
+        finally:
+            _running.discard(process)
+    if process.returncode:
+        silent = f"{Path(command[0]).name} ended with status {process.returncode}"
+        raise ProgramFailed(redacted(errors.strip()) or silent)
+    return output
+
+
+def end_running() -> None:
+    """Ends what other threads are waiting for, so that an interrupt need not wait for a download."""
+    for process in list(_running):
+        process.terminate()
