@@ -48,6 +48,8 @@ class CaseFile:
     imports: tuple[str, ...]  # modules that the file imports at its top
     fix: Literal["bundled", "own"] | None  # "own": the file defines `fix()`
     digest: str  # changes with the code of the case, its helpers or its fix
+    control_arguments: tuple[str, ...] = ()
+    has_replacement: bool = False  # the bundled fix can stand in for the whole component
 
     @property
     def id(self) -> str:
@@ -56,6 +58,10 @@ class CaseFile:
     @property
     def package(self) -> str:
         return self.case.package
+
+    @property
+    def fix_module(self) -> str:
+        return f"distrepro_fixes.{self.id.replace('-', '_')}"
 
     @property
     def fix_line(self) -> str | None:

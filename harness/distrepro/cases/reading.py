@@ -58,6 +58,8 @@ def read_case(path: Path) -> CaseFile:
         imports=tuple(_imports(tree)),
         fix="own" if "fix" in functions else "bundled" if bundled else None,
         digest=_digest(tree, values, fix_module),
+        control_arguments=tuple(_parameters(functions["control"])),
+        has_replacement=any(map(_defines_replacement, fix_module)),
     )
 
 
@@ -186,13 +188,21 @@ def _step_problems(functions: dict[str, ast.FunctionDef], values: dict[str, Any]
             continue
         if all(map(_does_nothing, functions[name].body)):
             problems.append(f"{name} is empty")
-        arguments = functions[name].args
         problems += [
-            f"{name} asks for {argument.arg}, which is none of {', '.join(sorted(map(str, offered)))}"
-            for argument in (*arguments.args, *arguments.kwonlyargs)
-            if argument.arg not in offered
+            f"{name} asks for {parameter}, which is none of {', '.join(sorted(map(str, offered)))}"
+            for parameter in _parameters(functions[name])
+            if parameter not in offered
         ]
     return problems
+
+
+def _parameters(function: ast.FunctionDef) -> list[str]:
+    return [argument.arg for argument in (*function.args.args, *function.args.kwonlyargs)]
+
+
+def _defines_replacement(fix_module: str) -> bool:
+    spec = importlib.util.find_spec(fix_module)
+    return bool(spec and spec.origin and re.search(rb"(?m)^REPLACEMENT\b", Path(spec.origin).read_bytes()))
 
 
 def _does_nothing(node: ast.stmt) -> bool:

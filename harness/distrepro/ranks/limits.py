@@ -7,7 +7,8 @@ from distrepro.errors import UserError
 MAX_RANKS = 64
 MAX_DEVICES = 64
 MAX_KEPT_OUTPUT = 256 * 1024  # bytes of each stream, for each rank and test
-MAX_RECORDED_CALLS = 100_000  # collectives of each rank in one test
+MAX_UNPAIRED_CALLS = 100_000  # how far one rank may run ahead before its group goes unchecked
+MAX_RESTARTS = 20
 DEFAULT_TIMEOUT = 120.0
 START_TIMEOUT = 600.0  # imports, collection and joining the group
 

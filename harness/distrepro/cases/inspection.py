@@ -1,0 +1,116 @@
+"""Looks at the Python under test from inside it: what is installed, and what imports."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import importlib.util
+import pkgutil
+import platform
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from distrepro import frameworks
+from distrepro.ranks.inside.channel import Message
+
+
+class Missing(Exception):
+    """No candidate for the component exists."""
+
+
+def answer(question: Message) -> dict[str, Any]:
+    if "shadowed_by" in question:
+        names = {module.name for module in pkgutil.iter_modules(question["shadowed_by"])}
+        return {"shadowed": sorted(names & sys.modules.keys())}
+    return _examine(question) if "package" in question else {}
+
+
+def _examine(question: Message) -> dict[str, Any]:
+    """`state` is "ready", "absent", "not-installed" or "import"."""
+    package = question["package"]
+    facts: dict[str, Any] = {
+        "python": platform.python_version(),
+        "platform": f"{sys.platform}-{platform.machine()}",
+        "versions": {name: _installed_version(name) for name in question["distributions"]},
+        "version": _installed_version(package),
+        "state": "ready",
+    }
+    if facts["version"] is None and not any(map(_is_importable, _module_names(package))):
+        return facts | {"state": "not-installed"}
+    try:
+        facts["version"] = _imported_version(package, import_package(package))
+        if question["component"]:
+            find_component(question["component"])
+        for module in question["imports"]:
+            importlib.import_module(module)
+    except Missing:
+        facts["state"] = "absent"
+    except BaseException as error:
+        summary = traceback.format_exception_only(error)[-1].strip()
+        facts |= {"state": "import", "error": summary, "evidence": traceback.format_exc()}
+    return facts
+
+
+def import_package(package: str) -> ModuleType:
+    names = _module_names(package)
+    return importlib.import_module(next(filter(_is_importable, names), names[0]))
+
+
+def find_component(candidates: Sequence[str]) -> Any:
+    """The first that exists. A module that exists and does not import is an error, not an absence."""
+    for candidate in candidates:
+        module, _, name = candidate.partition(":")
+        try:
+            found: Any = importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if "." in (error.name or "") and f"{module}.".startswith(f"{error.name}."):
+                continue
+            raise
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is not None:
+            return found
+    raise Missing(f"none of {', '.join(candidates)} exists")
+
+
+def _module_names(package: str) -> list[str]:
+    if declared := frameworks.setting(package, "MODULES", None):
+        return list(declared)
+    usual = package.replace("-", "_")
+    if _is_importable(usual) or _installed_version(package) is None:
+        return [usual]
+    owners = importlib.metadata.packages_distributions()
+    own_name = importlib.metadata.distribution(package).name
+    return sorted(name for name in owners if own_name in owners[name] and name[0] != "_") or [usual]
+
+
+def _is_importable(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def _installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _imported_version(package: str, module: ModuleType) -> str:
+    """The metadata's version, unless the module came from elsewhere, such as a checkout on PYTHONPATH."""
+    installed = _installed_version(package)
+    if installed:
+        distribution = importlib.metadata.distribution(package)
+        home = Path(str(distribution.locate_file(""))).resolve()
+        location = module.__file__ or next(iter(module.__path__))
+        if Path(location).resolve().is_relative_to(home):
+            return installed
+        if '"editable": true' not in (distribution.read_text("direct_url.json") or ""):
+            installed = None
+    return str(getattr(module, "__version__", None) or installed or "unknown")

@@ -1,0 +1,100 @@
+"""From what the steps did to a verdict. Pure functions: whatever is not proven is inconclusive."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distrepro.cases.results import Verdict
+from distrepro.ranks.diagnosis import Cause, full_text
+
+
+@dataclass(frozen=True)
+class Step:
+    """One run of a control or a trigger."""
+
+    causes: Sequence[Cause] = ()
+    not_offered: str | None = None
+    seconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return not self.causes and self.not_offered is None
+
+    @property
+    def headline(self) -> str:
+        return self.causes[0].headline if self.causes else f"it raised NotOffered: {self.not_offered}"
+
+    @property
+    def evidence(self) -> str:
+        return full_text(list(self.causes)) if self.causes else ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    detail: str
+    evidence: str = ""
+
+
+@dataclass(frozen=True)
+class Symptom:
+    pattern: re.Pattern[str]
+    may_hang: bool
+
+    def shown_in(self, causes: Sequence[Cause]) -> Cause | None:
+        return next(filter(self._is_shown_by, causes), None)
+
+    def _is_shown_by(self, cause: Cause) -> bool:
+        kinds = ("failed", "died", "hang", "mismatch") if self.may_hang else ("failed", "died")
+        eligible = cause.kind in kinds and cause.phase != "start" and not cause.is_import_error
+        return eligible and bool(self.pattern.search(cause.facts))
+
+
+def judge_control(control: Step) -> Finding | None:
+    """None when the trigger is worth running."""
+    if control.causes:
+        return Finding("inconclusive", f"the control failed: {control.headline}", control.evidence)
+    return None if control.passed else Finding("absent", f"not offered: {control.not_offered}")
+
+
+def judge_triggers(runs: Sequence[Step], symptom: Symptom) -> Finding:
+    """One run with the symptom proves the bug, however many pass."""
+    showing = [(run, cause) for run in runs if (cause := symptom.shown_in(run.causes))]
+    others = [run for run in runs if not run.passed]
+    counted = len(showing or others)
+    disagree = f"runs disagree, {counted} of {len(runs)} failed so: " if 0 < counted < len(runs) else ""
+    if showing:
+        run, cause = showing[0]
+        ordered = [cause, *(other for other in run.causes if other is not cause)]
+        return Finding("affected", disagree + cause.headline, full_text(ordered))
+    if others:
+        detail = f"{disagree}the trigger failed without the symptom: {others[0].headline}"
+        return Finding("inconclusive", detail, others[0].evidence)
+    return Finding("not-affected", "the control and the trigger pass")
+
+
+def combine(by_variant: Sequence[tuple[Mapping[str, Any], Finding]]) -> Finding:
+    for verdict in ("affected", "inconclusive", "not-affected", "absent"):
+        for variant, finding in by_variant:
+            if finding.verdict == verdict:
+                return finding if len(by_variant) == 1 else _among(by_variant, variant, finding)
+    raise ValueError("a case has at least one variant")
+
+
+def _among(
+    by_variant: Sequence[tuple[Mapping[str, Any], Finding]], variant: Mapping[str, Any], chosen: Finding
+) -> Finding:
+    listing = "\n".join(f"{label(each)}: {finding.verdict}" for each, finding in by_variant)
+    alike = all(finding.verdict == chosen.verdict for _, finding in by_variant)
+    detail = (
+        chosen.detail if alike or chosen.verdict == "not-affected" else f"{chosen.detail} [{label(variant)}]"
+    )
+    plain = alike and not chosen.evidence
+    return Finding(chosen.verdict, detail, "" if plain else f"{chosen.evidence}\n\n{listing}".strip())
+
+
+def label(variant: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in variant.items())

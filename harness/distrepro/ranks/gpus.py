@@ -1,0 +1,119 @@
+"""Which GPUs there are, and leases on them that hold between processes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from distrepro.errors import UserError
+
+_RETRY_SECONDS = 0.05
+
+
+class NoGpus(UserError):
+    """NCCL was asked for, and cannot be had."""
+
+
+def visible_devices() -> list[str]:
+    """The UUIDs of the GPUs that CUDA_VISIBLE_DEVICES allows. A lease on one means the same to every run."""
+    installed = _installed_devices(os.environ.get("PATH", ""))
+    if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(installed)
+    visible = []
+    for name in map(str.strip, allowed.split(",")):
+        if name.isdigit():
+            matches = list(installed[int(name) : int(name) + 1])
+        else:
+            matches = (
+                [name] if name.startswith("MIG-") else [u for u in installed if name and u.startswith(name)]
+            )
+        if len(matches) != 1:
+            break  # as CUDA does
+        visible += matches
+    return list(dict.fromkeys(visible))
+
+
+@functools.cache
+def _installed_devices(search_path: str) -> tuple[str, ...]:
+    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    return tuple(line.strip() for line in listing.splitlines() if line.startswith("GPU-"))
+
+
+@functools.cache
+def has_nccl(python: str) -> bool:
+    probe = "import torch; assert torch.distributed.is_nccl_available() and torch.cuda.is_available()"
+    return subprocess.run([python, "-P", "-c", probe], capture_output=True, check=False).returncode == 0
+
+
+def choose_backend(python: str, requested: str, world_size: int, note: Callable[[str], None]) -> str:
+    if requested == "gloo":
+        return "gloo"
+    count = len(visible_devices())
+    if count < world_size:
+        reason = f"{world_size} ranks need {world_size} GPUs, and {count} can be seen"
+    elif not has_nccl(python):
+        reason = "this build of torch cannot use NCCL"
+    else:
+        return "nccl"
+    if requested == "nccl":
+        raise NoGpus(f"cannot use NCCL: {reason}")
+    if count:
+        note(f"using gloo on CPU: {reason}")
+    return "gloo"
+
+
+def backend_for(python: str, requested: str, world_size: int) -> str:
+    """The backend that a run would ask for, without a word to the user."""
+    try:
+        return choose_backend(python, requested, world_size, lambda line: None)
+    except NoGpus:
+        return requested
+
+
+@contextlib.contextmanager
+def lease(devices: Sequence[str], count: int, note: Callable[[str], None]) -> Iterator[list[str]]:
+    """Hold `count` of `devices`. The kernel frees them if this process is killed.
+
+    A run takes all that it needs or none, so no two can wait for each other.
+    """
+    from filelock import FileLock, Timeout
+
+    if count > len(devices):
+        raise NoGpus(f"cannot use NCCL: {count} ranks need {count} GPUs, and {len(devices)} can be seen")
+    folder = _lock_folder()
+    while True:
+        with contextlib.ExitStack() as held:
+            taken: list[str] = []
+            with FileLock(folder / "choosing.lock", mode=0o666):
+                for device in devices:
+                    lock = FileLock(folder / f"{quote(device, safe='')}.lock", mode=0o666, thread_local=False)
+                    if len(taken) < count:
+                        with contextlib.suppress(Timeout):
+                            held.enter_context(lock.acquire(blocking=False))
+                            taken.append(device)
+                if len(taken) < count:
+                    held.close()
+            if len(taken) == count:
+                yield taken
+                return
+        note(f"waiting for {count} free GPUs: other runs hold them")
+        time.sleep(_RETRY_SECONDS)
+
+
+def _lock_folder() -> Path:
+    """One for the whole machine, and open to all its users. TMPDIR often differs from job to job."""
+    folder = Path(os.environ.get("DISTREPRO_GPU_LOCKS", "/tmp/distrepro-gpu-locks"))
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)
+    return folder
