@@ -14,6 +14,8 @@ import distrepro_fixes
 FRAMEWORK = {
     "toyframe/__init__.py": "from toyframe.core import Base, Heir, send",
     "toyframe/core.py": """
+        from textwrap import indent
+
         def send(): return "send"
         def send_later(): return "send_later"
 
@@ -24,6 +26,7 @@ FRAMEWORK = {
 
         class Heir(Base): pass
     """,
+    "toyframe_user.py": "from toyframe import send",
     "toyframe/late.py": "from toyframe.core import send",
 }
 FIXES = {
@@ -89,12 +92,19 @@ def test_fixes_on_one_method_and_on_its_heir_come_and_go_in_any_order(toyframe):
         assert (vars(toyframe.Base), vars(toyframe.Heir)) == before
 
 
-def test_the_packages_own_imports_of_a_function_follow_it(toyframe):
+def test_imported_names_of_a_function_follow_it(toyframe):
+    script = importlib.import_module("toyframe_user")
     with distrepro_fixes.apply("toyframe-4"):
         late = importlib.import_module("toyframe.late")
-        assert {toyframe.send(), toyframe.core.send(), late.send()} == {"send_later"}
-    assert {toyframe.send(), toyframe.core.send(), late.send()} == {"send"}
+        assert {toyframe.send(), toyframe.core.send(), late.send(), script.send()} == {"send_later"}
+    assert {toyframe.send(), toyframe.core.send(), late.send(), script.send()} == {"send"}
     assert toyframe.core.send_later() == "send_later"
+
+
+def test_a_function_that_the_framework_borrowed_is_patched_only_there(toyframe, tmp_path):
+    plant_fix(tmp_path / "fixes", "toyframe_7", 'patches.wrap(core, "indent", lambda _: str.upper)')
+    with distrepro_fixes.apply("toyframe-7"):
+        assert (toyframe.core.indent("a"), textwrap.indent("a", ">")) == ("A", ">a")
 
 
 def test_a_property_is_wrapped_and_an_added_attribute_is_taken_away(toyframe):

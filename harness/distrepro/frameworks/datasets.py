@@ -1,0 +1,3 @@
+"""Hugging Face datasets."""
+
+ENVIRONMENT = {"HF_DATASETS_OFFLINE": "1"}
