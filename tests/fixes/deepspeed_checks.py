@@ -1,0 +1,215 @@
+"""What test_deepspeed.py runs on the ranks of a real release."""
+
+import importlib
+import inspect
+import itertools
+import random
+import sys
+import warnings
+from unittest import mock
+
+import deepspeed
+import torch
+from deepspeed.utils import safe_get_full_grad
+
+import distrepro_fixes
+from distrepro.invariants import nan_filled_memory
+from distrepro_repros._deepspeed import Slope, mean_slope, slope_on, start_engine, weights_of, zero_settings
+
+FIXES = [case_id for case_id in distrepro_fixes.available() if case_id.startswith("deepspeed-")]
+FP32_ACCUMULATION = {
+    "bf16": {"enabled": True, "immediate_grad_update": False},
+    "data_types": {"grad_accum_dtype": "fp32"},
+}
+comm = importlib.import_module("deepspeed.comm.comm")
+
+
+class Stairs(Slope):
+    """Each parameter has a gradient of its own, so that one cannot pass for its neighbour."""
+
+    def forward(self, slope):
+        return slope * sum(height * weight.sum() for height, weight in enumerate(self.parameters(), start=1))
+
+
+class Chain(torch.nn.ModuleList):
+    def forward(self, slope):
+        return sum(link(slope) for link in self)
+
+
+def my_slope():
+    return slope_on(torch.distributed.get_rank())
+
+
+def expect(found, expected):
+    assert found == expected, f"found {found}, expected {expected}"
+
+
+def apply(*names):
+    return [distrepro_fixes.apply(f"deepspeed-{name}") for name in names]
+
+
+def train(engine, steps):
+    for _ in range(steps * engine.gradient_accumulation_steps()):
+        engine.backward(engine(my_slope()))
+        engine.step()
+
+
+def stairs_after(steps, sizes):
+    heights = [height for height, size in enumerate(sizes, start=1) for _ in range(size)]
+    return [-1.0 * steps * height * mean_slope() for height in heights]
+
+
+def check_training(sizes, **settings):
+    model = Stairs(sizes)
+    train(start_engine(model, **settings), steps=2)
+    expect(weights_of(model), stairs_after(2, sizes))
+
+
+def empty_parameter_inside_a_partition(stage, bf16):
+    apply("8298")
+    settings = FP32_ACCUMULATION if bf16 else {}
+    for sizes in ([8, 0, 24], [1, 0, 0, 23], [0, 3, 0, 9, 0, 5, 0, 7]):
+        check_training(sizes, zero_optimization=zero_settings(stage), **settings)
+
+
+def gradients_beside_an_empty_parameter():
+    apply("8298")
+    sizes = [0, 4, 4, 0, 4, 4]  # on two ranks each partition starts with an empty one
+    model = Stairs(sizes)
+    engine = start_engine(model, zero_optimization=zero_settings(2))
+    engine.backward(engine(my_slope()))
+    gradients = [safe_get_full_grad(weight) for weight in model.parameters() if weight.numel()]
+    expect(torch.cat(gradients).tolist(), stairs_after(-1, sizes))
+
+
+def empty_parameters_anywhere(stage, offload):
+    apply("8279", "8298")
+    options = {"offload_optimizer": {"device": "cpu", "pin_memory": False}} if offload else {}
+    check_training([0, 1, 0, 11, 0, 12, 0], zero_optimization=zero_settings(stage, **options))
+
+
+def empty_parameters_under_zero3():
+    apply("zero3-empty-parameter")
+    layouts = [[0, 5], [0, 0], [3, 0, 4, 0], [0]]
+    model = Chain(map(Stairs, layouts))
+    model[0].weight0 = torch.nn.Parameter(torch.zeros(3, 0))
+    shapes = []
+    model[0].register_forward_hook(lambda link, *_: shapes.append(link.weight0.shape))
+    train(start_engine(model, zero_optimization=zero_settings(3, stage3_param_persistence_threshold=0)), 3)
+    expect(weights_of(model), [weight for sizes in layouts for weight in stairs_after(3, sizes)])
+    expect(shapes, [(3, 0)] * 3)
+    for together in (list(model[0].parameters()), list(model[1].parameters())):
+        for weight in together:
+            weight.partition()
+        together[0].all_gather_coalesced(together).wait()
+        expect([weight.shape for weight in together], [weight.ds_shape for weight in together])
+
+
+def all_reduce_fetch():
+    apply("8158")
+    model = Stairs([1, 7, 2, 5])
+    options = {"stage3_use_all_reduce_for_fetch_params": True, "stage3_param_persistence_threshold": 0}
+    with nan_filled_memory():
+        engine = start_engine(model, zero_optimization=zero_settings(3, **options))
+        train(engine, steps=2)
+        loss = engine(1).item()
+    heights = [-weight for weight in stairs_after(1, [1, 7, 2, 5])]
+    expect(loss, -2 * sum(height**2 for height in heights) / mean_slope())
+
+
+def offloaded_passes(stage):
+    apply("7981")
+    settings = zero_settings(stage, offload_optimizer={"device": "cpu", "pin_memory": False})
+    model, total = Stairs([5, 7]), 0
+    engine = start_engine(model, zero_optimization=settings)
+    for factors in ([1, 2, 4, 8], [16], [32, 64]):
+        for count, factor in enumerate(factors, start=1):
+            engine.set_gradient_accumulation_boundary(count == len(factors))
+            engine.backward(engine(factor * my_slope()))
+        engine.step()
+        total += sum(factors)
+        expect(weights_of(model), stairs_after(total, [5, 7]))
+    check_training([5, 7], zero_optimization=settings, gradient_accumulation_steps=4)
+
+
+def bf16_resume(folder, order, saved_with_fix):
+    def start():
+        model = Stairs([2, 3])
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.5)
+        return model, start_engine(model, optimizer, bf16={"enabled": True})
+
+    handles = dict(zip(order, apply(*order), strict=True))
+    _, engine = start()
+    train(engine, steps=1)
+    if not saved_with_fix:
+        handles["7786"].undo()
+    engine.save_checkpoint(folder)
+    apply("7786")
+    model, engine = start()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        engine.load_checkpoint(folder)
+    train(engine, steps=1)
+    expect(weights_of(model), stairs_after(2.5 if saved_with_fix else 2, [2, 3]))
+    expect(any("without its optimizer state" in str(note.message) for note in caught), not saved_with_fix)
+
+
+def barrier_on_ccl():
+    """The real backend class, with a recorder for its compiled library."""
+    apply("8312")
+    backend = object.__new__(comm.CCLBackend)
+    backend.ccl_comm_op, backend.available_coll = mock.Mock(), ["barrier"]
+    assert "device_ids" not in inspect.signature(backend.barrier).parameters, "this release's barrier has it"
+    with mock.patch.object(comm, "cdb", backend):
+        deepspeed.comm.barrier()
+        deepspeed.comm.barrier(device_ids=[0])
+    expect(backend.ccl_comm_op.barrier.call_args_list, [mock.call([0, 1], False)] * 2)
+
+
+def communication_log():
+    deepspeed.comm.configure(enabled=True, prof_all=True)
+    apply("8312", "8303")
+    expect(comm.comms_logger.comms_dict, {})
+    rank = torch.distributed.get_rank()
+    inbox = torch.zeros(1)
+    transfers = [deepspeed.comm.irecv(inbox, 1 - rank), deepspeed.comm.isend(torch.ones(1), 1 - rank)]
+    for transfer in transfers:
+        transfer.wait()
+    deepspeed.comm.barrier(device_ids=[rank])
+    expect((inbox.item(), sorted(comm.comms_logger.comms_dict)), (1.0, ["barrier", "irecv", "isend"]))
+
+
+def functions():
+    """Every function of DeepSpeed's modules and classes, by its place."""
+    modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "deepspeed"]
+    classes = [value for module in modules for value in vars(module).values() if type(value) is type]
+    return {
+        (owner, name): value
+        for owner in itertools.chain(modules, classes)
+        for name, value in vars(owner).items()
+        if inspect.isfunction(value)
+    }
+
+
+def all_fixes_together(seed):
+    shuffled = random.Random(seed).sample
+    for case_id in FIXES:
+        importlib.import_module(f"distrepro_fixes.{case_id.replace('-', '_')}")
+    before = functions()
+    handles = [distrepro_fixes.apply(case_id) for case_id in shuffled(FIXES * 2, 2 * len(FIXES))]
+    assert functions() != before, "nothing was patched"
+    sizes = [1, 0, 15, 0]
+    check_training(sizes, bf16={"enabled": True})
+    check_training(
+        sizes, zero_optimization=zero_settings(1), gradient_accumulation_steps=2, **FP32_ACCUMULATION
+    )
+    check_training(sizes, zero_optimization=zero_settings(2))
+    check_training(sizes, zero_optimization=zero_settings(3, stage3_param_persistence_threshold=0))
+    for handle in shuffled(handles, len(handles)):
+        handle.undo()
+    after = functions()
+    expect([place for place in before if after.get(place) is not before[place]], [])
+
+
+def nothing_was_compiled():
+    expect(comm.cdb.shm_comm_op, None)

@@ -1,0 +1,127 @@
+"""The DeepSpeed fixes beyond their cases' triggers, on two ranks of real releases."""
+
+import functools
+import itertools
+from pathlib import Path
+
+import pytest
+
+from distrepro.cases.reading import read_case
+from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.versions.environments import interpreter_for
+
+pytestmark = pytest.mark.releases
+
+CHECKS = Path(__file__).with_name("deepspeed_checks.py")
+PRIVATE_CASE = """\
+"Runs one check."
+import runpy
+
+import deepspeed
+
+from distrepro.cases import Case
+
+CASE = Case(
+    id="deepspeed-check", package="deepspeed", title="A check", kind="silent", when="Always.", harm="None.",
+    symptom="AssertionError: found ",
+)
+
+def control():
+    deepspeed.comm.barrier()
+
+def trigger():
+    runpy.run_path({checks!r})[{name!r}](**{arguments!r})
+"""
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with CaseRunner(RunOptions(world_size=2, backend="gloo"), print) as runner:
+        yield runner
+
+
+@functools.cache
+def release(version):
+    return interpreter_for("deepspeed", version)
+
+
+@pytest.fixture
+def check(runner, tmp_path):
+    def run(version, name, **arguments):
+        path = tmp_path / "deepspeed_check.py"
+        path.write_text(PRIVATE_CASE.format(checks=str(CHECKS), name=name, arguments=arguments))
+        (result,) = runner.run([read_case(path)], release(version))
+        assert (result.version, result.verdict) == (version, "not-affected"), result.detail
+
+    return run
+
+
+@pytest.mark.parametrize(("stage", "bf16"), [(1, False), (2, False), (1, True)])
+def test_training_with_an_empty_parameter_gives_the_exact_weights(check, stage, bf16):
+    check("0.19.5", "empty_parameter_inside_a_partition", stage=stage, bf16=bf16)
+
+
+def test_parameters_after_an_empty_one_read_their_own_gradient(check):
+    check("0.19.5", "gradients_beside_an_empty_parameter")
+
+
+@pytest.mark.parametrize(("stage", "offload"), [(1, False), (2, False), (2, True)])
+def test_with_both_fixes_an_empty_parameter_may_lie_anywhere(check, stage, offload):
+    check("0.19.5", "empty_parameters_anywhere", stage=stage, offload=offload)
+
+
+def test_the_barrier_still_works_on_a_ccl_backend_without_device_ids(check):
+    check("0.19.5", "barrier_on_ccl")
+
+
+def test_the_fixed_calls_still_reach_the_communication_log(check):
+    check("0.19.5", "communication_log")
+
+
+def test_zero3_trains_modules_with_some_or_only_empty_parameters(check):
+    check("0.20.3", "empty_parameters_under_zero3")
+
+
+def test_training_by_all_reduce_fetch_never_reads_padding(check):
+    check("0.18.5", "all_reduce_fetch")
+
+
+@pytest.mark.parametrize("version", ["0.18.5", "0.20.3"])
+@pytest.mark.parametrize("stage", [1, 2])
+def test_every_offloaded_pass_counts_once(check, version, stage):
+    check(version, "offloaded_passes", stage=stage)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["7786", "7837"])), ids="-".join)
+def test_a_bf16_run_resumes_with_its_momentum(check, tmp_path, order):
+    check("0.18.4", "bf16_resume", folder=str(tmp_path), order=order, saved_with_fix=True)
+
+
+def test_a_checkpoint_from_before_the_fix_keeps_its_weights_and_warns(check, tmp_path):
+    check("0.18.4", "bf16_resume", folder=str(tmp_path), order=["7786", "7837"], saved_with_fix=False)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("version", ["0.18.4", "0.18.5", "0.19.5", "0.20.3"])
+def test_all_fixes_apply_twice_in_any_order_and_undo(check, version, seed):
+    check(version, "all_fixes_together", seed=seed)
+
+
+@pytest.mark.parametrize("version", ["0.18.4", "0.20.3"])
+def test_starting_does_not_build_the_shared_memory_op(check, version):
+    check(version, "nothing_was_compiled")
+
+
+def test_a_script_does_not_build_the_shared_memory_op(runner, tmp_path):
+    script = tmp_path / "report.py"
+    script.write_text(
+        "import deepspeed\n"
+        "from deepspeed.ops.op_builder.builder import OpBuilder\n"
+        "def refuse(*args, **kwargs):\n"
+        "    raise AssertionError('it was built')\n"
+        "OpBuilder.jit_load = refuse\n"
+        "deepspeed.init_distributed('gloo')\n"
+        "deepspeed.comm.barrier()\n"
+    )
+    result = runner.run_script(script, "deepspeed", "it was built", release("0.20.3"))
+    assert result.verdict == "not-affected", result.detail
