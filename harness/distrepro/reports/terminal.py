@@ -31,6 +31,7 @@ _STYLES = {
     "broken": "bold red",
     "not-affected": "green",
     "clear": "green",
+    "clear where tested": "green",
     "holds": "green",
     "inconclusive": "yellow",
     "not tested": "yellow",
@@ -63,7 +64,7 @@ def print_ranges(results: Iterable[Result], published: Iterable[Version] = ()) -
         lines.append(Text.assemble((set_cell_size(one_line(case), width), "bold"), _GAP, history))
         run = sum(not release.inferred for release in ranges.releases(group))
         facts = [f"{count(run, 'release')} of {one_line(package)} run"] if run else []
-        if line := "; ".join([*facts, *_fix_summary(group)]):
+        if line := "; ".join(filter(None, [*facts, fix_summary(group)])):
             lines.append(Text(" " * width + _GAP + line))
     print_lines(lines or [Text("no results")])
 
@@ -93,25 +94,24 @@ def version_label(result: Result) -> str:
     return one_line(result.version, 60) if result.version else "-"
 
 
+def fix_summary(results: Sequence[Result]) -> str:
+    """How one case's fix did; empty where it never ran on an affected version."""
+    run = [result for result in results if not result.inferred]
+    if broken := dict.fromkeys(version_label(result) for result in run if result.fix == "broken"):
+        return f"the fix is broken on {', '.join(broken)}"
+    affected = [result for result in run if result.verdict == "affected"]
+    held = sum(result.fix == "holds" for result in affected)
+    if not held:
+        return ""
+    return "the fix holds" + ("" if held == len(affected) else f" in {held} of {len(affected)} affected runs")
+
+
 def _print(console: Console, lines: Iterable[Text]) -> None:
     text = Text("\n").join(lines)
     # An ASCII-only log must not turn a verdict into an encoding error.
     if text.plain.encode(console.encoding, "replace").decode(console.encoding) != text.plain:
         text = Text(text.plain.encode(console.encoding, "backslashreplace").decode(console.encoding))
     console.print(text, soft_wrap=True)
-
-
-def _fix_summary(results: Sequence[Result]) -> list[str]:
-    run = [result for result in results if not result.inferred]
-    if broken := dict.fromkeys(version_label(result) for result in run if result.fix == "broken"):
-        return [f"the fix is broken on {', '.join(broken)}"]
-    affected = [result for result in run if result.verdict == "affected"]
-    held = sum(result.fix == "holds" for result in affected)
-    if not held:
-        return []
-    return [
-        "the fix holds" + ("" if held == len(affected) else f" in {held} of {len(affected)} affected runs")
-    ]
 
 
 def _table(results: Sequence[Result], width: int) -> list[Text]:

@@ -1,0 +1,131 @@
+"""Arranges results as cases by versions: what the Markdown and HTML reports both show."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from distrepro.cases.model import Case, CaseFile
+from distrepro.cases.results import FixOutcome, Result, Verdict
+from distrepro.errors import UserError
+from distrepro.reports.terminal import count, fix_summary
+from distrepro.versions import ranges
+
+MAX_CELLS = 200_000
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One case on one version or commit."""
+
+    column: str
+    results: Sequence[Result]  # the deciding one first; none where it was not run
+
+    @property
+    def verdict(self) -> str:
+        return self.results[0].verdict if self.results else ranges.NOT_RUN
+
+    @property
+    def inferred(self) -> bool:
+        return bool(self.results) and self.results[0].inferred
+
+    @property
+    def fix(self) -> FixOutcome:
+        return ranges.fix_outcome(self.results)
+
+    @property
+    def label(self) -> str:
+        inferred = " (inferred, not run)" if self.inferred else ""
+        return self.verdict.replace("-", " ") + inferred + (", fix broken" if self.fix == "broken" else "")
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    file: CaseFile | None  # None for a script, or a case that is not at hand
+    history: str
+    fix: str
+    cells: Sequence[Cell]
+
+    @property
+    def case(self) -> Case | None:
+        return self.file.case if self.file else None
+
+
+@dataclass(frozen=True)
+class Grid:
+    package: str
+    columns: Sequence[str]
+    rows: Sequence[Row]
+
+
+def grids(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> list[Grid]:
+    packages = defaultdict(list)
+    for result in results:
+        packages[result.package].append(result)
+    sizes = [len({r.case for r in group}) * len(set(map(_place, group))) for group in packages.values()]
+    if sum(sizes) > MAX_CELLS:
+        raise UserError(f"the report would pass the limit of {MAX_CELLS} cells; report on fewer results")
+    return [_grid(package, packages[package], cases) for package in sorted(packages)]
+
+
+def case_file(cases: Mapping[str, CaseFile], package: str, case_id: str) -> CaseFile | None:
+    file = cases.get(case_id)
+    return file if file and file.package == package else None
+
+
+def repeat_command(result: Result) -> str:
+    """The result's own command, or the one that its fields imply. Empty for a commit: its URL is unknown."""
+    if result.command or result.commit:
+        return result.command
+    what = ["--case", result.case, "--nproc", str(result.world_size)]
+    if not result.version:
+        return shlex.join(["distrepro", "check", *what])
+    return shlex.join(["distrepro", "matrix", result.package, "--versions", f"=={result.version}", *what])
+
+
+def totals(results: Sequence[Result]) -> str:
+    run = [result for result in results if not result.inferred]
+    verdicts = Counter(result.verdict for result in run)
+    counts = ", ".join(f"{verdicts[v]} {v.replace('-', ' ')}" for v in get_args(Verdict) if verdicts[v])
+    cases = count(len({(result.package, result.case) for result in results}), "case")
+    sentences = [f"{count(len(run), 'run')} of {cases}" + (f": {counts}" if counts else "")]
+    if inferred := len(results) - len(run):
+        sentences.append(f"{inferred} more inferred, not run")
+    if broken := sum(result.fix == "broken" for result in run):
+        sentences.append(f"A fix is broken in {count(broken, 'run')}")
+    return ". ".join(sentences) + "."
+
+
+def first_changed(fields: Mapping[str, Any]) -> list[str]:
+    commits = fields.get("first_changed")
+    return [str(commit) for commit in commits] if isinstance(commits, list) else []
+
+
+def _grid(package: str, results: Sequence[Result], cases: Mapping[str, CaseFile]) -> Grid:
+    released = sorted(ranges.versions_by_package(results)[package])
+    labels: dict[object, str] = {version: str(version) for version in released}
+    for result in results:
+        unordered = f"@{result.commit[:10]}" if result.commit else result.version or "no version"
+        labels.setdefault(_place(result), unordered)
+    rows = []
+    for (_, case_id), group in ranges.by_case(results).items():
+        places = _by_place(group)
+        cells = [Cell(label, ranges.deciding_first(places.get(place, ()))) for place, label in labels.items()]
+        history, fix = ranges.describe(group, released), fix_summary(group)
+        rows.append(Row(case_id, case_file(cases, package, case_id), history, fix, cells))
+    return Grid(package, list(labels.values()), rows)
+
+
+def _place(result: Result) -> object:
+    return ranges.release_version(result) or (result.commit, "" if result.commit else result.version)
+
+
+def _by_place(results: Iterable[Result]) -> dict[object, list[Result]]:
+    places = defaultdict(list)
+    for result in results:
+        places[_place(result)].append(result)
+    return places
