@@ -17,10 +17,9 @@ import distrepro_fixes
 from distrepro.cases.model import STEP_ARGUMENTS, Case, CaseFile
 from distrepro.errors import UserError, suggestion
 from distrepro.files import read_bounded
-from distrepro.ranks.limits import MAX_DEVICES, MAX_RANKS
+from distrepro.ranks.limits import MAX_DEVICES, MAX_RANKS, MAX_REPEAT
 
 MAX_CASE_BYTES = 2**20
-MAX_REPEAT = 1000
 ID_PATTERN = re.compile(r"[a-z0-9][a-z0-9_.]*(-[a-z0-9_.]+)+")
 PLACEHOLDER = "TODO"
 

@@ -16,7 +16,7 @@ _TEMPLATE = Path(__file__).parent / "templates" / "new_case.txt"
 def write_skeleton(case_id: str, folder: Path) -> Path:
     if len(case_id) > MAX_ID_LENGTH or not ID_PATTERN.fullmatch(case_id):
         raise UserError(
-            f"{case_id[:MAX_ID_LENGTH]!r} is no case id. Give the package and the number of its upstream report, "
+            f"{case_id[:MAX_ID_LENGTH]!r} is no case id. Give the package and its upstream report's number, "
             f"in lower case and at most {MAX_ID_LENGTH} characters, such as accelerate-4359."
         )
     numbered = re.fullmatch(r"(.+)-\d+", case_id)

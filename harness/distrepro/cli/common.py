@@ -8,8 +8,7 @@ from pathlib import Path
 import click
 
 from distrepro.cases.catalog import Catalog, load_catalog
-from distrepro.cases.reading import MAX_REPEAT
-from distrepro.ranks.limits import MAX_RANKS
+from distrepro.ranks.limits import MAX_RANKS, MAX_REPEAT
 from distrepro.text import printable
 
 CLEAR, FINDING, UNDECIDED = 0, 1, 2

@@ -102,7 +102,7 @@ class Record:
                     self.faulty.append(number)
             case "lost":
                 self.lost = self.lost or message["cause"]
-            case "report" | "warning":
+            case "report" | "warning" | "quit":
                 rank.notes.append(message)
 
     def culprits(self) -> list[int]:

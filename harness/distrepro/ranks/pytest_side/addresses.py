@@ -1,0 +1,69 @@
+"""Names a test so that another process finds it, even where its parameters' ids differ there."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from typing import Any
+
+import pytest
+
+from distrepro.errors import UserError
+
+Address = dict[str, Any]
+
+
+class AddressBook:
+    """A family is the tests that one function makes."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, list[pytest.Item]] = {}
+        self._digests: dict[str, str] = {}
+        self._positions: dict[pytest.Item, int] = {}
+        self._errors: list[str] = []
+
+    def note(self, report: pytest.CollectReport) -> None:
+        """Given each report before any selection, such as that of -k or --lf."""
+        if report.failed:
+            self._errors.append(report.longreprtext)
+        found: dict[str, list[pytest.Item]] = defaultdict(list)
+        for node in report.result:
+            if isinstance(node, pytest.Function):
+                family = found[_family(node)]
+                self._positions[node] = len(family)
+                family.append(node)
+        self._families |= found
+
+    def address(self, item: pytest.Item) -> Address:
+        family = _family(item)
+        count = len(self._families.get(family, ()))
+        digest, position = self._digest(family), self._positions.get(item)
+        return {"family": family, "name": item.name, "ids": digest, "position": position, "count": count}
+
+    def find(self, address: Address) -> pytest.Item:
+        family = self._families.get(address["family"], [])
+        if address["ids"] == self._digest(address["family"]) or address["position"] is None:
+            # The same ids may come in another order, as from a set.
+            if found := next((item for item in family if item.name == address["name"]), None):
+                return found
+        elif len(family) == address["count"]:
+            return family[int(address["position"])]
+        raise UserError(
+            f"the rank collected {len(family)} tests for {address['name']}, where pytest has {address['count']}. "
+            "Tests must be collected alike in every process."
+            + "".join(f"\n\n{text}" for text in self._errors)
+        )
+
+    def _digest(self, family: str) -> str:
+        if family not in self._digests:
+            names = sorted(item.name for item in self._families.get(family, ()))
+            self._digests[family] = hashlib.sha256(repr(names).encode()).hexdigest()[:16]
+        return self._digests[family]
+
+
+def _family(item: pytest.Item) -> str:
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    module = item.getparent(pytest.File)
+    # The node id does not depend on where a machine has the checkout.
+    where = (module.nodeid or module.path.name) if module else ""
+    return "::".join([where, *classes, getattr(item, "originalname", item.name)])

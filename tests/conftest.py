@@ -1,0 +1,113 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SAMPLES = Path(__file__).parent / "ranks" / "samples"
+# Each is imported by both pytest and its zygote, so a run that does not name it goes without.
+SLOW_PLUGINS = {"hypothesispytest": None, "pytest_cov": "--cov", "xdist": "-n", "xdist.looponfail": "-n"}
+REPORT_LOG = """
+import json, os
+
+def pytest_runtest_logreport(report):
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        outcome = "xfailed" if hasattr(report, "wasxfail") else report.outcome
+        entry = [report.nodeid, report.when, outcome, report.longreprtext, report.sections]
+        with open(os.path.join(os.path.dirname(__file__), "reports.jsonl"), "a") as file:
+            print(json.dumps(entry), file=file)
+"""
+
+
+@dataclass
+class Reported:
+    outcome: str = "passed"
+    text: str = ""
+    sections: dict | None = None
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+    tests: dict
+
+    def outcomes(self):
+        return {name: test.outcome for name, test in self.tests.items()}
+
+
+class Project:
+    """A user's folder of tests, in which pytest runs as a process of its own."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.write("pytest.ini", "[pytest]\n")
+        self.write("conftest.py", REPORT_LOG)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def copy_sample(self, name):
+        shutil.copy(SAMPLES / f"{name}.py", self.folder / f"test_{name}.py")
+
+    def pytest_arguments(self, *arguments):
+        unused = [
+            name for name, flag in SLOW_PLUGINS.items() if not any(flag and flag in a for a in arguments)
+        ]
+        return ["-m", "pytest", *(f"-pno:{name}" for name in unused), *arguments]
+
+    def start(self, *arguments, launcher=(), env=None, **options):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        temporary = self.folder / ".tmp"
+        temporary.mkdir(exist_ok=True)
+        return subprocess.Popen(
+            [sys.executable, *launcher, *self.pytest_arguments(*arguments)],
+            cwd=self.folder,
+            env={**inherited, "COLUMNS": "200", "TMPDIR": str(temporary), **(env or {})},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            **options,
+        )
+
+    def run(self, *arguments, stdin="", **options):
+        (self.folder / "reports.jsonl").unlink(missing_ok=True)
+        return self.finish(self.start(*arguments, **options), stdin)
+
+    def finish(self, process, stdin=""):
+        try:
+            output = process.communicate(stdin, timeout=900)[0]
+        finally:
+            process.kill()
+        print(output[-20_000:])
+        tests, log = {}, self.folder / "reports.jsonl"
+        for line in log.read_text().splitlines() if log.exists() else ():
+            nodeid, when, outcome, text, sections = json.loads(line)
+            test = tests.setdefault(nodeid.partition("::")[2], Reported())
+            test.sections = dict(sections)
+            if outcome != "passed":
+                test.outcome, test.text = "error" if outcome == "failed" and when != "call" else outcome, text
+        return Run(process.returncode, output, tests)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory):
+    return lambda: Project(tmp_path_factory.mktemp("project"))

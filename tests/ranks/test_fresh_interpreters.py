@@ -1,0 +1,126 @@
+"""Where a fork would be unsafe, ranks are fresh interpreters."""
+
+import pytest
+
+PLAIN = """
+@pytest.mark.ranks(framework=None)
+@pytest.mark.parametrize("letter", {"a", "b"})
+def test_it(rank, letter):
+    assert CHECK
+"""
+UNSAFE = {
+    "started the thread 'ticker'": (
+        "import threading\n"
+        "ticker = threading.Thread(target=threading.Event().wait, name='ticker', daemon=True)\n"
+        "ticker.start()",
+        "ticker.is_alive()",
+    ),
+    "test_it.py:2 reads RANK at import": ("import os; RANK = int(os.getenv('RANK', -1))", "RANK == rank"),
+}
+
+
+@pytest.mark.parametrize("reason", UNSAFE)
+def test_it_falls_back_and_says_so_once(project, reason):
+    at_import, check = UNSAFE[reason]
+    project.write("test_it.py", f"import pytest\n{at_import}{PLAIN.replace('CHECK', check)}")
+    run = project.run()
+    assert list(run.outcomes().values()) == ["passed"] * 2
+    assert run.output.count("ranks start as fresh interpreters") == run.output.count(reason) == 1
+
+
+def test_a_jax_backend_at_import(project):
+    project.write(
+        "test_it.py",
+        """
+        import jax, pytest
+
+        ONES = jax.numpy.ones(2)
+
+        @pytest.mark.ranks(framework="jax", devices=2)
+        def test_it():
+            assert (jax.device_count(), ONES.sum()) == (4, 2)
+        """,
+    )
+    run = project.run("-n", "1", env={"JAX_PLATFORMS": "cpu"})
+    assert run.outcomes() == {"test_it": "passed"}
+    assert "started a JAX backend" in run.output
+
+
+def test_a_threaded_torch_operation_at_import(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest, torch
+
+        torch.set_num_threads(2)
+        torch.ones(2**20).exp()
+
+        @pytest.mark.ranks
+        def test_it():
+            torch.distributed.all_reduce(torch.ones(2**20).exp())
+        """,
+    )
+    run = project.run()
+    assert run.outcomes() == {"test_it": "passed"}
+    assert "multi-threaded torch operation" in run.output
+
+
+def test_faults_are_named_in_fresh_interpreters_too(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, time, pytest
+
+        pytestmark = pytest.mark.ranks(framework=None)
+
+        def test_dies(rank):
+            rank and os.abort()
+
+        @pytest.mark.ranks(timeout=1)
+        def test_hangs(rank):
+            time.sleep(1000 * rank)
+        """,
+    )
+    tests = project.run("--ranks-start", "spawn").tests
+    assert tests["test_dies"].text.startswith("rank 1 died: SIGABRT")
+    assert "time.sleep(1000 * rank)" in tests["test_hangs"].text
+
+
+def test_a_seed_set_at_import_survives_the_fork(project):
+    project.write(
+        "test_it.py",
+        """
+        import random, numpy, pytest
+
+        random.seed(5)
+        numpy.random.seed(5)
+
+        @pytest.mark.ranks(framework=None)
+        def test_it():
+            assert random.random() == random.Random(5).random()
+            assert numpy.random.rand() == numpy.random.RandomState(5).rand()
+        """,
+    )
+    assert project.run().outcomes() == {"test_it": "passed"}
+
+
+def test_a_zygote_that_dies_at_import_fails_the_test_with_its_output(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest
+
+        if os.getpid() == os.getsid(0):
+            print("only in the zygote")
+            os.abort()
+
+        @pytest.mark.ranks(framework=None)
+        def test_it(): pass
+
+        def test_unmarked(): pass
+        """,
+    )
+    tests = project.run().tests
+    assert tests["test_it"].text.startswith("the zygote died: SIGABRT")
+    assert "only in the zygote" in tests["test_it"].text
+    assert tests["test_unmarked"].outcome == "passed"
