@@ -59,6 +59,7 @@ class Cache:
 
     def __init__(self, root: Path | None = None) -> None:
         self.root = root or cache_folder()
+        self._failures: dict[tuple[str, str], UserError] = {}
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             self._users = os.open(self.root / "in-use.lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -79,7 +80,13 @@ class Cache:
         if layer := self.find(kind, key):
             return layer
         with self.locked(kind, key):
-            return self.find(kind, key) or self._build(kind, key, build)
+            if failure := self._failures.get((kind, key)):  # many releases may wait for the same layer
+                raise failure
+            try:
+                return self.find(kind, key) or self._build(kind, key, build)
+            except UserError as error:
+                self._failures[kind, key] = error
+                raise
 
     @contextmanager
     def locked(self, kind: str, key: str) -> Iterator[None]:

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from distrepro.errors import UserError
@@ -93,7 +92,7 @@ class Environments:
             return ready
         before = self._date(target) if kind == "dated" else ""
         layers, version = self._layers(target, recipe, kind, before)
-        note = {"usual": "", "wide": "all that it declares", "dated": f"as of {before}"}[kind]
+        note = {"usual": "", "wide": "as declared", "dated": f"as of {before}"}[kind]
         manifest = {
             "layers": [(layer.kind, layer.key) for layer in layers],
             "folders": [layer.folder.name for layer in layers],
@@ -103,16 +102,17 @@ class Environments:
         write_atomically(self._manifest_path(target, recipe, kind), json.dumps(manifest))
         return _assemble(layers, version, note)
 
-    def fallbacks(self, target: Target) -> list[Dependencies]:
-        """What to try where the target does not import with its usual dependencies."""
+    def fallback(self, target: Target) -> Dependencies:
+        """What to try where the target does not install or import with its usual dependencies."""
         lists = needs.lists_of(target.package)
         outgrown = lists and (target.commit or Version(target.version) not in lists)
-        return ["wide"] if outgrown else ["dated"]
+        return "wide" if outgrown else "dated"
 
     def _manifest_path(self, target: Target, recipe: Recipe, kind: Dependencies) -> Path:
         lists = list(needs.lists_of(target.package).values())
         torch = needs.TORCH_VERSION, os.environ.get("UV_TORCH_BACKEND")
-        key = key_of(self._identity(target), asdict(recipe), kind, running_python(), lists, torch)
+        contents = self._identity(target), asdict(recipe), needs.file_stamps(recipe.chosen)
+        key = key_of(*contents, kind, running_python(), lists, torch)
         return self.cache.root / "manifests" / f"{key}.json"
 
     def _identity(self, target: Target) -> list[object]:
@@ -136,9 +136,9 @@ class Environments:
     ) -> tuple[list[Layer], str]:
         python = python_for((target.commit or self._listed(target)).requires_python)
         chosen = _applicable(recipe.chosen, python)
-        release, own = None, []
+        release, own, version = None, [], target.version
         if target.package == "torch" and not target.commit:  # the shared layer is the release
-            version, chosen = target.version, [*chosen, Requirement(f"torch=={target.version}")]
+            chosen.append(Requirement(f"torch=={target.version}"))
         else:
             python, release = self._release(target, python)
             version, declared = release.facts["version"], _applicable(release.facts["requires"], python)
@@ -154,6 +154,8 @@ class Environments:
         if "torch" in pins and not torch:  # it came in through another package: share it all the same
             torch = self._torch(python, needs.torch_requirements((), ()))
             pins = self._resolve(python, target.package, wanted, torch, before, undated)
+        if torch and not release:
+            version = torch.facts["pins"]["torch"].partition("==")[2]  # with its "+cpu"
         venv = self._venv(python, pins, torch)
         return [layer for layer in (torch, venv, release) if layer], version
 
@@ -183,16 +185,18 @@ class Environments:
         return self.cache.obtain("release", key_of(self._identity(target), python), build)
 
     def _torch(self, python: Python, requirements: list[str]) -> Layer:
+        stamps = needs.file_stamps(requirements)
+
         def build(folder: Path) -> dict[str, Any]:
             pins = self.installer.resolve(python.path, [*requirements, "numpy"])
             label = redacted(pins["torch"]).replace("==", " ")
             self.note(f"installing {label} for Python {python.version}, once for all releases")
             self.installer.install(python.path, pins.values(), folder)
             stored = {name: redacted(pin) for name, pin in pins.items()}
-            return {"label": label, "python": python.version, "pins": stored}
+            return {"label": label, "python": python.version, "pins": stored, "stamps": stamps or None}
 
         return self.cache.obtain(
-            "torch", key_of(python, requirements, os.environ.get("UV_TORCH_BACKEND")), build
+            "torch", key_of(python, requirements, os.environ.get("UV_TORCH_BACKEND"), *stamps), build
         )
 
     def _resolve(
@@ -222,6 +226,8 @@ class Environments:
         return {name: pin for name, pin in pins.items() if shared.get(name) != redacted(pin)}
 
     def _venv(self, python: Python, pins: Pins, torch: Layer | None) -> Layer:
+        stamps = needs.file_stamps(pins.values())
+
         def build(folder: Path) -> dict[str, Any]:
             self.installer.make_venv(python.path, folder)
             if pins:
@@ -237,15 +243,16 @@ class Environments:
                 "label": label,
                 "python": python.version,
                 "pins": [redacted(pin) for pin in pins.values()],
+                "stamps": stamps or None,
             }
 
-        return self.cache.obtain("dependencies", key_of(python, pins, torch and torch.folder), build)
+        return self.cache.obtain("dependencies", key_of(python, pins, torch and torch.folder, *stamps), build)
 
 
 def interpreter_for(package: str, version: str, requirements: Iterable[str] = ()) -> Interpreter:
     """The interpreter of one release, with `requirements` beside it. Built on first use."""
-    name = canonicalize_name(package)
-    recipe = Recipe("jax" if name in needs.JAX_PACKAGES else "torch", chosen=tuple(requirements))
+    name = needs.package_name(package)
+    recipe = Recipe(needs.framework_of(name), chosen=tuple(requirements))
     return Environments().build(Target(name, version), recipe).interpreter
 
 
@@ -264,4 +271,9 @@ def _assemble(layers: list[Layer], version: str, note: str) -> Environment:
     folders = {layer.kind: layer.folder for layer in layers}
     paths = (str(folders["release"]),) if "release" in folders else ()
     interpreter = Interpreter(str(folders["dependencies"] / "bin/python"), paths)
-    return Environment(interpreter, version, key_of([layer.key for layer in layers]), note)
+    # A venv's own key changes when torch is built again, though its contents need not.
+    contents = [
+        (layer.facts.get("pins", layer.key), layer.facts.get("stamps"), layer.facts["python"])
+        for layer in layers
+    ]
+    return Environment(interpreter, version, key_of(contents), note)

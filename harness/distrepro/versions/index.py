@@ -23,11 +23,13 @@ from packaging.version import Version
 
 from distrepro.errors import UserError
 from distrepro.versions.installer import Installer
+from distrepro.versions.needs import local_path
 from distrepro.versions.programs import redacted
 
 MAX_PAGE_BYTES = 64 * 2**20
 TIMEOUT = 30.0
 
+_ANY = SpecifierSet()
 _ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 
 
@@ -79,16 +81,16 @@ class Index:
             for version, found in sorted(files.items())
         ]
 
-    def select(self, package: str, specifier: SpecifierSet, prereleases: bool = False) -> list[str]:
+    def select(self, package: str, specifier: SpecifierSet = _ANY) -> list[str]:
         """Yanked releases count only when pinned, and pre-releases only when asked for."""
         pinned = any(part.operator in ("==", "===") and "*" not in part.version for part in specifier)
         listed = self.releases(package)
         usable = [release.version for release in listed if pinned or not release.yanked]
-        wanted = prereleases or bool(specifier.prereleases)
+        wanted = bool(specifier.prereleases)
         matching = [version for version in usable if specifier.contains(version, prereleases=wanted)]
         if not matching:
             raise UserError(
-                f"no release of {package} matches {str(specifier) or 'without --pre'}: "
+                f"no release of {package} matches {str(specifier) or 'but pre-releases'}: "
                 f"the index has {listed[0].version} to {listed[-1].version}"
             )
         return [str(version) for version in matching]
@@ -96,7 +98,7 @@ class Index:
     def identity(self, package: str, version: str) -> list[object]:
         """What tells this release from a namesake elsewhere, or from a local wheel since rebuilt."""
         sources = self._installer.sources
-        folders = [path for link in sources.find_links if (path := _local_path(link)) and path.is_dir()]
+        folders = [path for link in sources.find_links if (path := local_path(link)) and path.is_dir()]
         local = [
             (file, file.stat().st_size, file.stat().st_mtime_ns)
             for folder in folders
@@ -124,15 +126,9 @@ def _version_of(filename: str, package: str) -> Version | None:
     return version if name == canonicalize_name(package) else None
 
 
-def _local_path(address: str) -> Path | None:
-    if address.startswith("file:"):
-        return Path(unquote(urlsplit(address).path))
-    return None if "://" in address else Path(address)
-
-
 def _files_at(address: str, pip: Mapping[str, str]) -> list[_File]:
     try:
-        if path := _local_path(address):
+        if path := local_path(address):
             return _local_files(path)
         return _parse(_download(address, pip))
     except urllib.error.HTTPError as error:

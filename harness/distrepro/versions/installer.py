@@ -18,7 +18,6 @@ from uv import find_uv_bin
 from distrepro.errors import UserError
 from distrepro.versions import programs
 
-PYPI = "https://pypi.org/simple"
 Pins = dict[str, str]  # a package's name, and the requirement line that pins it
 
 _NEVER = "2999-01-01"
@@ -71,9 +70,11 @@ class Installer:
     @cached_property
     def sources(self) -> Sources:
         own = self._own_settings
-        default = next((url for url in own.get("--index-url", []) if url.rstrip("/") != PYPI), None)
+        unset = {name: v for name, v in _clean().items() if not name.startswith("UV_") or "CACHE" in name}
+        (public,) = _uv_settings({**unset, "UV_NO_CONFIG": "1"})["--index-url"]
+        default = next((url for url in own.get("--index-url", []) if url != public), None)
         added = [*self._extra_indexes, *self.pip.get("extra-index-url", "").split()]
-        indexes = [*own.get("--extra-index-url", []), *added, default or self.pip.get("index-url", PYPI)]
+        indexes = [*own.get("--extra-index-url", []), *added, default or self.pip.get("index-url", public)]
         if self.pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             indexes = list(self._extra_indexes)
         links = [*own.get("--find-links", []), *self.pip.get("find-links", "").split()]
@@ -122,17 +123,7 @@ class Installer:
 
     @cached_property
     def _own_settings(self) -> dict[str, list[str]]:
-        """uv says which indexes its variables and files name, so they need not be read twice."""
-        command = [find_uv_bin(), "pip", "compile", "-", "--no-header", "--python", sys.executable]
-        try:
-            output = programs.run([*command, "--offline", "--emit-index-url", "--emit-find-links"], _clean())
-        except programs.ProgramFailed as error:
-            raise UserError(f"uv cannot use its settings: {error}") from None
-        settings: dict[str, list[str]] = {}
-        for line in output.splitlines():
-            option, _, value = line.partition(" ")
-            settings.setdefault(option, []).append(value)
-        return settings
+        return _uv_settings(_clean())
 
     def _pip(self, *arguments: str, stdin: str, variables: Mapping[str, str] | None = None) -> None:
         command = [find_uv_bin(), "pip", *arguments, "--quiet", "--color=never"]
@@ -161,6 +152,20 @@ class Installer:
         if "proxy" in self.pip:
             variables.setdefault("ALL_PROXY", self.pip["proxy"])
         return variables
+
+
+def _uv_settings(variables: Mapping[str, str]) -> dict[str, list[str]]:
+    """uv says which indexes its variables and files name, so they need not be read twice."""
+    command = [find_uv_bin(), "pip", "compile", "-", "--no-header", "--python", sys.executable, "--offline"]
+    try:
+        output = programs.run([*command, "--emit-index-url", "--emit-find-links"], variables)
+    except programs.ProgramFailed as error:
+        raise UserError(f"uv cannot use its settings: {error}") from None
+    settings: dict[str, list[str]] = {}
+    for line in output.splitlines():
+        option, _, value = line.partition(" ")
+        settings.setdefault(option, []).append(value)
+    return settings
 
 
 def _clean() -> dict[str, str]:

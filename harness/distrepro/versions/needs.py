@@ -6,17 +6,18 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
+from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from distrepro.errors import UserError
 from distrepro.versions.programs import redacted
 
 TORCH_VERSION = "2.13.0"
-JAX_PACKAGES = ("flax", "jax", "jaxlib", "maxtext", "optax", "orbax-checkpoint")
+_JAX_PACKAGES = ("flax", "jax", "jaxlib", "maxtext", "optax", "orbax-checkpoint")
 
 # `<package>-<version>.txt` replaces the declared dependencies of a release that declares gigabytes
 # that no case uses (libtpu, cuDNN), or leaves out what it imports.
@@ -36,6 +37,42 @@ def parse_requirement(text: str) -> Requirement:
 
 def name_of(requirement: Requirement) -> str:
     return canonicalize_name(requirement.name)
+
+
+def package_name(text: str) -> str:
+    try:
+        return canonicalize_name(text, validate=True)
+    except InvalidName:
+        raise UserError(f"{redacted(text)!r} is not the name of a package") from None
+
+
+def framework_of(package: str) -> str:
+    """Where no case says so."""
+    return "jax" if package in _JAX_PACKAGES else "torch"
+
+
+def checked_additions(texts: Iterable[str], package: str) -> tuple[str, ...]:
+    """What the user gave with --with."""
+    requirements = [parse_requirement(text) for text in texts]
+    for requirement in requirements:
+        if name_of(requirement) == package:
+            raise UserError(f"--with cannot name {package}, the package that is being tested")
+        path = local_path(requirement.url or "://")
+        if path and not path.is_file():  # an edit in a folder would go unseen, and saved results with it
+            raise UserError(f"--with {requirement.name}: {path} is not a file. Build a wheel and give that.")
+    return tuple(map(str, requirements))
+
+
+def local_path(address: str) -> Path | None:
+    if address.startswith("file:"):
+        return Path(unquote(urlsplit(address).path))
+    return None if "://" in address else Path(address)
+
+
+def file_stamps(requirements: Iterable[str]) -> list[tuple[int, int]]:
+    """Tells a local wheel from the one that it replaced."""
+    paths = [local_path(parse_requirement(text).url or "://") for text in requirements]
+    return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path and path.is_file()]
 
 
 def build_variables(package: str) -> dict[str, str]:

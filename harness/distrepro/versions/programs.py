@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from distrepro.errors import UserError
+from distrepro.text import printable
 
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
 _SSH_USER = re.compile(r"(?<=ssh://)[^/\s:]*@")
@@ -26,6 +27,13 @@ def redacted(text: str) -> str:
         lambda found: found[0] if _SSH_USER.match(text, found.start()) else "", text
     )
     return _QUERY.sub(r"\1", without_user)
+
+
+def summary(errors: str) -> str:
+    """One line. The cause is at the start of a resolver's message, and at the end of a build's."""
+    before_hint = re.split(r"\n\s*hint:", errors)[0]
+    line = " ".join(printable(re.sub("[\u00d7\u2500-\u257f\u25b6]", "", before_hint)).split())
+    return line if len(line) <= 400 else f"{line[:200]} ... {line[-195:]}"
 
 
 def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None, stdin: str = "") -> str:

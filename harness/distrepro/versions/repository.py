@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import tomllib
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distrepro.errors import UserError
+from distrepro.files import write_atomically
 from distrepro.text import one_line
 from distrepro.versions import programs
 from distrepro.versions.cache import Cache, key_of
@@ -81,6 +83,7 @@ class Repository:
                 raise UserError(
                     f"cannot fetch the git repository {self.shown!r}: {one_line(str(error))}"
                 ) from None
+            write_atomically(self.folder.with_suffix(".json"), json.dumps({"label": self.shown}))
             return [Commit(self, self._resolve(ref)) for ref in refs]
 
     def merge_base(self, one: str, other: str) -> str | None:
@@ -89,9 +92,13 @@ class Repository:
         except ProgramFailed:
             return None
 
+    def count(self, old: str, new: str) -> int:
+        return int(self.git("rev-list", "--count", new, f"^{old}"))
+
     def history(self, old: str, new: str) -> dict[str, list[str]]:
-        """Each commit that `new` has and `old` lacks, with its parents. Parents come first."""
-        lines = self.git("rev-list", "--topo-order", "--reverse", "--parents", new, f"^{old}").splitlines()
+        """Each commit on a way from `old` to `new`, with its parents. Parents come first."""
+        options = ("--ancestry-path", "--topo-order", "--reverse", "--parents")
+        lines = self.git("rev-list", *options, new, f"^{old}").splitlines()
         return {commit: parents for commit, *parents in map(str.split, lines)}
 
     def git(self, *arguments: str) -> str:
