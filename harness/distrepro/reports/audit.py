@@ -68,12 +68,12 @@ def _upgrade(finding: Finding) -> str:
 
 
 def _fix(finding: Finding) -> str:
-    if not finding.fix_line:
-        return "none is bundled"
     if finding.fix == "broken":
         broken = ", ".join(str(release.version) for release in finding.affected if release.fix == "broken")
-        return f"the bundled fix is broken on {broken}"
-    return finding.fix_line + ("" if finding.fix == "holds" else "  # not proven on what you pin")
+        return f"the fix is broken on {broken}"
+    if not finding.fix_line:
+        return "none is bundled"
+    return finding.fix_line + ("" if finding.fix == "holds" else " # not proven on what you pin")
 
 
 def _one_upgrade(findings: Sequence[Finding]) -> str:

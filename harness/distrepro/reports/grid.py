@@ -84,7 +84,8 @@ def repeat_command(result: Result) -> str:
     what = ["--case", result.case, "--nproc", str(result.world_size)]
     if not result.version:
         return shlex.join(["distrepro", "check", *what])
-    return shlex.join(["distrepro", "matrix", result.package, "--versions", f"=={result.version}", *what])
+    # A bare version, since zsh expands a word that starts with "=".
+    return shlex.join(["distrepro", "matrix", result.package, "--versions", result.version, *what])
 
 
 def totals(results: Sequence[Result]) -> str:

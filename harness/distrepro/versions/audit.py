@@ -64,7 +64,8 @@ class Finding:
 
     @property
     def fix_line(self) -> str | None:
-        return self.bug.file.fix_line if self.bug.file and self.needs_action else None
+        usable = self.needs_action and self.fix != "broken"
+        return self.bug.file.fix_line if self.bug.file and usable else None
 
     @property
     def fix(self) -> FixOutcome:

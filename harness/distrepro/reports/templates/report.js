@@ -25,9 +25,14 @@ function filter() {
     if (!section.hidden) makeTabStop(shownCells(rows.find((row) => !row.hidden)).at(-1));
     const scroller = section.querySelector(".scroller");
     scroller.scrollLeft = scroller.scrollWidth; // the newest releases matter most
+    showScrollHint(scroller);
   }
   const shown = all("tbody tr:not([hidden])").length;
   byId("shown").textContent = shown ? `${shown} of ${all("tbody tr").length} cases` : "No case matches";
+}
+
+function showScrollHint(scroller) {
+  scroller.querySelector(".more").hidden = scroller.scrollLeft < 1;
 }
 
 // Tab stops once in each grid, and the arrow keys move inside it.
@@ -92,6 +97,7 @@ document.addEventListener("click", (event) => {
     closePanel(event.target);
   }
 });
+for (const scroller of all(".scroller")) scroller.addEventListener("scroll", () => showScrollHint(scroller));
 byId("filters").hidden = false;
 byId("filters").addEventListener("input", filter);
 addEventListener("hashchange", markChosen);

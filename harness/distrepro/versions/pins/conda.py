@@ -25,11 +25,12 @@ _BUILD = re.compile(r"(?<=[\w*])[ =][\w*.+]+$")
 
 def pins(path: Path, text: str) -> Iterator[Pin]:
     reader = Reader()
-    for node in _items(path, _parse(path, text), "dependencies"):
+    seen: set[yaml.Node] = set()
+    for node in _items(path, _parse(path, text), "dependencies", seen):
         if isinstance(node, yaml.ScalarNode):
             yield _conda_pin(node.value, _where(path, node))
             continue
-        for line in _items(path, node, "pip"):
+        for line in _items(path, node, "pip", seen):
             if not isinstance(line, yaml.ScalarNode):
                 raise UserError(f"{_where(path, line)}: expected a requirement; put it in quotes")
             yield from reader.line_pins(line.value, path, _where(path, line))
@@ -46,14 +47,16 @@ def _parse(path: Path, text: str) -> yaml.Node | None:
     return root
 
 
-def _items(path: Path, mapping: yaml.Node | None, key: str) -> list[yaml.Node]:
-    """The list under `key`. A node that an alias repeats comes once."""
+def _items(path: Path, mapping: yaml.Node | None, key: str, seen: set[yaml.Node]) -> list[yaml.Node]:
+    """The list under `key`. What an alias repeats comes once, since `seen` keeps it."""
     pairs = mapping.value if isinstance(mapping, yaml.MappingNode) else []
     lists = dict.fromkeys(value for name, value in pairs if name.value == key)
     if not lists or any(node.value and not isinstance(node, yaml.SequenceNode) for node in lists):
         where = _where(path, mapping) if mapping else path
         raise UserError(f"{where}: expected a conda environment, with a list `{key}:` here")
-    return list(dict.fromkeys(item for node in lists for item in node.value))
+    items = dict.fromkeys(item for node in lists if node not in seen for item in node.value)
+    seen.update(lists)
+    return list(items)
 
 
 def _where(path: Path, node: yaml.Node) -> str:

@@ -29,11 +29,11 @@ def _narrowed(pins: Sequence[Pin]) -> Iterable[Pin]:
     ranges_done = set()
     for pin in pins:
         bearing = [other for other in pins if not other.standalone and other.condition in ("", pin.condition)]
-        if pin.standalone or pin.unreleased:
+        if pin.unreleased:
             yield pin
         elif any(other.unreleased for other in bearing):
             continue  # what gets installed is that source, whatever its version says
-        elif pin.exact:
+        elif pin.standalone or pin.exact:
             yield pin
         elif pin.condition not in ranges_done and not any(other.exact for other in bearing):
             ranges_done.add(pin.condition)

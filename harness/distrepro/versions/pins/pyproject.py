@@ -95,7 +95,8 @@ def _poetry(path: Path, dependencies: Table) -> Iterator[Pin]:
         for entry in value if isinstance(value, list) else [value]:
             table = {"version": entry} if isinstance(entry, str) else shaped(entry, dict, path, name)
             if name != "python":
-                yield _poetry_pin(path, name, table)
+                # A list holds alternatives, so they do not narrow each other.
+                yield replace(_poetry_pin(path, name, table), standalone=isinstance(value, list))
 
 
 def _poetry_pin(path: Path, name: str, table: Table) -> Pin:

@@ -31,6 +31,7 @@ _EDITABLE_COMMENT = re.compile(r"# Editable .*\(([\w.-]+)==[^()]*\)$")
 _LEGACY_VERSION = re.compile(r"([\w.-]+)===?(\d[\w.+!~-]*)")
 _LOCATION = re.compile(r"[./~]|[\w+.-]+(:[/\\]|[/\\])|git\+|file:|\S+\.(whl|zip|tar\.gz)($|[\[;\s])")
 _SHORT_OPTIONS = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable"}
+_MISPLACED = re.compile(r"-|[\w.\[\]-]+[<>=~!]=")  # no value of an option: a list's bullet, or a pin
 _IGNORED_OPTION = re.compile(r"--[a-z]|-[ifC]")
 
 
@@ -115,7 +116,9 @@ def _located(location: str, where: str, name: str = "") -> Pin:
             return replace(
                 installed(package, str(version), where, condition=marker.strip()), standalone=False
             )
-    folder = re.split(r"\.git(?:@|$)|@(?=[^/]*$)", address.rstrip("/"))[0].rpartition("/")[2]
+    without_host = re.sub(r"^[\w+.-]+://[^/]*", "", address)
+    without_ref = without_host.partition("@")[0] if "://" in address else without_host
+    folder = without_ref.rstrip("/").rpartition("/")[2].removesuffix(".git")
     name = canonicalize_name(name or (named[1] if named else folder))
     return Pin(name, "", where, unreleased=FROM_SOURCE, condition=marker.strip())
 
@@ -153,5 +156,5 @@ def _options(line: str, where: str) -> Iterator[tuple[str, str]]:
             if not (value := value or next(words, "")):
                 raise unreadable(where, line, f"a value after {one_line(word)}")
             yield full[0], value
-        elif word.startswith("-") and not _IGNORED_OPTION.match(word):
+        elif not _IGNORED_OPTION.match(word) and _MISPLACED.match(word):
             raise unreadable(where, line, f"an option of pip's, or {_EXPECTED}")

@@ -1,0 +1,58 @@
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+from distrepro.cases import results
+
+README, CATALOGUE = Path("README.md"), Path("docs/cases.md")
+
+
+@pytest.fixture
+def generate(monkeypatch, history):
+    spec = importlib.util.spec_from_file_location("generate", Path(__file__).parents[2] / "docs/generate.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "generate", module)
+    spec.loader.exec_module(module)
+    README.write_text("before\n<!-- recorded:start -->\nold\n<!-- recorded:end -->\nafter\n")
+    results.save(Path("recorded/deepspeed.json"), history("AAN", fix="holds"))
+    return lambda *arguments: module.main(arguments, Path.cwd())
+
+
+def test_it_writes_the_table_between_the_markers_and_the_catalogue(generate):
+    assert generate() == 0
+    assert README.read_text().splitlines() == [
+        "before",
+        "<!-- recorded:start -->",
+        "| case | bug | releases | our fix |",
+        "| --- | --- | --- | --- |",
+        "| [deepspeed-8298](docs/cases.md#deepspeed-8298) | It cannot start (crash) "
+        "| affected 1.0 to 1.1, fixed in 1.2 | holds |",
+        "<!-- recorded:end -->",
+        "after",
+    ]
+    for line in ("Run on 3 releases (1.0 to 1.2), on 2 ranks.", "What goes `wrong`.", "- Seen: `boom`"):
+        assert line in CATALOGUE.read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("recorded/deepspeed.json", "1.2", "1.3"),
+        ("a_case.py", "An empty", "A full"),
+        ("README.md", "holds", "x"),
+    ],
+)
+def test_check_fails_on_a_stale_file_and_writes_nothing(generate, name, old, new):
+    assert [generate("--check"), generate(), generate("--check")] == [1, 0, 0]
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+    before = README.read_text(), CATALOGUE.read_text()
+    assert generate("--check") == 1
+    assert (README.read_text(), CATALOGUE.read_text()) == before
+
+
+def test_a_readme_without_markers_is_left_alone(generate, capsys):
+    README.write_text("mine")
+    assert (generate(), README.read_text()) == (2, "mine")
+    assert "needs the lines" in capsys.readouterr().err

@@ -1,0 +1,37 @@
+from distrepro.reports.terminal import print_ranges, results_table
+
+
+def test_the_table_has_a_row_a_result_and_totals(result):
+    given = [result(fix="holds"), result("1.1", "not-affected", detail="", inferred=True)]
+    assert results_table(given, 140, colour=False).splitlines() == [
+        "case            package        verdict                  fix    evidence",
+        "deepspeed-8298  deepspeed 1.0  affected                 holds  boom",
+        "deepspeed-8298  deepspeed 1.1  not-affected (inferred)  none",
+        "1 affected, 1 inferred, not run",
+    ]
+
+
+def test_a_narrow_terminal_keeps_what_to_do_about_an_inconclusive_case(result):
+    detail = "something is missing " * 6 + "so run pip install x"
+    lines = results_table([result(verdict="inconclusive", detail=detail)], 60, colour=False).splitlines()
+    assert max(map(len, lines)) <= 60
+    assert " ".join(line.strip() for line in lines[2:-1]) == detail
+
+
+def test_a_broken_fix_says_why(result):
+    table = results_table([result(fix="broken", fix_detail="still wrong")], 140, colour=False)
+    assert table.endswith("    with the fix: still wrong\n1 affected, 1 with a broken fix")
+
+
+def test_error_text_stays_text(result):
+    table = results_table([result(case="[red]a[/]", detail=":smile: \x1b[2J\x1b]0;x\x07")], 140, colour=False)
+    assert "[red]a[/]" in table
+    assert r":smile: \x1b[2J\x1b]0;x\x07" in table
+
+
+def test_ranges_count_only_what_was_run(history, capsys):
+    print_ranges(history("AaAN", fix="holds"))
+    assert capsys.readouterr().out.splitlines() == [
+        "deepspeed-8298  affected 1.0 to 1.2 (1 inferred, not run), fixed in 1.3",
+        "                3 releases of deepspeed run; the fix holds",
+    ]
