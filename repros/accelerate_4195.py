@@ -19,7 +19,7 @@ CASE = Case(
     title="A shuffled stateful loader resumes a later epoch in the first epoch's order",
     link="https://github.com/huggingface/accelerate/issues/4195",
     kind="silent",
-    when="A shuffled loader with use_stateful_dataloader is restored partway through any epoch but the first.",
+    when="A shuffled loader with use_stateful_dataloader is restored partway through a later epoch.",
     harm="In the resumed epoch some samples are trained on twice and others never.",
     symptom=r"resumed in epoch 1, it ends on \[[\d, ]+\] as epoch 0 did",
     requires=["torchdata>=0.8"],

@@ -1,0 +1,141 @@
+"""The accelerate fixes on real releases and ranks. What the ranks run is in accelerate_on_ranks/."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+from hypothesis import Phase, given, seed, settings
+from hypothesis import strategies as st
+
+import distrepro_fixes
+from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.versions.environments import interpreter_for
+
+pytestmark = pytest.mark.releases
+
+CHECKS = Path(__file__).with_name("accelerate_on_ranks")
+NEWEST = "1.16.0"  # has the four open bugs only
+WITH_ALL_EIGHT = "1.12.0"
+FIXES = [
+    int(name.partition("-")[2]) for name in distrepro_fixes.available() if name.startswith("accelerate-")
+]
+LAST_STEP, AFTER_THE_LOOP = 4, 5
+
+SCRIPT = """\
+import {module}
+
+for arguments in {examples!r}:
+    try:
+        {check}(*arguments)
+    except Exception as error:
+        error.add_note(f"for {{arguments}}")
+        raise
+"""
+
+
+@pytest.fixture(scope="module")
+def runners():
+    with (
+        CaseRunner(RunOptions(world_size=2, backend="gloo", timeout=180), print) as two,
+        CaseRunner(RunOptions(world_size=3, backend="gloo", timeout=180), print) as three,
+    ):
+        yield {2: two, 3: three}
+
+
+@pytest.fixture
+def run(runners, tmp_path):
+    def run(check, version, examples=((),), world_size=2):
+        script = tmp_path / "check.py"
+        script.write_text(SCRIPT.format(module=check.partition(".")[0], check=check, examples=examples))
+        release = interpreter_for("accelerate", version, ["torchdata"])
+        interpreter = dataclasses.replace(release, paths=(*release.paths, str(CHECKS)))
+        result = runners[world_size].run_script(script, "accelerate", "AssertionError", interpreter)
+        assert (result.verdict, result.version) == ("not-affected", version), result.evidence or result.detail
+
+    return run
+
+
+def draw(count, *strategies):
+    """Seeded examples, drawn ahead so that one start of the ranks serves them all."""
+    examples = []
+
+    @seed(4359)
+    @settings(max_examples=count, database=None, deadline=None, phases=[Phase.generate])
+    @given(st.tuples(*strategies))
+    def keep(example):
+        examples.append(example)
+
+    keep()
+    return examples
+
+
+def jobs(stateful):
+    switches = dict.fromkeys(("seedable", "own_generator", "dispatch"), st.booleans())
+    return st.fixed_dictionaries({"stateful": stateful, **switches})
+
+
+STOPS = st.integers(0, 1), st.integers(1, AFTER_THE_LOOP)
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_sized_stream_is_gathered_exactly_once(run, world_size):
+    edges = [(10, 4, False, False), (10, 2, True, False), (1, 5, False, False), (24, 4, False, False)]
+    drawn = draw(80, st.integers(0, 40), st.integers(1, 5), st.booleans(), st.booleans())
+    run("padding.check_a_stream_is_gathered_once", NEWEST, edges + drawn, world_size)
+
+
+def test_an_unsized_stream_is_left_alone(run):
+    run("padding.check_an_unsized_stream_is_left_alone", NEWEST)
+
+
+def test_a_stream_split_by_worker_gives_the_right_samples_or_an_error(run):
+    run("padding.check_workers_give_the_right_samples_or_an_error", NEWEST)
+
+
+def test_save_state_resumes_a_shuffled_loader_anywhere(run):
+    with_workers = ([3996], {"own_generator": True, "workers": 1, "persistent": True}, 0, AFTER_THE_LOOP)
+    drawn = draw(25, st.just([3996]), jobs(st.just(False)), *STOPS)
+    run("resuming.check_resumes", NEWEST, [with_workers, *drawn])
+
+
+def test_state_dict_resumes_a_shuffled_loader_anywhere(run):
+    job = {"stateful": True, "workers": 1}
+    with_workers = [
+        ([4195], job, 0, 2, True),
+        ([4195], {**job, "seedable": True}, 0, LAST_STEP, True),
+        ([4195], {**job, "own_generator": True, "persistent": True}, 1, 2, True),
+    ]
+    drawn = draw(25, st.just([4195]), jobs(st.just(True)), *STOPS, st.just(True))
+    run("resuming.check_resumes", NEWEST, with_workers + drawn)
+
+
+def test_checkpoints_load_with_and_without_the_fixes(run):
+    run("resuming.check_checkpoints_load_with_and_without_the_fixes", NEWEST)
+
+
+@pytest.mark.parametrize("version", [NEWEST, WITH_ALL_EIGHT])
+class TestWithAndWithoutTheBug:
+    def test_ranks_log_in_turn_under_the_callers_name(self, run, version):
+        run("collectives.check_ranks_log_in_turn_under_the_callers_name", version, world_size=3)
+
+    def test_any_tensor_is_copied_from_any_rank(self, run, version):
+        run("collectives.check_any_tensor_is_copied_from_any_rank", version, world_size=3)
+
+    def test_the_rest_of_a_skipped_epoch_is_gathered_exactly_once(self, run, version):
+        switch, few = st.booleans(), st.integers(1, 3)
+        drawn = draw(40, switch, few, switch, switch, few, st.integers(0, 12))
+        run("padding.check_a_skipped_loader_is_gathered_once", version, drawn, world_size=3)
+
+
+def test_the_resume_fixes_work_together_in_any_order(run):
+    drawn = draw(25, st.permutations([3952, 3996, 4165, 4195]), jobs(st.booleans()), *STOPS)
+    run("resuming.check_resumes", WITH_ALL_EIGHT, drawn, world_size=3)
+
+
+def test_a_job_can_be_restarted_twice_in_one_epoch(run):
+    run("resuming.check_a_resumed_epoch_can_be_saved_again", WITH_ALL_EIGHT)
+
+
+def test_fixes_stack_twice_and_come_off_in_any_order(run):
+    drawn = draw(4, st.permutations(FIXES * 2), st.permutations(range(2 * len(FIXES))))
+    run("composing.check_fixes_stack_and_come_off", WITH_ALL_EIGHT, drawn)
