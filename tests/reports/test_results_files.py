@@ -98,3 +98,7 @@ def test_a_run_replaces_only_an_inference_or_an_earlier_failure(result, other, k
     merged = merge([result(**other), run])
     assert run in merged
     assert (result(**other) in merged) == kept
+
+
+def test_spellings_of_one_package_merge(result):
+    assert merge([result(package="DeepSpeed"), result()]) == [result()]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import Version
 
 from distrepro.cases import results as results_file
@@ -33,7 +35,7 @@ def merge_files(paths: Sequence[Path], note: Callable[[str], None]) -> tuple[lis
 def merge(results: Iterable[Result]) -> list[Result]:
     """Drops copies, and what a run has since settled. Runs that disagree are all kept."""
     spots: dict[object, dict[str, Result]] = defaultdict(dict)
-    for result in results:
+    for result in map(_with_canonical_package, results):
         version = release_version(result) or result.version
         spot = result.package, result.case, version, result.commit, result.world_size
         spots[spot].setdefault(json.dumps(result.to_json(), sort_keys=True), result)
@@ -43,6 +45,13 @@ def merge(results: Iterable[Result]) -> list[Result]:
         kept += [result for _, result in sorted(group.items()) if not _is_settled(result, runs)]
     # Commits have no order that results tell, so they keep the one they came in.
     return sorted(kept, key=_order)
+
+
+def _with_canonical_package(result: Result) -> Result:
+    try:
+        return replace(result, package=canonicalize_name(result.package.strip(), validate=True))
+    except InvalidName:
+        return result
 
 
 def _is_decided_run(result: Result) -> bool:

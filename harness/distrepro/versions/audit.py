@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from distrepro.cases.model import CaseFile
 from distrepro.cases.results import FixOutcome, Result
+from distrepro.errors import UserError
 from distrepro.text import one_line
 from distrepro.versions import ranges
 from distrepro.versions.pins import read_pins
@@ -108,7 +108,7 @@ class Audit:
     packages_covered: Sequence[str]
 
 
-def audit(paths: Iterable[Path], results: Iterable[Result], cases: Mapping[str, CaseFile]) -> Audit:
+def audit(paths: Iterable[Path], results: Sequence[Result], cases: Mapping[str, CaseFile]) -> Audit:
     bugs = _bugs(results, cases)
     findings = []
     names: set[str] = set()
@@ -117,6 +117,8 @@ def audit(paths: Iterable[Path], results: Iterable[Result], cases: Mapping[str, 
         names.update(pin.package for pin in pins if pin.package.strip("-"))  # `-e .` has no name
         for pin in effective_pins(pins, bugs):
             findings += [look_up(pin, bug) for bug in bugs[pin.package]]
+    if not names:
+        raise UserError("the files name no package, so there is nothing to look up")
     return Audit(findings, len(names), sorted(bugs))
 
 
@@ -128,10 +130,9 @@ def look_up(pin: Pin, bug: Bug) -> Finding:
     return _look_up_range(pin, bug)
 
 
-def _bugs(results: Iterable[Result], cases: Mapping[str, CaseFile]) -> dict[str, list[Bug]]:
-    named = [replace(result, package=canonicalize_name(result.package)) for result in results]
-    known = ranges.versions_by_package(named)
-    groups = ranges.by_case(named)
+def _bugs(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> dict[str, list[Bug]]:
+    known = ranges.versions_by_package(results)
+    groups = ranges.by_case(results)
     for case in cases.values():
         groups.setdefault((case.package, case.id), [])
     bugs = defaultdict(list)

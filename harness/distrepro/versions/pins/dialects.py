@@ -35,6 +35,8 @@ def _alternatives(text: str, translate: Callable[[str, str], str]) -> Alternativ
 
 
 def _poetry_clause(operator: str, version: str) -> str:
+    if operator == "~=" and "." not in version:  # PEP 440 forbids it
+        operator = "~"
     if operator in ("^", "~"):
         parts = Version(version).release
         if operator == "~":
@@ -43,11 +45,14 @@ def _poetry_clause(operator: str, version: str) -> str:
             held = next((place for place, part in enumerate(parts[:3], 1) if part), min(len(parts), 3))
         limit = ".".join(map(str, [*parts[: held - 1], parts[held - 1] + 1]))
         return f">={version},<{limit}"
-    return ("==" if operator in ("", "=") else operator) + re.sub(r"(\.[xX*])+$", ".*", version)
+    wildcard = "" if operator.startswith(("<", ">")) else ".*"
+    return ("==" if operator in ("", "=") else operator) + re.sub(r"(\.[xX*])+$", wildcard, version)
 
 
 def _conda_clause(operator: str, version: str) -> str:
     stem = version.rstrip(".*")
+    if operator == ">" and version.endswith("*"):  # conda's solvers differ here, so take the wider
+        operator = ">="
     starts_with = operator == "=" or (version.endswith("*") and operator in ("", "==", "!="))
     operator = "==" if operator in ("", "=") else operator
     # `=1.2.3` means 1.2.3.*, and is how conda users pin: no release has a fourth part.

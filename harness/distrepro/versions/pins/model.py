@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from distrepro.versions.pins.source import unreadable
 from distrepro.versions.ranges import parse_version
 
 Alternatives = tuple[SpecifierSet, ...]  # any one of them will do
@@ -40,6 +42,8 @@ FROM_SOURCE = "it is built from a repository, a folder or an archive"
 
 def installed(name: str, version: str, where: str, *, from_source: bool = False, condition: str = "") -> Pin:
     """An entry of a lock file or a listing: one version, whatever the other entries say."""
+    if not re.fullmatch(r"[\w~.-]+", name, re.ASCII):  # an interrupted pip leaves names such as ~umpy
+        raise unreadable(where, name, "a package's name")
     parsed = parse_version(version)
     unreleased = FROM_SOURCE if from_source else "" if parsed else "its version is not one that PEP 440 knows"
     return Pin(

@@ -18,6 +18,8 @@ MAX_ENTRY_LENGTH = 10_000
 # What pip, uv and notebooks print around a listing, which lands in it when both streams are saved.
 CHATTER = re.compile(r"\[notice\]|(WARNING|DEPRECATION|Note|warning): |Using Python \d|You should consider ")
 
+# Colours from a terminal, and the BOM in the middle of files that were joined end to end.
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|\ufeff")
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "a string"}
 
 T = TypeVar("T")
@@ -33,8 +35,7 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is cut short or is not text ({error})") from error
     if "\0" in text:
         raise UserError(f"{path} is not text, or mixes encodings; save it as UTF-8")
-    # Files joined end to end have a BOM in the middle.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    return _INVISIBLE.sub("", text).replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def check_length(entry: str, where: str) -> None:
