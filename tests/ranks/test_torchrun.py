@@ -17,7 +17,7 @@ TESTS = """
 
     def test_places(rank, world_size):
         assert (world_size, total(rank)) == (3, 3)
-        assert (os.environ["GROUP_RANK"], os.environ["LOCAL_RANK"]) == [("0", "0"), ("1", "0"), ("1", "1")][rank]
+        assert os.environ["GROUP_RANK"] + os.environ["LOCAL_RANK"] == ["00", "10", "11"][rank]
         assert os.environ["AGENT"] == os.environ["GROUP_RANK"]
 
     def test_fails(rank):

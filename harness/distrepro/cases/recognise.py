@@ -1,5 +1,6 @@
 """Tells a case file from other Python files. Light, since pytest asks it of every file."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -10,15 +11,24 @@ _DEFINES_TRIGGER = re.compile(rb"^def trigger\(", re.MULTILINE)
 
 def is_case_file(path: Path) -> bool:
     """Lenient, so that a case with a part missing is refused by name and not passed over."""
-    if path.suffix != ".py" or path.name.startswith(("_", ".")):
+    if path.suffix != ".py" or path.name.startswith(("_", ".")) or not path.is_file():
         return False
     try:
         with path.open("rb") as file:
             source = file.read(2**20)
     except OSError:
         return False
-    if b"distrepro" not in source or b"\ndef test_" in source:
+    if b"distrepro" not in source or not _looks_like_case(source):
         return False
-    return bool(
-        _DECLARES_CASE.search(source) or (_IMPORTS_CASE.search(source) and _DEFINES_TRIGGER.search(source))
-    )
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError):
+        return not path.name.startswith("test_")
+    # Unparsed, every string is on one line, so a case inside a string no longer looks like one.
+    code = "\n".join(ast.unparse(node) for node in statements if not isinstance(node, ast.Expr))
+    return _looks_like_case(code.encode(errors="replace")) and "\ndef test_" not in code
+
+
+def _looks_like_case(source: bytes) -> bool:
+    imports_and_triggers = _IMPORTS_CASE.search(source) and _DEFINES_TRIGGER.search(source)
+    return bool(_DECLARES_CASE.search(source) or imports_and_triggers)

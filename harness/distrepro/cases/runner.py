@@ -160,7 +160,7 @@ class CaseRunner:
         starter = functools.partial(start_crew, zygote, zygote.program, shape, self._note)
         rules = symptom_rules(symptom, self._options.timeout or DEFAULT_TIMEOUT)
         rules = replace(rules, on_mismatch="explain", is_script=True)
-        job = {"script": str(script.absolute())}
+        job = {"script": str(script.absolute()), "package": blank.package}
         runs = [run_step(starter, job, rules) for _ in range(self._options.repeat or 1)]
         finding = judge_triggers(runs, symptom)
         detail = finding.detail.replace("the trigger failed", "it failed")

@@ -88,6 +88,7 @@ def _run_script(seat: Seat, job: Message) -> None:
     """As `python script.py`, except that the rank outlives the script until its peers have finished too."""
     sys.argv = [job["script"]]
     sys.path.insert(0, str(Path(job["script"]).parent))
+    frameworks.setting(job["package"], "before_script", lambda: None)()
     seat.tell("started")
     try:
         runpy.run_path(job["script"], run_name="__main__")

@@ -2,7 +2,8 @@
 
 A module is named after its package. It may define ENVIRONMENT and CPU_ENVIRONMENT (variables for its
 cases), MODULES (import names), PRELOAD (imports worth doing before the fork), and `start()`, which a
-rank calls once its group is ready. torch and JAX, which make the group, define `join` and `device`.
+rank calls once its group is ready; or `before_script()`, in its place for a script. torch and JAX, which
+make the group, define `join` and `device`.
 """
 
 from __future__ import annotations

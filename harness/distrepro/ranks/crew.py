@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distrepro.ranks import gpus
@@ -57,6 +57,11 @@ class Crew:
     def send(self, kind: str, **fields: Any) -> None:
         for member in self.members:
             member.channel.send(kind, **fields)
+
+    def part(self, ranks: Sequence[int]) -> Crew:
+        """Some of the members, for a job. They still belong to this crew."""
+        members = [self.members[rank] for rank in ranks]
+        return Crew(replace(self.shape, world_size=len(members)), members, contextlib.ExitStack())
 
     def kill(self) -> None:
         for member in self.members:

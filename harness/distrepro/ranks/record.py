@@ -44,6 +44,13 @@ class RankRecord:
         return self.done is not None or self.exit_code is not None or self.killed
 
     @property
+    def holds_fixtures(self) -> bool:
+        """It is done, and has kept something for a later job that it should get the chance to end."""
+        return bool(
+            self.done and self.done.get("holds_fixtures") and self.exit_code is None and not self.killed
+        )
+
+    @property
     def outcome(self) -> str:
         if self.withdrawal:
             return str(self.withdrawal["outcome"])

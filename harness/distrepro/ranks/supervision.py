@@ -119,7 +119,7 @@ class _Supervision:
 
         def has_heard_enough() -> bool:
             if rules.release_peers and record.faulty:
-                self._kill(lambda rank: rank.done)
+                self._kill(lambda rank: rank.done and not rank.holds_fixtures)
             if (
                 rules.is_enough
                 and record.faulty
@@ -132,7 +132,7 @@ class _Supervision:
             return
         if not record.faulty:
             self._collect_stacks()
-        self._kill(lambda rank: rank.done or not (rank.in_teardown or rank.failure))
+        self._kill(lambda rank: not (rank.holds_fixtures if rank.done else rank.in_teardown or rank.failure))
         self._wait(has_heard_enough, lambda: _TEARDOWN_WAIT if record.faulty else 0)
 
     def _knows_cause(self) -> object:

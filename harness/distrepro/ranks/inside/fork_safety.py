@@ -13,14 +13,15 @@ from typing import Any
 from distrepro.ranks.inside.importing import when_imported
 
 _RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT"})
-_LIBRARY_FOLDERS = (os.path.dirname(os.__file__), "<frozen")
+# What these read at import decides only which rank logs, or is read again when it matters.
+_HARMLESS_READERS = ("distrepro.", "torch.", "torchmetrics.utilities.prints.")
 
 _reads: list[str] = []
 _seeded: dict[str, Any] = {}
 
 
 def watch_imports() -> None:
-    """From here on, note where the user's code reads its rank or seeds a generator."""
+    """From here on, note where code reads its rank or seeds a generator."""
 
     class WatchedEnvironment(type(os.environ)):  # type: ignore[misc]
         def __getitem__(self, name: str) -> Any:
@@ -40,13 +41,9 @@ def watch_imports() -> None:
 
 def _reader() -> str | None:
     frame: Any = sys._getframe(2)
-    while frame and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        if "-packages" in frame.f_code.co_filename:
-            break
+    while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
         frame = frame.f_back
-    if not frame or "-packages" in frame.f_code.co_filename:
-        return None  # libraries look at these on import, and again when it matters
-    if frame.f_globals.get("__name__", "").startswith("distrepro."):
+    if f"{frame.f_globals.get('__name__')}.".startswith(_HARMLESS_READERS):
         return None
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 

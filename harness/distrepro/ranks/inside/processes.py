@@ -49,12 +49,12 @@ def kill_group(leader: int) -> None:
 
 
 def children() -> set[int]:
-    """This process's live children. Empty where there is no /proc."""
+    """This process's children, also those that are half dead. Empty where there is no /proc."""
     found, own = set(), os.getpid()
     for name in os.listdir("/proc") if sys.platform == "linux" else ():
         if name.isdigit():
             with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
-                state, parent = file.read().rpartition(b")")[2].split()[:2]
-                if int(parent) == own and state != b"Z":
+                _, parent = file.read().rpartition(b")")[2].split()[:2]
+                if int(parent) == own:
                     found.add(int(name))
     return found

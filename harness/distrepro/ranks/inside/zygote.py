@@ -172,7 +172,7 @@ class _Loop:
         while processes.children() and time.monotonic() < deadline:  # each death hands over its orphans
             self._sweep()
             time.sleep(0.002)
-        self._reap()
+            self._reap()
         processes.kill_group(os.getpid())
         os._exit(0)
 

@@ -49,7 +49,7 @@ class AddressBook:
         elif len(family) == address["count"]:
             return family[int(address["position"])]
         raise UserError(
-            f"the rank collected {len(family)} tests for {address['name']}, where pytest has {address['count']}. "
+            f"the rank collected {len(family)} tests for {address['name']}, not {address['count']}. "
             "Tests must be collected alike in every process."
             + "".join(f"\n\n{text}" for text in self._errors)
         )

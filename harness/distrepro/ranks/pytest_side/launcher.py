@@ -103,14 +103,11 @@ class Launcher:
                     outcome = supervise(crew, rules, console)
                 done = [rank.done for rank in outcome.record.ranks if rank.done]
                 self.zygotes.want(module for message in done for module in message.get("imported", ()))
-                if plan.shared and outcome.agreed in ("passed", "skipped"):
-                    kept = (
-                        all(message["has_group"] for message in done) and not outcome.record.calls.unpaired()
-                    )
-                    if kept:
-                        self.crews.keep(crew)
-                    else:
-                        self._tear_down(crew)
+                kept = plan.shared and _can_go_on(outcome)
+                if kept:
+                    self.crews.keep(crew)
+                elif holders := [n for n, rank in enumerate(outcome.record.ranks) if rank.holds_fixtures]:
+                    self._tear_down(crew.part(holders))
                 return outcome
             finally:
                 if not kept:
@@ -185,6 +182,13 @@ class Launcher:
     def close(self) -> None:
         self.crews.close()
         self.zygotes.close()
+
+
+def _can_go_on(outcome: Outcome) -> bool:
+    """The group is as the next test expects it."""
+    if outcome.agreed not in ("passed", "skipped") or outcome.record.calls.unpaired():
+        return False
+    return all(rank.done and rank.done["has_group"] for rank in outcome.record.ranks)
 
 
 @functools.cache

@@ -72,7 +72,8 @@ class RankTestRunner:
             except BaseException as error:
                 seat.report_exception(error, "call")
             imported = [module for module in _LAZY_IMPORTS if module in sys.modules]
-            seat.finish("passed", imported=imported, has_group=self._has_group())
+            holds = bool(self._session._setupstate.stack)
+            seat.finish("passed", imported=imported, has_group=self._has_group(), holds_fixtures=holds)
         os._exit(0)
 
     def _run(self, job: Message) -> None:
