@@ -21,6 +21,7 @@ CASE = Case(
     when="A job with use_seedable_sampler restarts after an epoch or more, and does not call set_epoch.",
     harm="The resumed run repeats earlier epochs' batches, and so differs from an uninterrupted one.",
     symptom=r"after load_state, epoch 2 has the order \[[\d, ]+\] of epoch 0",
+    component=["accelerate.data_loader:SeedableRandomSampler"],
 )
 
 
@@ -52,18 +53,20 @@ def check_resumes_after(epochs: int, rank: int, accelerator: Any) -> None:
     assert_resume_matches(uninterrupted, resumed)
 
 
-def order_under_global_seed(seed: int, accelerator: Any) -> list[int]:
-    loader = prepare_loader(accelerator)
-    torch.manual_seed(seed)
-    return samples_of(accelerator.gather(batch) for batch in loader)
+def start_seedable(device: torch.device) -> Any:
+    try:
+        return start_accelerator(device, use_seedable_sampler=True)
+    except NotOffered:
+        return start_accelerator(device)  # before it became an option, it was always on
 
 
 def control(rank: int, rank_device: torch.device) -> None:
-    accelerator = start_accelerator(rank_device, use_seedable_sampler=True)
-    if order_under_global_seed(1, accelerator) != order_under_global_seed(2, accelerator):
-        raise NotOffered("this release does not use the seedable sampler on more than one rank")
+    accelerator = start_seedable(rank_device)
     check_resumes_after(0, rank, accelerator)
+    loader = prepare_loader(accelerator)
+    if samples_of(map(accelerator.gather, loader)) == samples_of(map(accelerator.gather, loader)):
+        raise NotOffered("this release's seedable sampler gives every epoch the same order")
 
 
 def trigger(rank: int, rank_device: torch.device) -> None:
-    check_resumes_after(2, rank, start_accelerator(rank_device, use_seedable_sampler=True))
+    check_resumes_after(2, rank, start_seedable(rank_device))

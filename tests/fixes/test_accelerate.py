@@ -8,6 +8,7 @@ from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import distrepro_fixes
+from distrepro.cases.reading import read_case
 from distrepro.cases.runner import CaseRunner, RunOptions
 from distrepro.versions.environments import interpreter_for
 
@@ -21,15 +22,26 @@ FIXES = [
 ]
 LAST_STEP, AFTER_THE_LOOP = 4, 5
 
-SCRIPT = """\
-import {module}
+# A case's ranks are forked, while a script's each import torch.
+CASE_FILE = """\
+'Calls one check with each example.'
+from distrepro.cases import Case
 
-for arguments in {examples!r}:
-    try:
-        {check}(*arguments)
-    except Exception as error:
-        error.add_note(f"for {{arguments}}")
-        raise
+CASE = Case(id="check-1", package="accelerate", title="-", kind="silent", when="-", harm="-",
+            symptom="AssertionError")
+
+def control():
+    import {module}
+
+def trigger():
+    import {module}
+
+    for arguments in {examples!r}:
+        try:
+            {check}(*arguments)
+        except Exception as error:
+            error.add_note(f"for {{arguments}}")
+            raise
 """
 
 
@@ -45,11 +57,11 @@ def runners():
 @pytest.fixture
 def run(runners, tmp_path):
     def run(check, version, examples=((),), world_size=2):
-        script = tmp_path / "check.py"
-        script.write_text(SCRIPT.format(module=check.partition(".")[0], check=check, examples=examples))
+        path = tmp_path / "check_1.py"
+        path.write_text(CASE_FILE.format(module=check.partition(".")[0], check=check, examples=examples))
         release = interpreter_for("accelerate", version, ["torchdata"])
         interpreter = dataclasses.replace(release, paths=(*release.paths, str(CHECKS)))
-        result = runners[world_size].run_script(script, "accelerate", "AssertionError", interpreter)
+        (result,) = runners[world_size].run([read_case(path)], interpreter)
         assert (result.verdict, result.version) == ("not-affected", version), result.evidence or result.detail
 
     return run

@@ -7,8 +7,6 @@ from distrepro_repros._accelerate import start_accelerator
 
 
 def start(**loader_options):
-    if not torch.distributed.is_initialized():
-        torch.distributed.init_process_group("gloo")
     return start_accelerator(torch.device("cpu"), **loader_options)
 
 

@@ -61,7 +61,6 @@ def train(accelerator, epochs, stop, save):
 
 @contextmanager
 def shared_folder():
-    start()
     with tempfile.TemporaryDirectory() as own:
         folders = [own]
         torch.distributed.broadcast_object_list(folders)
