@@ -110,6 +110,7 @@ class Environments:
 
     def _manifest_path(self, target: Target, recipe: Recipe, kind: Dependencies) -> Path:
         lists = list(needs.lists_of(target.package).values())
+        lists += [[line] for line in needs.undeclared(target.package, target.version or "0")]
         torch = needs.TORCH_VERSION, os.environ.get("UV_TORCH_BACKEND")
         contents = self._identity(target), asdict(recipe), needs.file_stamps(recipe.chosen)
         key = key_of(*contents, kind, running_python(), lists, torch)
@@ -176,7 +177,8 @@ class Environments:
                 if target.commit:
                     target.commit.check_out(Path(scratch, "source"))
                     pin = f"{target.package} @ {Path(scratch, 'source').as_uri()}"
-                self.installer.install(python.path, [pin], folder, needs.build_variables(target.package))
+                variables = needs.build_variables(target.package)
+                self.installer.install(python.path, [pin], folder, variables, refresh=target.package)
             for installed in metadata.distributions(name=target.package, path=[str(folder)]):
                 facts = {"version": installed.version, "requires": installed.requires or []}
                 return {"label": str(target), "python": python.version, **facts}

@@ -152,7 +152,8 @@ def _files_at(address: str, pip: Mapping[str, str]) -> list[_File]:
 def _local_files(path: Path) -> list[_File]:
     page = path / "index.html" if path.is_dir() else path
     found = _parse(page.read_bytes()) if page.is_file() else []
-    return found + ([_File(name) for name in os.listdir(path)] if path.is_dir() else [])
+    unlisted = set(os.listdir(path) if path.is_dir() else ()) - {file.name for file in found}
+    return [*found, *map(_File, sorted(unlisted))]
 
 
 def _download(address: str, pip: Mapping[str, str]) -> bytes:

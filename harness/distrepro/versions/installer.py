@@ -112,10 +112,13 @@ class Installer:
         pins: Iterable[str],
         target: Path | None = None,
         variables: Mapping[str, str] | None = None,
+        refresh: str = "",
     ) -> None:
         """Exactly `pins`, byte-compiled: without .pyc files, importing torch takes several times as long."""
         options = ["--python", python, "--no-deps", "--compile-bytecode"]
         options += ["--target", str(target)] if target else []
+        # uv would take a wheel rebuilt in a find-links folder for the one that it has cached.
+        options += [f"--refresh-package={refresh}"] if refresh else []
         self._pip("install", "--requirements", "-", *options, stdin="\n".join(pins), variables=variables)
 
     def make_venv(self, python: str, folder: Path) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-_REACH = 12  # a commit that cannot be decided casts doubt on about this fraction (1/n) of the suspects
+_REACH = 24  # a commit that cannot be decided casts doubt on about this fraction (1/n) of the suspects
 
 
 class Narrowing:

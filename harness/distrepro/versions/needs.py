@@ -22,7 +22,8 @@ _JAX_PACKAGES = ("flax", "jax", "jaxlib", "maxtext", "optax", "orbax-checkpoint"
 # `<package>-<version>.txt` replaces the declared dependencies of a release that declares gigabytes
 # that no case uses (libtpu, cuDNN), or leaves out what it imports.
 _LISTS = Path(__file__).with_name("requirements")
-_UNDECLARED = {"deepspeed": ["setuptools"]}
+# By package, and then by the releases that import it.
+_UNDECLARED = {"accelerate": {"<0.21": "setuptools<81"}, "deepspeed": {"": "setuptools"}}
 _BUILD_VARIABLES = {"deepspeed": {"DS_BUILD_OPS": "0"}}
 
 
@@ -86,6 +87,11 @@ def lists_of(package: str) -> dict[Version, list[str]]:
     return {version: found[version].read_text().splitlines() for version in sorted(found)}
 
 
+def undeclared(package: str, version: str) -> list[str]:
+    known = _UNDECLARED.get(package, {}).items()
+    return [line for releases, line in known if SpecifierSet(releases).contains(version, prereleases=True)]
+
+
 def dependencies(
     package: str, version: str, declared: Sequence[Requirement], *, widely: bool = False
 ) -> list[Requirement]:
@@ -95,7 +101,7 @@ def dependencies(
     """
     lists = lists_of(package)
     if not lists:
-        return [*declared, *map(Requirement, _UNDECLARED.get(package, ()))]
+        return [*declared, *map(Requirement, undeclared(package, version))]
     try:
         nearest = max((known for known in lists if known <= Version(version)), default=min(lists))
     except InvalidVersion:

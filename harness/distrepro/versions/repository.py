@@ -65,6 +65,8 @@ class Commit:
 
 class Repository:
     def __init__(self, url: str, cache: Cache) -> None:
+        if not url.strip():
+            raise UserError("cannot fetch the git repository: its URL is empty")
         url = url.removeprefix("git+") if "://" in url else url
         self._url = os.path.abspath(url) if os.path.exists(url) else url
         self.shown = redacted(self._url)

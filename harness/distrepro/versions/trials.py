@@ -24,7 +24,7 @@ from distrepro.versions.saved import SavedResults
 
 MAX_JOBS = 64
 
-_Arrival = tuple[int, Result]  # with the job's number
+_Arrival = tuple[int, Result, bool]  # the job's number, a result, and whether it was a saved one
 
 
 def default_width(world_size: int) -> int:
@@ -84,24 +84,25 @@ class Trials:
         total, done = sum(len(job.subjects) for job in jobs), 0
         found = [self.saved(job) for job in jobs]
 
-        def show(job: Job, result: Result, how: str = "") -> None:
+        def show(job: Job, result: Result, was_saved: bool) -> None:
             nonlocal done
             done += 1
             count = f"[{done:>{len(str(total))}}/{total}] " if counted else ""
             fix = "" if result.fix == "none" else f", fix {result.fix}"
+            how = " (saved)" if was_saved else ""
             why = f": {one_line(result.detail, 160)}" if result.verdict == "inconclusive" else ""
             self.note(f"{count}{job.target}  {one_line(result.case)}  {result.verdict}{fix}{how}{why}")
 
         for number, job in enumerate(jobs):
             for result in found[number].values():
-                show(job, result, " (saved)")
+                show(job, result, was_saved=True)
             if missing := tuple(subject for subject in job.subjects if subject.id not in found[number]):
                 self.environments(job.indexes)  # made here, so that the threads share one
                 self._pipeline.submit(partial(self._build, number, replace(job, subjects=missing)))
         while done < total:
-            number, result = self._pipeline.next_output()
+            number, result, was_saved = self._pipeline.next_output()
             found[number][result.case] = result
-            show(jobs[number], result)
+            show(jobs[number], result, was_saved)
         return [found[number][subject.id] for number, job in enumerate(jobs) for subject in job.subjects]
 
     def _build(self, number: int, job: Job) -> Ready[CaseRunner, _Arrival]:
@@ -109,18 +110,21 @@ class Trials:
             environment = self.environments(job.indexes).build(job.target, job.recipe)
         except UserError as error:
             if not (other := self._other_environment(job)):
-                failures = [(number, self._not_built(job, subject, error)) for subject in job.subjects]
+                failures = [(number, self._not_built(job, subject, error), False) for subject in job.subjects]
                 return "", lambda _: iter(failures)
             environment = other
         return environment.interpreter.python, partial(self._try, number, job, environment)
 
     def _try(self, number: int, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[_Arrival]:
+        saved = self.saved(job)  # a pruned environment may have come back with the same contents
+        yield from ((number, result, True) for result in saved.values())
+        job = replace(job, subjects=tuple(subject for subject in job.subjects if subject.id not in saved))
         unimported: dict[str, Result] = {}
         for result in self._results(job, environment, runner):
             if result.obstacle == "import":
                 unimported[result.case] = result
             else:
-                yield number, result
+                yield number, result, False
         other = self._other_environment(job) if unimported else None
         if other and other.key != environment.key:
             self.note(f"{job.target} does not import; trying the dependencies {other.note}")
@@ -128,8 +132,8 @@ class Trials:
             for result in self._results(again, other, runner):
                 if result.obstacle != "import":
                     del unimported[result.case]
-                    yield number, result
-        yield from ((number, result) for result in unimported.values())
+                    yield number, result, False
+        yield from ((number, result, False) for result in unimported.values())
 
     def _other_environment(self, job: Job) -> Environment | None:
         environments = self.environments(job.indexes)

@@ -1,0 +1,114 @@
+name: nightly
+
+on:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+    inputs:
+      gpu:
+        description: Also run on a self-hosted runner with two GPUs
+        type: boolean
+        default: false
+
+permissions:
+  contents: read
+
+concurrency: nightly
+
+jobs:
+  run:
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [accelerate, datasets, deepspeed, maxtext, torchmetrics, torchtitan, torch, jax, releases]
+        shard: [1/1]
+        include:
+          - { part: recorded, shard: 1/4 }
+          - { part: recorded, shard: 2/4 }
+          - { part: recorded, shard: 3/4 }
+          - { part: recorded, shard: 4/4 }
+    env:
+      PART: ${{ matrix.part }}
+      SHARD: ${{ matrix.shard }}
+      NAME: cpu-${{ strategy.job-index }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          # The last is the default. MaxText and recent JAX need 3.12.
+          python-version: |
+            3.12
+            3.11
+      - name: Use torch's CPU releases
+        # The setting would also send the request for a nightly torch to the index of releases.
+        if: matrix.part != 'torch'
+        run: echo UV_TORCH_BACKEND=cpu >> "$GITHUB_ENV"
+      - run: pip install nox uv
+      - run: nox -s nightly -- "$PART" --shard "$SHARD" --json "results/$NAME.json" --summary "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: results-${{ env.NAME }}
+          path: results
+
+  gpu:
+    if: inputs.gpu || vars.NIGHTLY_GPU == 'true'
+    runs-on: [self-hosted, linux]
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install nox uv
+      - run: >-
+          nox -s nightly -- accelerate deepspeed torchmetrics torchtitan --backend nccl
+          --json results/gpu.json --summary "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: results-gpu
+          path: results
+
+  report:
+    needs: [run, gpu]
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: results-*
+          merge-multiple: true
+          path: results
+      - run: pip install .
+      - run: distrepro report results/*.json --format markdown >> "$GITHUB_STEP_SUMMARY"
+      - run: distrepro report results/*.json --format html --output site/index.html
+      - uses: actions/upload-pages-artifact@v3
+        with:
+          path: site
+
+  publish:
+    needs: report
+    if: ${{ !cancelled() && needs.report.result == 'success' }}
+    runs-on: ubuntu-latest
+    permissions:
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.deploy.outputs.page_url }}
+    steps:
+      - id: deploy
+        uses: actions/deploy-pages@v4
