@@ -47,7 +47,7 @@ jobs:
         # The setting would also send the request for a nightly torch to the index of releases.
         if: matrix.part != 'torch'
         run: echo UV_TORCH_BACKEND=cpu >> "$GITHUB_ENV"
-      - run: pip install nox uv
+      - run: pip install nox
       - run: nox -s nightly -- "$PART" --shard "$SHARD" --json "results/$NAME.json" --summary "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
@@ -66,7 +66,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install nox uv
+      - run: pip install nox
       - run: >-
           nox -s nightly -- accelerate deepspeed torchmetrics torchtitan --backend nccl
           --json results/gpu.json --summary "$GITHUB_STEP_SUMMARY"

@@ -13,7 +13,8 @@ concurrency:
   cancel-in-progress: true
 
 env:
-  UV_TORCH_BACKEND: cpu
+  # The CPU build of torch, for pip and for the environments that distrepro builds.
+  PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/
 
 jobs:
   ci:
