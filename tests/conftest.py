@@ -22,7 +22,7 @@ import json, os
 def pytest_runtest_logreport(report):
     if "PYTEST_XDIST_WORKER" not in os.environ:
         outcome = "xfailed" if hasattr(report, "wasxfail") else report.outcome
-        entry = [report.nodeid, report.when, outcome, report.longreprtext, report.sections]
+        entry = [report.nodeid, report.when, outcome, str(report.longrepr or ""), report.sections]
         with open(os.path.join(os.path.dirname(__file__), "reports.jsonl"), "a") as file:
             print(json.dumps(entry), file=file)
 """

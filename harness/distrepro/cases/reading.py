@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import hashlib
 import importlib.util
 import re
@@ -56,7 +57,7 @@ def read_case(path: Path) -> CaseFile:
         description=description,
         imports=tuple(_imports(tree)),
         fix="own" if "fix" in functions else "bundled" if bundled else None,
-        digest=_digest(tree, values, fix_module),
+        digest=_digest(tree, values, fix_module, path.parent),
         control_arguments=tuple(_parameters(functions["control"])),
         has_replacement=any(map(_defines_replacement, fix_module)),
     )
@@ -222,21 +223,28 @@ def _imports(tree: ast.Module) -> list[str]:
     return modules
 
 
-def _digest(tree: ast.Module, values: dict[str, Any], fix_module: list[str]) -> str:
+def _digest(tree: ast.Module, values: dict[str, Any], fix_module: list[str], folder: Path) -> str:
     """Leaves out prose and layout, which cannot change a verdict."""
     parts = [repr(sorted(item for item in values.items() if item[0] not in _PROSE)), _code(tree)]
     pending, seen = _imports(tree) + fix_module, set()
     while pending:
         module = pending.pop()
-        if module in seen or not module.startswith(_HELPER_MODULES):
-            continue
-        seen.add(module)
-        spec = importlib.util.find_spec(module)
-        if spec and spec.origin:
-            helper = ast.parse(Path(spec.origin).read_bytes())
-            parts.append(_code(helper))
-            pending += _imports(helper)
+        if module not in seen and (source := _helper_source(module, folder)):
+            seen.add(module)
+            with contextlib.suppress(SyntaxError, ValueError):  # the ranks will report it
+                helper = ast.parse(source.read_bytes())
+                parts.append(_code(helper))
+                pending += _imports(helper)
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
+
+
+def _helper_source(module: str, folder: Path) -> Path | None:
+    """The file of one of our helper modules, or of one beside the case."""
+    if module.startswith(_HELPER_MODULES):
+        spec = importlib.util.find_spec(module)
+        return Path(spec.origin) if spec and spec.origin else None
+    beside = folder.joinpath(*module.split("."))
+    return next(filter(Path.is_file, (beside.with_suffix(".py"), beside / "__init__.py")), None)
 
 
 def _code(tree: ast.Module) -> str:

@@ -74,6 +74,7 @@ class Zygote:
         self.channel = Channel(ours)
         lifeline, self._lifeline = os.pipe()
         self._closed = False
+        self._answered_at = 0  # in its output: what it printed before then did it no harm
         try:
             fds = [theirs.fileno(), lifeline]
             if parent:
@@ -110,6 +111,7 @@ class Zygote:
             if not self.channel.read():
                 break
         if self.channel.inbox and self.channel.inbox[0]["kind"] == "answer":
+            self._answered_at = os.fstat(self._output.fileno()).st_size
             return self.channel.inbox.popleft()
         raise ZygoteLost(self.cause_of_death())
 
@@ -129,7 +131,11 @@ class Zygote:
 
     def _last_output(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
-        text = os.pread(self._output.fileno(), 4000, max(0, size - 4000)).decode(errors="replace").strip()
+        text = (
+            os.pread(self._output.fileno(), 4000, max(self._answered_at, size - 4000))
+            .decode(errors="replace")
+            .strip()
+        )
         return f"\n\nIts last output:\n{text}" if text else ""
 
     def interrupt(self) -> None:

@@ -78,7 +78,7 @@ class Seat:
             detail="".join(listing.format())[-MAX_MESSAGE_TEXT:],
             place=f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "",
             callers=" < ".join(frame.name for frame in reversed(frames)),
-            is_import_error=isinstance(error, ImportError),
+            is_import_error=isinstance(error, ImportError | SyntaxError),
         )
 
     def finish(self, outcome: str, **fields: Any) -> None:

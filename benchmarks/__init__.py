@@ -1,0 +1,1 @@
+"""What `nox -s bench` measures. docs/benchmarks.md has the method."""

@@ -1,0 +1,29 @@
+"""Runs the named parts, or all of them, and prints each figure beside its target."""
+
+import importlib.metadata
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import faults, runner, versions
+
+PARTS = {
+    "runner": runner.beside_other_tools,
+    "length": runner.over_a_long_run,
+    "ranks": runner.over_world_sizes,
+    "faults": faults.time_to_report,
+    "audit": versions.audit,
+    "matrix": versions.matrix,
+}
+
+if unknown := set(sys.argv[1:]) - PARTS.keys():
+    sys.exit(f"unknown part {', '.join(sorted(unknown))}: choose from {', '.join(PARTS)}")
+print(
+    f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {importlib.metadata.version('torch')}"
+)
+for name in sys.argv[1:] or PARTS:
+    print(f"\n{name} (load average {os.getloadavg()[0]:.1f})", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        PARTS[name](Path(folder))

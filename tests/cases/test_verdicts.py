@@ -1,0 +1,205 @@
+"""Verdicts cannot be fooled. Every case here runs on real ranks."""
+
+import sys
+import textwrap
+
+import pytest
+
+from distrepro.cases.reading import read_case
+from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.ranks.interpreter import Interpreter
+
+pytestmark = pytest.mark.xdist_group("verdicts")
+
+BUG = "assert rank == 0, 'BUG'\ndist.barrier()"
+FIXABLE = {"imports": "import toy", "trigger": "assert toy.WORKS, 'BUG'"}
+HANG = "time.sleep(1000) if rank else dist.barrier()"
+HANG_CASE = {"kind": "hang", "timeout": 0.5}
+STAGES = {"arguments": "rank, stage", "variants": {"stage": [1, 2]}}
+RACY = "path = __file__ + '.count'\nif rank == 0:\n    open(path, 'a').write('x')\n    "
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with CaseRunner(RunOptions(), print) as runner:
+        yield runner
+
+
+@pytest.fixture
+def run(runner, write_case, toy, tmp_path):
+    def run(**case):
+        (result,) = runner.run(
+            [read_case(write_case(tmp_path, "1", **case))], Interpreter(sys.executable, (str(toy),))
+        )
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("case", "detail"),
+    [
+        ({"trigger": BUG}, "rank 1 failed: AssertionError: BUG"),
+        ({"trigger": "rank and os.abort()", "symptom": "SIGABRT"}, "rank 1 died: SIGABRT"),
+        ({"trigger": HANG, "symptom": "waiting in barrier", **HANG_CASE}, "hang: ranks 0, 1"),
+        ({"trigger": "assert stage == 1, 'BUG'", **STAGES}, "BUG [stage=2]"),
+        ({"trigger": "assert stage == 1, 'BUG'\n1 / 0", **STAGES}, "BUG [stage=2]"),
+        (
+            {"trigger": RACY + "assert os.path.getsize(path) != 2, 'BUG'", "repeat": 3},
+            "runs disagree, 1 of 3",
+        ),
+    ],
+    ids=["assertion", "crash", "declared hang", "one variant", "beside an undecided variant", "racy"],
+)
+def test_affected(run, case, detail):
+    result = run(**case)
+    assert (result.verdict, result.version, result.world_size) == ("affected", "1.5", 2)
+    assert detail in result.detail
+
+
+@pytest.mark.parametrize(
+    ("case", "detail"),
+    [
+        ({"trigger": "1 / 0"}, "without the symptom: rank 0 failed: ZeroDivisionError"),
+        ({"trigger": "assert 1 / 0, 'BUG'"}, "without the symptom"),
+        ({"trigger": "print('BUG'); 1 / 0"}, "without the symptom"),
+        ({"trigger": BUG, "control": BUG}, "the control failed: rank 1 failed"),
+        ({"trigger": BUG, "imports": "import toy.broken"}, "an import failed: ModuleNotFoundError"),
+        ({"trigger": "import BUG"}, "ModuleNotFoundError: No module named 'BUG'"),
+        ({"trigger": BUG, "rest": "raise ValueError('BUG')"}, "the control failed"),
+        ({"trigger": BUG, "component": ["toy.broken:Part"]}, "a_dependency_that_is_missing"),
+        ({"trigger": HANG, "symptom": "barrier", "timeout": 2}, "without the symptom: hang"),
+        ({"trigger": "time.sleep(1000), 'BUG'", **HANG_CASE}, "without the symptom: hang"),
+        ({"trigger": "os._exit(0)"}, "exit code 0 before it had finished"),
+        ({"trigger": "raise SystemExit(0)"}, "SystemExit"),
+        ({"trigger": "os._exit(3) if rank else dist.barrier()", "symptom": "RuntimeError"}, "exit code 3"),
+        ({"trigger": "yield 1"}, "must be a plain function"),
+        ({"trigger": "raise NotOffered('late')"}, "NotOffered"),
+        ({"trigger": "assert stage == 1", **STAGES}, "[stage=2]"),
+        ({"trigger": RACY + "1 / (os.path.getsize(path) - 2)", "repeat": 3}, "runs disagree, 1 of 3"),
+        ({"trigger": BUG, "world_sizes": [4]}, "proven on 4 ranks, not on 2"),
+        ({"trigger": BUG, "requires": ["nowhere>=2"]}, "not installed: pip install 'nowhere>=2'"),
+        ({"trigger": BUG, "requires": ["pytest<2"]}, "not installed: pip install 'pytest<2'"),
+        ({"trigger": BUG, "package": "nowhere"}, "not installed: pip install nowhere"),
+    ],
+    ids=[
+        "unrelated exception",
+        "symptom in the source line",
+        "symptom in the output",
+        "failed control",
+        "import error",
+        "import error with the symptom",
+        "error while loading",
+        "component that does not import",
+        "undeclared hang",
+        "another hang",
+        "silent exit",
+        "SystemExit",
+        "a peer's connection error",
+        "generator",
+        "trigger not offered",
+        "undecided variant",
+        "racy without the symptom",
+        "world size",
+        "missing requirement",
+        "old requirement",
+        "missing package",
+    ],
+)
+def test_inconclusive(run, case, detail):
+    result = run(**case)
+    assert (result.verdict, result.fix) == ("inconclusive", "none")
+    assert detail in result.detail
+
+
+@pytest.mark.parametrize(
+    ("case", "verdict"),
+    [
+        ({"trigger": "dist.barrier()"}, "not-affected"),
+        (
+            {
+                "trigger": "assert component is toy.Part",
+                "imports": "import toy",
+                "arguments": "component",
+                "component": ["toy.gone:Part", "toy:Gone", "toy:Part"],
+            },
+            "not-affected",
+        ),
+        (
+            {"trigger": "assert stage == 1, 'BUG'", "control": "if stage == 2: raise NotOffered", **STAGES},
+            "not-affected",
+        ),
+        (
+            {"trigger": BUG, "component": ["toy.gone.deeper:Part", "toy:Gone"], "imports": "import toy.gone"},
+            "absent",
+        ),
+        ({"trigger": BUG, "control": "raise NotOffered('too old')"}, "absent"),
+    ],
+    ids=["both pass", "moved component", "variant left out", "no component", "nothing offered"],
+)
+def test_clear(run, case, verdict):
+    assert run(**case).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("fix", "outcome"),
+    [("toy.WORKS = True", "holds"), ("pass", "broken"), ("1 / 0", "broken"), (None, "none")],
+)
+def test_the_fix(run, fix, outcome):
+    result = run(**FIXABLE, rest=f"def fix(): {fix}" if fix else "")
+    assert (result.verdict, result.fix) == ("affected", outcome)
+
+
+def test_a_fix_that_harms_a_clear_release_is_broken(run):
+    result = run(imports="import toy", trigger="assert not toy.WORKS", rest="def fix(): toy.WORKS = True")
+    assert (result.verdict, result.fix) == ("not-affected", "broken")
+
+
+def test_optimised_python_keeps_the_assertions(write_case, toy, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONOPTIMIZE", "1")
+    case = read_case(write_case(tmp_path, "1", BUG))
+    with CaseRunner(RunOptions(), print) as runner:
+        (result,) = runner.run([case], Interpreter(sys.executable, (str(toy),)))
+    assert result.verdict == "affected"
+
+
+@pytest.mark.parametrize(
+    ("code", "verdict"),
+    [
+        ("assert rank == 0, 'BUG'", "affected"),
+        ("rank and sys.exit('BUG')", "affected"),
+        ("print('BUG'); os._exit(rank)", "affected"),
+        ("atexit.register(lambda: (print('BUG'), os.abort()))", "affected"),
+        ("print('BUG')", "not-affected"),
+        ("sys.exit(0) if rank else os._exit(0)", "not-affected"),
+        ("assert __name__ == '__main__' and sys.argv == [__file__], 'BUG'", "not-affected"),
+        ("assert 1 / 0, 'BUG'", "inconclusive"),
+        ("import BUG", "inconclusive"),
+        ("assert time.sleep(1000), 'BUG'", "inconclusive"),
+        ("atexit.register(os._exit, 3)", "inconclusive"),
+        ("BUG BUG", "inconclusive"),
+    ],
+)
+def test_scripts(toy, tmp_path, code, verdict):
+    script = tmp_path / "report.py"
+    script.write_text(f"import atexit, os, sys, time\nrank = int(os.environ['RANK'])\n{code}\n")
+    with CaseRunner(RunOptions(timeout=1 if "sleep" in code else None), print) as runner:
+        result = runner.run_script(script, "toy", "BUG", Interpreter(sys.executable, (str(toy),)))
+    assert (result.case, result.verdict) == ("report", verdict)
+
+
+def test_a_script_that_hangs(toy, tmp_path):
+    script = tmp_path / "report.py"
+    code = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        if dist.get_rank():
+            dist.barrier()
+    """
+    script.write_text(textwrap.dedent(code))
+    with CaseRunner(RunOptions(timeout=8), print) as runner:
+        result = runner.run_script(
+            script, "toy", "waiting in barrier", Interpreter(sys.executable, (str(toy),))
+        )
+    assert result.verdict == "affected"
+    assert "rank 0: finished" in result.evidence
