@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.measuring import TORCHRUN, WORKLOADS, median, show, show_target, time_tests, timed
+from benchmarks.measuring import TORCHRUN, WORKLOADS, Timing, median, show, show_target, time_tests, timed
 
 ROUNDS = 3
 
 
 def beside_other_tools(folder: Path) -> None:
-    runs = {
+    runs: dict[str, Callable[[], Timing]] = {
         "MultiProcessTestCase": lambda: time_tests(folder, "multi_process_test_case", 3),
         "MultiProcContinuousTest": lambda: time_tests(folder, "multi_proc_continuous_test", 200),
         "torchrun -m pytest": lambda: time_tests(folder, "plain_torchrun", 200, TORCHRUN),

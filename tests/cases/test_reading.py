@@ -56,5 +56,5 @@ def test_the_digest_follows_a_helper_beside_the_case(write_case, tmp_path):
 def test_a_case_inside_a_string_is_none(write_case, tmp_path):
     path = write_case(tmp_path, "1", "1 / 0")
     assert is_case_file(path)
-    path.write_text(f"TEMPLATE = '''{path.read_text()}'''")
+    path.write_text(f"CASE = '''{path.read_text()}'''")
     assert not is_case_file(path)

@@ -39,7 +39,7 @@ def run(runner, write_case, toy, tmp_path):
 @pytest.mark.parametrize(
     ("case", "detail"),
     [
-        ({"trigger": BUG}, "rank 1 failed: AssertionError: BUG"),
+        ({"trigger": BUG, "symptom": "BUG$"}, "rank 1 failed: AssertionError: BUG"),
         ({"trigger": "rank and os.abort()", "symptom": "SIGABRT"}, "rank 1 died: SIGABRT"),
         ({"trigger": HANG, "symptom": "waiting in barrier", **HANG_CASE}, "hang: ranks 0, 1"),
         ({"trigger": "assert stage == 1, 'BUG'", **STAGES}, "BUG [stage=2]"),

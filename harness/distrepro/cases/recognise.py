@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 _IMPORTS_CASE = re.compile(rb"^(\xef\xbb\xbf)?from distrepro\.cases import [^#\n]*\bCase\b", re.MULTILINE)
-_DECLARES_CASE = re.compile(rb"^CASE\b[^\n]*\bCase\(", re.MULTILINE)
+_DECLARES_CASE = re.compile(rb"^CASE *(:[^=\n]*)?= *[\w.]*\bCase\(", re.MULTILINE)
 _DEFINES_TRIGGER = re.compile(rb"^def trigger\(", re.MULTILINE)
 
 

@@ -19,6 +19,6 @@ def script_digest(script: Path, symptom: str) -> str:
 
 def compile_symptom(symptom: str) -> re.Pattern[str]:
     try:
-        return re.compile(symptom)
+        return re.compile(symptom, re.MULTILINE)  # a cause has several lines
     except (re.error, RecursionError, OverflowError) as error:
         raise UserError(f"the symptom {symptom!r} is not a regular expression: {error}") from error

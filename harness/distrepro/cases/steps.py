@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ def _load_step(seat: Seat, job: Message) -> tuple[Any, dict[str, Any]]:
     if inspect.iscoroutinefunction(step) or inspect.isgeneratorfunction(step):
         raise TypeError(f"{job['step']} must be a plain function: calling this one would run none of it")
     assert context.running
-    offered = {
+    offered: dict[str, Callable[[], Any]] = {
         "rank": lambda: seat.place.rank,
         "world_size": lambda: seat.place.world_size,
         "rank_device": lambda: frameworks.device(seat.place),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 from distrepro.cases.model import CaseFile
 from distrepro.cases.results import FixOutcome
+from distrepro.cases.script import compile_symptom
 from distrepro.cases.verdicts import Finding, Step, Symptom, combine, judge_control, judge_triggers, label
 from distrepro.ranks.crew import Crew
 from distrepro.ranks.limits import DEFAULT_TIMEOUT
@@ -57,7 +57,7 @@ class Trial:
     def on_upstream(self) -> tuple[Finding, list[Variant]]:
         """The verdict, and the variants that were decided, on which a fix can be judged."""
         case = self.file.case
-        symptom = Symptom(re.compile(case.symptom), may_hang=case.kind == "hang")
+        symptom = Symptom(compile_symptom(case.symptom), may_hang=case.kind == "hang")
         controls: dict[str, Step] = {}
         findings: list[tuple[Variant, Finding]] = []
         for variant in self.file.variants():

@@ -63,7 +63,7 @@ class AddressBook:
 
 def _family(item: pytest.Item) -> str:
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    module = item.getparent(pytest.File)
+    module = item.getparent(pytest.Module)
     # The node id does not depend on where a machine has the checkout.
     where = (module.nodeid or module.path.name) if module else ""
     return "::".join([where, *classes, getattr(item, "originalname", item.name)])
