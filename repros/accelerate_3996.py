@@ -2,6 +2,7 @@
 number, so after `load_state` a restarted job counts from 0 again and repeats the orders it has already used.
 """
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,17 @@ def prepare_loader(accelerator: Any) -> Any:
     return accelerator.prepare(DataLoader(dataset, batch_size=2, shuffle=True))
 
 
+def load_state(accelerator: Any, folder: Path) -> None:
+    try:
+        accelerator.load_state(str(folder))
+    except KeyError as error:
+        if error.args != ("step",):
+            raise
+        # Some releases cannot read their own checkpoint since torch.load defaults to weights_only.
+        os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+        accelerator.load_state(str(folder))
+
+
 def check_resumes_after(epochs: int, rank: int, accelerator: Any) -> None:
     loader = prepare_loader(accelerator)
 
@@ -43,7 +55,7 @@ def check_resumes_after(epochs: int, rank: int, accelerator: Any) -> None:
         return order
 
     def resumed(folder: Path) -> list[int]:
-        accelerator.load_state(str(folder))
+        load_state(accelerator, folder)
         order, earlier = samples_of(loader), torch.load(folder / f"orders-{rank}.pt")
         assert order not in earlier, (
             f"after load_state, epoch {epochs} has the order {order} of epoch {earlier.index(order)}"
