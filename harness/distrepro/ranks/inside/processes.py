@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
+import mmap
 import os
 import select
 import signal
@@ -14,7 +15,9 @@ import sys
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
 _PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2**21
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def die_when_closed(lifeline: int) -> None:
@@ -39,8 +42,28 @@ def is_readable(fd: int, seconds: float = 0) -> bool:
 
 def adopt_orphans() -> None:
     """Descendants whose parent ends become children of this process, so that it can find them."""
-    if _prctl:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if _libc:
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def make_forks_cheaper() -> None:
+    """Move the heap into huge pages, where Linux can: most of a fork's cost is copying page tables."""
+    if not _libc:
+        return
+    with contextlib.suppress(OSError), open("/proc/self/maps") as maps:
+        for addresses, mode, _, _, inode, *name in [line.split() for line in maps]:
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            if mode == "rw-p" and inode == "0" and name in ([], ["[heap]"]):
+                for page in range(-(-start // _HUGE_PAGE) * _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE):
+                    _collapse_if_used(page)
+
+
+def _collapse_if_used(page: int) -> None:
+    assert _libc
+    where = (ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE))
+    resident = ctypes.create_string_buffer(_HUGE_PAGE // mmap.PAGESIZE)
+    if _libc.mincore(*where, resident) == 0 and resident.raw.count(1) > len(resident) // 2:
+        _libc.madvise(*where, _MADV_COLLAPSE)
 
 
 def kill_group(leader: int) -> None:

@@ -21,6 +21,7 @@ from distrepro.ranks.inside.channel import Channel, Message
 from distrepro.ranks.inside.rank import Seat, take_seat
 
 _SWEEP_DELAY = 0.5  # reading /proc after every test would cost more than the test
+_FORKS_WORTH_TUNING = 13  # it costs about as much as it saves on this many
 
 Answer = Callable[[Message], dict[str, Any]]
 
@@ -62,6 +63,7 @@ class _Loop:
         self._channel, self._start, self._answer = channel, start, answer
         self._children: dict[int, _Child] = {}
         self._not_strays = processes.children()  # what imports started
+        self._forks = 0
         self._sweep_at: float | None = None
         self._wake_read, self._wake_write = os.pipe()
         os.set_blocking(self._wake_write, False)
@@ -98,7 +100,7 @@ class _Loop:
             return False
         control, lifeline, *others = request["fds"]
         process = self._spawn(request) if request["kind"] == "spawn" else None
-        pid = process.pid if process else _fork()
+        pid = process.pid if process else self._fork()
         if not pid:
             return True
         self._children[pid] = _Child(Channel.from_fd(control), lifeline, process)
@@ -118,6 +120,14 @@ class _Loop:
         self._not_strays |= processes.children() - earlier
         gc.freeze()  # a collection in a rank would copy every page that it looks at
         return {"unsafe": fork_safety.problem(), **answer}
+
+    def _fork(self) -> int:
+        self._forks += 1
+        if self._forks % 100 == _FORKS_WORTH_TUNING:  # again now and then, as writes undo it
+            processes.make_forks_cheaper()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python's and JAX's warnings guess; `fork_safety` has checked
+            return os.fork()
 
     def _spawn(self, request: Message) -> subprocess.Popen[bytes]:
         control, lifeline, stdout, stderr, *rest = request["fds"]
@@ -189,9 +199,3 @@ class _Loop:
             child.channel.close()
             if child.lifeline is not None:
                 os.close(child.lifeline)
-
-
-def _fork() -> int:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python's and JAX's warnings guess; `fork_safety` has checked
-        return os.fork()

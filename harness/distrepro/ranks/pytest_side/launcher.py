@@ -89,6 +89,7 @@ class Launcher:
             "address": self._addresses.address(item),
             "next": sharer and self._addresses.address(sharer),
             "folder": self._new_folder(),
+            "location": item.location,
         }
         rules = Rules(plan.timeout, release_peers=True)
 

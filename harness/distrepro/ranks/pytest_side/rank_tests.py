@@ -83,6 +83,7 @@ class RankTestRunner:
         self._session._setupstate.teardown_exact(item)  # the test that was to come next may not have
         if item:
             self._is_testing = True
+            vars(item)["location"] = tuple(job["location"])  # slow to work out in a new fork
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
 
     def _use_own_temporary_folder(self, job: Message) -> None:
