@@ -32,6 +32,7 @@ CASE = Case(
     variants={"shard_mode": ["auto", "explicit"]},
     framework="jax",
     devices=4,
+    timeout=180,
 )
 
 LENGTH = 16
