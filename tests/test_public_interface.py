@@ -1,0 +1,91 @@
+"""What is here has been released, and must keep working. Additions are fine."""
+
+import importlib.metadata
+import inspect
+
+import pytest
+
+import distrepro.cases
+import distrepro.invariants
+import distrepro_fixes
+from distrepro.cases.catalog import load_catalog
+from distrepro.cli import main
+
+CASE_IDS = {
+    "accelerate": "3280 3952 3996 4165 4195 4235 4245 4359",
+    "datasets": "8568",
+    "deepspeed": "7786 7837 7981 7985 8158 8279 8298 8303 8312 zero3-empty-parameter",
+    "jax": "24576 34249",
+    "maxtext": "4122",
+    "torchmetrics": "3336",
+    "torchtitan": "4288",
+}
+RUNNING = "--case --cases --json --nproc --backend --repeat"
+RELEASES = f"{RUNNING} --git --with --script --symptom --timeout --jobs --rerun"
+COMMANDS = {
+    "check": f"{RUNNING} --python -v",
+    "matrix": f"{RELEASES} --versions --search --shard --record --recorded",
+    "bisect": f"{RELEASES} --from --to",
+    "audit": "--json --results --cases",
+    "report": "--format --output --cases",
+    "list": "--cases",
+    "show": "--cases",
+    "new": "--cases",
+    "export": "--cases --results --output -o",
+    "repro": "",
+    "nightly": "",
+    "envs": "",
+}
+SETTINGS = (
+    "nproc ranks_backend ranks_timeout ranks_start ranks_all ranks_no_collective_check repro_json "
+    "repro_repeat fail_on_affected"
+)
+PARAMETERS = [
+    (distrepro_fixes.apply, "case_id"),
+    (distrepro_fixes.apply_all, ""),
+    (distrepro_fixes.available, ""),
+    (distrepro.invariants.assert_each_sample_once, "seen expected"),
+    (distrepro.invariants.assert_replicas_agree, "value rtol atol"),
+    (distrepro.invariants.assert_step_matches_reference, "model batches loss step accumulate rtol atol"),
+    (distrepro.invariants.assert_resume_matches, "uninterrupted resumed rtol atol"),
+    (distrepro.invariants.nan_filled_memory, ""),
+    (
+        distrepro.cases.Case,
+        "id package title kind when harm symptom link requires component variants world_sizes framework "
+        "devices timeout repeat",
+    ),
+]
+
+
+def test_case_ids():
+    catalog = load_catalog()
+    assert not catalog.refused
+    assert {
+        f"{name}-{rest}" for name, ids in CASE_IDS.items() for rest in ids.split()
+    } <= catalog.cases.keys()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_commands(name):
+    assert set(COMMANDS[name].split()) <= {
+        flag for option in main.commands[name].params for flag in option.opts
+    }
+
+
+@pytest.mark.parametrize(("function", "names"), PARAMETERS)
+def test_functions(function, names):
+    assert list(inspect.signature(function).parameters)[: len(names.split())] == names.split()
+
+
+def test_pytest_options_and_fixtures(project):
+    output = project.run("--help").output
+    for name in SETTINGS.split():
+        assert f"--{name.replace('_', '-')}" in output
+        assert f"  {name} (" in output
+    fixtures = {line.partition(" ")[0] for line in project.run("--fixtures").output.splitlines()}
+    assert {"rank", "world_size", "rank_device", "shared_tmp_path", "nan_memory"} <= fixtures
+
+
+def test_only_our_own_names_are_installed():
+    names = importlib.metadata.distribution("distrepro").read_text("top_level.txt").split()
+    assert sorted(names) == ["distrepro", "distrepro_fixes", "distrepro_repros"]
