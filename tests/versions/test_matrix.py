@@ -171,6 +171,7 @@ def test_a_recorded_result_gives_way_only_to_one_that_knows_as_much(change, repl
         ("/usr/lib/python3.12/importlib/util.py:3", "importlib/util.py:3"),
         ("/home/me/distrepro/harness/distrepro/cases/steps.py", "distrepro/cases/steps.py"),
         ("cannot open /tmp/distrepro-a1/state.pt", "cannot open .../state.pt"),
+        ("cc -I/home/me/include a.c", "cc -I.../include a.c"),
         ("cannot fetch `https://index.example/simple/toy/`", "cannot fetch `<address>`"),
         ("index.example refused; box:4242 box", "<host> refused; <host>:4242 box"),
         ("3/4 of isend/irecv/wait, a / b", "3/4 of isend/irecv/wait, a / b"),

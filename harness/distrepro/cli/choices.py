@@ -22,7 +22,7 @@ from distrepro.versions.trials import MAX_JOBS, Trials
 
 Command = Callable[..., None]
 
-with_option = click.option(
+_with_option = click.option(
     "--with",
     "additions",
     multiple=True,
@@ -37,10 +37,12 @@ recorded_option = click.option(
     type=click.Path(file_okay=False, path_type=Path),
     help="A folder of your own recorded results, instead of the bundled ones.",
 )
-script_option = click.option(
+_script_option = click.option(
     "--script", type=click.Path(path_type=Path), help="A bug report's torchrun script, instead of cases."
 )
-symptom_option = click.option("--symptom", metavar="REGEX", help="What the script's failure says of the bug.")
+_symptom_option = click.option(
+    "--symptom", metavar="REGEX", help="What the script's failure says of the bug."
+)
 _timeout_option = click.option(
     "--timeout", type=float, metavar="S", help="Seconds after which a step or the script counts as hung."
 )
@@ -82,6 +84,13 @@ def running_options(command: Command) -> Command:
     ):
         decorated = option(decorated)
     return decorated
+
+
+def subject_options(command: Command) -> Command:
+    """Adds the options that say what runs, and with what beside it."""
+    for option in (_symptom_option, _script_option, common.cases_option, common.case_option, _with_option):
+        command = option(command)
+    return command
 
 
 def subjects_of(

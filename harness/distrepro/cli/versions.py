@@ -32,11 +32,7 @@ from distrepro.versions.repository import Repository, split_ref
 @click.argument("package")
 @click.option("--versions", metavar="SPECIFIER", help="Such as '>=0.19,<0.20'.  [default: every release]")
 @click.option("--git", "location", metavar="URL[@REF]", help="One commit, instead of releases.")
-@choices.with_option
-@common.case_option
-@common.cases_option
-@choices.script_option
-@choices.symptom_option
+@choices.subject_options
 @choices.running_options
 @click.option(
     "--search", "searching", is_flag=True, help="Run only enough to find the boundaries; infer the rest."
@@ -134,11 +130,7 @@ def _show(found: Sequence[Result], published: Sequence[Version]) -> None:
 @click.option("--git", "url", required=True, metavar="URL", help="The repository. It is only fetched from.")
 @click.option("--from", "start", required=True, metavar="REF", help="One end.")
 @click.option("--to", "end", required=True, metavar="REF", help="The other end, with another verdict.")
-@choices.with_option
-@common.case_option
-@common.cases_option
-@choices.script_option
-@choices.symptom_option
+@choices.subject_options
 @choices.running_options
 @choices.rerun_option
 @common.json_option

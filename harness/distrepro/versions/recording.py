@@ -22,7 +22,7 @@ MAX_EVIDENCE = 1500  # characters; the recorded results ship in the wheel
 
 _SAYS_NOTHING = ("world-size", "no-gpu")
 _URL = re.compile(r"\b(?:https?|file)://[^\s`'\")>]*")
-_PATH = re.compile(r"(?<![\w./>)\]-])(?:/[\w.+@~%=-]+){2,}")
+_PATH = re.compile(r"(?:(?<![\w./>)\]-])|(?<=-[IL]))(?:/[\w.+@~%=-]+){2,}")
 _IMPORT_ROOT = re.compile(
     r".*/(?:site-packages|(?:torch|release)/[0-9a-f]{16}-[0-9a-f]{6}|lib/python3\.\d+|(?=distrepro(?:_\w+)?/))/?"
 )
