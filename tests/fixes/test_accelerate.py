@@ -16,7 +16,7 @@ pytestmark = pytest.mark.releases
 
 CHECKS = Path(__file__).with_name("accelerate_on_ranks")
 NEWEST = "1.16.0"  # has the four open bugs only
-WITH_ALL_EIGHT = "1.12.0"
+OLDER = "1.12.0"  # also has 3280, 3952, 4235 and 4245
 FIXES = [
     int(name.partition("-")[2]) for name in distrepro_fixes.available() if name.startswith("accelerate-")
 ]
@@ -125,7 +125,7 @@ def test_checkpoints_load_with_and_without_the_fixes(run):
     run("resuming.check_checkpoints_load_with_and_without_the_fixes", NEWEST)
 
 
-@pytest.mark.parametrize("version", [NEWEST, WITH_ALL_EIGHT])
+@pytest.mark.parametrize("version", [NEWEST, OLDER])
 class TestWithAndWithoutTheBug:
     def test_ranks_log_in_turn_under_the_callers_name(self, run, version):
         run("collectives.check_ranks_log_in_turn_under_the_callers_name", version, world_size=3)
@@ -141,13 +141,13 @@ class TestWithAndWithoutTheBug:
 
 def test_the_resume_fixes_work_together_in_any_order(run):
     drawn = draw(25, st.permutations([3952, 3996, 4165, 4195]), jobs(st.booleans()), *STOPS)
-    run("resuming.check_resumes", WITH_ALL_EIGHT, drawn, world_size=3)
+    run("resuming.check_resumes", OLDER, drawn, world_size=3)
 
 
 def test_a_job_can_be_restarted_twice_in_one_epoch(run):
-    run("resuming.check_a_resumed_epoch_can_be_saved_again", WITH_ALL_EIGHT)
+    run("resuming.check_a_resumed_epoch_can_be_saved_again", OLDER)
 
 
 def test_fixes_stack_twice_and_come_off_in_any_order(run):
     drawn = draw(4, st.permutations(FIXES * 2), st.permutations(range(2 * len(FIXES))))
-    run("composing.check_fixes_stack_and_come_off", WITH_ALL_EIGHT, drawn)
+    run("composing.check_fixes_stack_and_come_off", OLDER, drawn)

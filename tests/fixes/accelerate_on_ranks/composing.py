@@ -7,7 +7,13 @@ from common import error_of, start
 from resuming import Job, assert_ranks_keep_their_state, assert_resumes
 
 import distrepro_fixes
-from distrepro_repros import accelerate_3280, accelerate_4235, accelerate_4245, accelerate_4359
+from distrepro_repros import (
+    accelerate_3280,
+    accelerate_3556,
+    accelerate_4235,
+    accelerate_4245,
+    accelerate_4359,
+)
 
 CPU = torch.device("cpu")
 
@@ -28,6 +34,8 @@ def assert_fixed(case_id):
     match case_id.removeprefix("accelerate-"):
         case "3280":
             accelerate_3280.trigger(world_size, CPU, sys.modules["accelerate.logging"].get_logger)
+        case "3556":
+            accelerate_3556.trigger(CPU)
         case "4235":
             accelerate_4235.trigger(CPU, world_size)
         case "4245":
