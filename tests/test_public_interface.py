@@ -12,7 +12,7 @@ from distrepro.cases.catalog import load_catalog
 from distrepro.cli import main
 
 CASE_IDS = {
-    "accelerate": "3280 3952 3996 4165 4195 4235 4245 4359",
+    "accelerate": "3280 3556 3952 3996 4165 4195 4235 4245 4359",
     "datasets": "8568",
     "deepspeed": "7786 7837 7981 7985 8158 8279 8298 8303 8312 zero3-empty-parameter",
     "jax": "24576 34249",

@@ -42,11 +42,16 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[
     if not is_case_file(file_path):
         return collectors
     if _rank_side(parent.config):
-        return []
+        return [_NothingToCollect.from_parent(parent, path=file_path)]
     from distrepro.cases.pytest_cases import CaseCollector
 
     # In place of pytest's own, which would import the file, and so its framework.
     return [CaseCollector.from_parent(parent, path=file_path)]
+
+
+class _NothingToCollect(pytest.File):
+    def collect(self) -> list[pytest.Item]:
+        return []
 
 
 class _CaseResults:

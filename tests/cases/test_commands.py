@@ -88,3 +88,8 @@ def test_a_new_case_says_what_is_missing_and_is_never_overwritten(tmp_path):
     path.write_text("mine")
     assert distrepro("new", "my-tool-12", "--cases", tmp_path).exit_code == 2
     assert path.read_text() == "mine"
+
+
+def test_an_exported_script_gives_its_own_name(tmp_path):
+    assert distrepro("export", "deepspeed-8312", "-o", tmp_path / "report.py").exit_code == 0
+    assert "torchrun --nproc-per-node 2 report.py" in (tmp_path / "report.py").read_text()

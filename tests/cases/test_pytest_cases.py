@@ -1,6 +1,7 @@
 """A team's own folder of cases, under pytest."""
 
 import json
+import re
 
 import pytest
 
@@ -36,7 +37,7 @@ def test_verdicts_as_outcomes(project, cases, toy, arguments):
     assert "pip install nowhere" in run.tests["toy-uninstalled"].text
     assert "toy_without_symptom.py is not a valid case: it has no symptom" in run.tests["malformed"].text
     row = next(line for line in run.output.splitlines() if line.startswith("toy-affected"))
-    assert " ".join(row.split()) == "toy-affected toy 1.5 affected holds rank 0 failed: AssertionError: BUG"
+    assert re.fullmatch(r"toy-affected +toy 1.5 +affected +holds +rank \d failed: AssertionError: BUG", row)
     stored = json.loads((project.folder / "out/found.json").read_text())
     assert (stored["format"], len(stored["results"])) == (1, 6)
     expected = {
@@ -50,7 +51,8 @@ def test_verdicts_as_outcomes(project, cases, toy, arguments):
 
 
 def test_failing_on_affected_and_naming_files(project, cases, toy):
-    files = ["cases/toy_affected.py", "cases/toy_uninstalled.py"]
+    project.write("test_it.py", "import pytest\n@pytest.mark.ranks(framework=None)\ndef test_beside(): pass")
+    files = ["test_it.py", "cases/toy_affected.py", "cases/toy_uninstalled.py"]
     run = project.run("--fail-on-affected", *files, env={"PYTHONPATH": str(toy)})
-    assert run.outcomes() == {"toy-affected": "failed", "toy-uninstalled": "skipped"}
-    assert run.tests["toy-affected"].text.startswith("toy 1.5 is affected: rank 0 failed")
+    assert run.outcomes() == {"test_beside": "passed", "toy-affected": "failed", "toy-uninstalled": "skipped"}
+    assert run.tests["toy-affected"].text.startswith("toy 1.5 is affected: rank ")

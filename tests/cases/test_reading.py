@@ -17,6 +17,7 @@ from distrepro.cases.recognise import is_case_file
         ({"rest": "del control", "control": "def ("}, "invalid syntax"),
         ({"requires": ["torch=>2"]}, "a bad requirement: 'torch=>2'"),
         ({"arguments": "rnak"}, "asks for rnak"),
+        ({"rest": "def fix(rank): pass"}, "fix takes no arguments"),
         ({"timout": 3}, "Did you mean timeout?"),
     ],
 )

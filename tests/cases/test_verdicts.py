@@ -60,11 +60,12 @@ def test_affected(run, case, detail):
 @pytest.mark.parametrize(
     ("case", "detail"),
     [
-        ({"trigger": "1 / 0"}, "without the symptom: rank 0 failed: ZeroDivisionError"),
+        ({"trigger": "1 / 0"}, "failed: ZeroDivisionError"),
         ({"trigger": "assert 1 / 0, 'BUG'"}, "without the symptom"),
         ({"trigger": "print('BUG'); 1 / 0"}, "without the symptom"),
         ({"trigger": BUG, "control": BUG}, "the control failed: rank 1 failed"),
         ({"trigger": BUG, "imports": "import toy.broken"}, "an import failed: ModuleNotFoundError"),
+        ({"trigger": BUG, "imports": "import undeclared"}, "name it in `requires`"),
         ({"trigger": "import BUG"}, "ModuleNotFoundError: No module named 'BUG'"),
         ({"trigger": BUG, "rest": "raise ValueError('BUG')"}, "the control failed"),
         ({"trigger": BUG, "component": ["toy.broken:Part"]}, "a_dependency_that_is_missing"),
@@ -78,7 +79,10 @@ def test_affected(run, case, detail):
         ({"trigger": "assert stage == 1", **STAGES}, "[stage=2]"),
         ({"trigger": RACY + "1 / (os.path.getsize(path) - 2)", "repeat": 3}, "runs disagree, 1 of 3"),
         ({"trigger": BUG, "world_sizes": [4]}, "proven on 4 ranks, not on 2"),
-        ({"trigger": BUG, "requires": ["nowhere>=2"]}, "not installed: pip install 'nowhere>=2'"),
+        (
+            {"trigger": BUG, "requires": ["nowhere>=2"], "component": ["toy:Gone"]},
+            "not installed: pip install 'nowhere>=2'",
+        ),
         ({"trigger": BUG, "requires": ["pytest<2"]}, "not installed: pip install 'pytest<2'"),
         ({"trigger": BUG, "package": "nowhere"}, "not installed: pip install nowhere"),
     ],
@@ -88,6 +92,7 @@ def test_affected(run, case, detail):
         "symptom in the output",
         "failed control",
         "import error",
+        "undeclared requirement",
         "import error with the symptom",
         "error while loading",
         "component that does not import",

@@ -53,6 +53,10 @@ def test_kinds_of_test(project, write):
 
         def test_teardown(bad_end): pass
 
+        def test_teardown_before_the_others_pass(bad_end, rank): time.sleep(1000 * (rank == 0))
+
+        def test_replaced_getpid(monkeypatch): monkeypatch.setattr(os, "getpid", lambda: 1)
+
         def test_capture(capfd, rank):
             print(rank)
             assert capfd.readouterr().out == f"{rank}\\n"
@@ -67,6 +71,8 @@ def test_kinds_of_test(project, write):
         "test_xpasses": "failed",
         "test_unknown_fixture": "error",
         "test_teardown": "error",
+        "test_teardown_before_the_others_pass": "failed",
+        "test_replaced_getpid": "passed",
         "test_capture": "passed",
     }
     assert run.tests["Case::test_fails"].text.startswith("rank 2 failed: AssertionError: '2' == '2'")
@@ -172,21 +178,59 @@ def test_selecting_and_stopping(project, write):
     assert project.run("test_it.py::test_it[3]").outcomes() == {"test_it[3]": "failed"}
 
 
+def test_files_with_one_name_outside_the_root(project):
+    for name, outcome in (("a", False), ("b", True)):
+        project.write(f"{name}/test_it.py", f"{HEADER}def test_it(): assert {outcome}")
+    project.write("root/pytest.ini", "[pytest]")
+    assert (
+        "1 failed, 1 passed"
+        in project.run("-c", "root/pytest.ini", "--import-mode=importlib", "a", "b").output
+    )
+
+
+def test_plugins_and_hooks_cannot_hide_a_failure(project, write):
+    hooks = """
+        def pytest_sessionstart():
+            if "DISTREPRO_RANK_SIDE" not in os.environ:
+                os.mkdir("once")
+
+        def pytest_collection_modifyitems(config, items):
+            for item in items * (not config.getoption("-m")):
+                item.add_marker("skip")
+
+        import pytest
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport():
+            report = yield
+            report.outcome = "rerun" if report.failed else report.outcome
+            return report
+    """
+    project.write("conftest.py", (project.folder / "conftest.py").read_text() + textwrap.dedent(hooks))
+    write("def test_it(rank): assert rank == 0")
+    assert project.run("-m", "ranks").outcomes() == {"test_it": "failed"}
+
+
 TALKATIVE = """
     import logging, sys, warnings
 
-    def test_it(rank, record_property):
+    def test_it(rank, record_property, shared_tmp_path):
         print("said", rank)
         print("moaned", rank, file=sys.stderr, end="")
         logging.warning("logged %s", rank)
         warnings.warn(f"warned {rank}", DeprecationWarning)
         record_property(f"of{rank}", rank)
         time.sleep(0.2 * rank)
+        (shared_tmp_path / str(rank)).touch()
+        while not (shared_tmp_path / "0").exists():
+            time.sleep(0.01)
         assert rank == 0
 """
 
 
-@pytest.mark.parametrize("arguments", [(), ("-n", "1")], ids=["alone", "xdist"])
+@pytest.mark.parametrize(
+    "arguments", [(), ("-n", "1"), ("--ranks-start=spawn",)], ids=["alone", "xdist", "spawn"]
+)
 def test_output_logs_and_warnings_come_by_rank(project, write, arguments):
     write(TALKATIVE)
     run = project.run("--junitxml=junit.xml", "-ojunit_logging=all", "--durations=1", *arguments)

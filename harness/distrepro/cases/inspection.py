@@ -51,7 +51,9 @@ def _examine(question: Message) -> dict[str, Any]:
         facts["state"] = "absent"
     except BaseException as error:
         summary = traceback.format_exception_only(error)[-1].strip()
-        facts |= {"state": "import", "error": summary, "evidence": traceback.format_exc()}
+        own = {module.partition(".")[0] for module in question["imports"]}
+        in_case = isinstance(error, ModuleNotFoundError) and error.name in own
+        facts |= {"state": "import", "error": summary, "evidence": traceback.format_exc(), "in_case": in_case}
     return facts
 
 

@@ -181,7 +181,7 @@ def _step_problems(functions: dict[str, ast.FunctionDef], values: dict[str, Any]
     offered = {*STEP_ARGUMENTS, *(variants if isinstance(variants, dict) else ())}
     if not values.get("component"):
         offered.remove("component")
-    problems = []
+    problems = ["fix takes no arguments"] if "fix" in functions and _parameters(functions["fix"]) else []
     for name in ("control", "trigger"):
         if name not in functions:
             problems.append(f"it has no {name}: define a function `{name}`")

@@ -105,7 +105,7 @@ class CaseRunner:
         result = _with_facts(blank, facts, backend)
         missing = _unmet(requirements, facts)
         usable = blank.world_size in case.world_sizes
-        if facts["state"] == "not-installed" or (missing and facts["state"] != "absent"):
+        if facts["state"] == "not-installed" or missing:
             absent = [file.package] if facts["state"] == "not-installed" else []
             result = _not_installed(result, list(dict.fromkeys(absent + missing)))
         elif not usable:
@@ -117,6 +117,7 @@ class CaseRunner:
         elif facts["state"] == "absent":
             names = " or ".join(dict.fromkeys(name.partition(":")[2] for name in case.component))
             result = replace(result, verdict="absent", detail=f"this release has no {names}")
+            result = replace(result, evidence=f"Looked for {', '.join(case.component)}")
         else:
             trial = self._trial(file, zygote, facts, shape)
             finding, decided = trial.on_upstream()
@@ -202,7 +203,8 @@ def _not_installed(result: Result, requirements: Sequence[str]) -> Result:
 
 
 def _import_failure(result: Result, facts: Message) -> Result:
-    detail = one_line(f"an import failed: {facts['error']}")
+    hint = ". If the case itself imports that, name it in `requires`" * facts["in_case"]
+    detail = one_line(f"an import failed: {facts['error']}{hint}")
     return replace(result, obstacle="import", detail=detail, evidence=_shortened(facts["evidence"]))
 
 

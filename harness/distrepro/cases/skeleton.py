@@ -13,14 +13,18 @@ MAX_ID_LENGTH = 100
 _TEMPLATE = Path(__file__).parent / "templates" / "new_case.txt"
 
 
+def package_of(case_id: str) -> str:
+    numbered = re.fullmatch(r"(.+)-\d+", case_id)
+    return numbered[1] if numbered else case_id.partition("-")[0]
+
+
 def write_skeleton(case_id: str, folder: Path) -> Path:
     if len(case_id) > MAX_ID_LENGTH or not ID_PATTERN.fullmatch(case_id):
         raise UserError(
             f"{case_id[:MAX_ID_LENGTH]!r} is no case id. Give the package and its upstream report's number, "
             f"in lower case and at most {MAX_ID_LENGTH} characters, such as accelerate-4359."
         )
-    numbered = re.fullmatch(r"(.+)-\d+", case_id)
-    package = numbered[1] if numbered else case_id.partition("-")[0]
+    package = package_of(case_id)
     path = folder / f"{re.sub('[-.]', '_', case_id).lstrip('_')}.py"
     folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -40,6 +40,7 @@ def _run_step(seat: Seat, job: Message) -> None:
     seat.tell("started")
     try:
         step(**arguments)
+        frameworks.wait_for_device(seat.place)
     except NotOffered as reason:
         seat.tell("withdrew", outcome="skipped", reason=str(reason))
     except BaseException as error:

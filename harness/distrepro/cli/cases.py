@@ -134,14 +134,19 @@ def show(case_id: str, case_folders: Sequence[Path]) -> None:
 def new(case_id: str, folder: Path | None) -> None:
     """Write the skeleton of a new case."""
     from distrepro.cases.catalog import load_catalog
-    from distrepro.cases.skeleton import write_skeleton
+    from distrepro.cases.skeleton import package_of, write_skeleton
 
     if taken := load_catalog().cases.get(case_id):
         raise UserError(f"the id {case_id} is taken by {taken.path}")
     folder = folder or Path("repros" if os.path.isdir("repros") else ".")
     path = write_skeleton(case_id, folder)
-    command = shlex.join(["distrepro", "check", "--cases", str(folder), "--case", case_id, "-v"])
-    click.echo(printable(f"Wrote {path}. Fill in each TODO and both steps, then run:\n  {command}"))
+    chosen = shlex.join(["--cases", str(folder), "--case", case_id])
+    lines = [
+        f"Wrote {path}. Fill in each TODO and both steps. Then run it on a release, or on what is installed:",
+        f"  distrepro matrix {package_of(case_id)} --versions ==VERSION {chosen}",
+        f"  distrepro check -v {chosen}",
+    ]
+    click.echo(printable("\n".join(lines)))
 
 
 @click.command()
@@ -168,7 +173,7 @@ def export(
 
     file = open_catalog(case_folders).get(case_id)
     own = [result for path in result_files for result in results.load(path) if result.case == case_id]
-    script = export_case(file, [*_recorded(case_id), *own])
+    script = export_case(file, [*_recorded(case_id), *own], output.name if output else None)
     if output:
         write_atomically(output, script)
     else:

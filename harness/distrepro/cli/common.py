@@ -43,5 +43,5 @@ def note(message: str) -> None:
 def open_catalog(folders: Sequence[Path]) -> Catalog:
     catalog = load_catalog(folders)
     for error in catalog.refused:
-        note(f"error: {error}")
+        note(f"refused: {error}")
     return catalog

@@ -38,6 +38,12 @@ def device(place: Place) -> Any:
     return importlib.import_module(f"{__name__}.{place.framework or 'torch'}").device(place)
 
 
+def wait_for_device(place: Place) -> None:
+    """GPU work is asynchronous: a rank has passed only once its last kernel has."""
+    if place.backend == "nccl":
+        importlib.import_module("torch").cuda.synchronize()
+
+
 def setting(package: str, name: str, default: Any) -> Any:
     """What the package's module defines under `name`, if it has a module."""
     module = f"{__name__}.{package.replace('-', '_').replace('.', '_')}"

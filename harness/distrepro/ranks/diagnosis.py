@@ -122,6 +122,8 @@ def _whereabouts(record: Record) -> list[str]:
             state = f"last called {rank.last_call['text']}"
         else:
             state = "running" if frames else "gave no stack"
+        if not rank.done and (handling := (unpaired.get(number) or {}).get("handling")):
+            state += f", while handling {handling.splitlines()[0]}"
         places[state, frames].append(number)
     lines = []
     for (state, frames), numbers in places.items():
@@ -142,7 +144,13 @@ def _mismatch(record: Record, mismatch: Mismatch) -> Cause:
         lines.append(f"  {name_ranks(ranks)}: {text}{f' at {place}' if place else ''}")
     if any(rank.streams["stack"].size and not rank.done for rank in record.ranks) and not record.faulty:
         lines += ["", *_whereabouts(record)]
-    return _described("mismatch", f"mismatch: {summary}", lines)
+    headline = f"mismatch: {summary}"
+    for number, call in sorted(mismatch.calls.items()):
+        if "handling" in call:
+            first, *rest = f"rank {number} failed: {call['handling']}".splitlines()
+            note = ["", "Its clean-up then called a collective that the others did not:", headline, ""]
+            return _described("mismatch", first, [*rest, *note, *lines])
+    return _described("mismatch", headline, lines)
 
 
 def _disagreement(record: Record) -> Cause:

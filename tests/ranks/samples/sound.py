@@ -7,6 +7,8 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 pytestmark = pytest.mark.ranks
 
@@ -41,10 +43,24 @@ def test_its_own_group(rank, world_size, method):
     assert_only_loopback()
 
 
-def test_starting_the_group_again():
-    dist.destroy_process_group()
-    dist.init_process_group("gloo")
+def test_starting_the_group_again(rank):
+    for _ in range(3):
+        dist.destroy_process_group()
+        time.sleep(0.1 * rank)
+        dist.init_process_group("gloo")
+        dist.barrier()
+
+
+def test_meta_tensors_reach_no_peer(rank):
+    if rank:
+        dist.all_reduce(torch.ones(2, device="meta"))
     dist.barrier()
+
+
+@settings(max_examples=5, deadline=None)
+@given(size=st.integers(1, 1000))
+def test_hypothesis_draws_alike(size):
+    dist.all_reduce(torch.ones(size))
 
 
 @pytest.mark.ranks(framework="jax", devices=3)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,7 @@ class _Recorder:
 
 
 _recorder = _Recorder()
+failure_so_far: Callable[[], BaseException | None] = lambda: None  # noqa: E731
 
 
 def report_to(channel: Channel | None, rank: int, world_size: int) -> None:
@@ -106,7 +108,9 @@ def _describe(torch: Any, name: str, given: dict[str, Any]) -> dict[str, Any]:
     if len(texts) > _MOST_SHOWN:
         texts[_MOST_SHOWN:] = [f"{len(texts) - _MOST_SHOWN} more"]
     call: dict[str, Any] = {"text": f"{title}({', '.join(texts + options)})", "place": _caller(torch)}
-    if members and compared:
+    if error := sys.exception() or failure_so_far():
+        call["handling"] = f"{type(error).__name__}: {error}"[:4000]
+    if members and compared and not any(tensor.is_meta or hasattr(tensor, "fake_mode") for tensor in tensors):
         call |= {"group": group.group_name, "members": members}
         call["must_match"] = repr((title, options, _layout(tensors, compared)))
     return call

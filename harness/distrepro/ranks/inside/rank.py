@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from os import getpid  # by name: tests replace `os.getpid`
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,7 +30,7 @@ class Seat:
     stack_fd: int
     joined: bool = False
     before_done: list[Callable[[], None]] = field(default_factory=list)
-    pid: int = field(default_factory=os.getpid)
+    pid: int = field(default_factory=getpid)
 
     def join(self) -> None:
         if not self.joined:
@@ -62,7 +63,7 @@ class Seat:
         faulthandler.register(processes.STACK_SIGNAL, self.stack_fd, all_threads=True)
 
     def tell(self, kind: str, /, **fields: Any) -> None:
-        if os.getpid() != self.pid:  # a test's own fork ran on past the test; it must not speak for the rank
+        if getpid() != self.pid:  # a test's own fork ran on past the test; it must not speak for the rank
             os._exit(0)
         self.channel.send(kind, **fields)
 
@@ -96,7 +97,7 @@ class Seat:
         os._exit(1)
 
     def _say_importing(self) -> None:
-        if os.getpid() == self.pid:
+        if getpid() == self.pid:
             self.channel.send("importing")
 
     def _await_restart(self) -> NoReturn:
@@ -111,8 +112,8 @@ def take_seat(channel: Channel, seat: dict[str, Any], fds: Sequence[int]) -> Sea
     taken = Seat(channel, place, stack_fd)
     taken.catch_faults()
     processes.adopt_orphans()
-    channel.send("hello", pid=os.getpid())
-    loopback.keep_stores_local()
+    channel.send("hello", pid=getpid())
+    loopback.keep_stores_local(place.port if place.framework == "torch" else None)
     collectives.report_to(channel if seat["record_calls"] else None, place.rank, place.world_size)
     return taken
 

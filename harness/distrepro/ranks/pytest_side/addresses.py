@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections import defaultdict
 from typing import Any
 
@@ -63,7 +64,6 @@ class AddressBook:
 
 def _family(item: pytest.Item) -> str:
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    module = item.getparent(pytest.Module)
-    # The node id does not depend on where a machine has the checkout.
-    where = (module.nodeid or module.path.name) if module else ""
+    # Not the node id, which repeats outside the root. Relative, as the checkout moves between machines.
+    where = os.path.relpath((item.getparent(pytest.Module) or item).path, item.config.rootpath)
     return "::".join([where, *classes, getattr(item, "originalname", item.name)])

@@ -59,8 +59,12 @@ class Crews:
         if crew := _if_sound(spare, shape):
             return crew
         if shape.backend == "nccl":
-            self.retire_shared(lambda held: held.backend == "nccl")  # or it could wait for its own GPUs
+            self.free_gpus()
         return self.site.start(shape, () if shared else [file])
+
+    def free_gpus(self) -> None:
+        """Or this process could wait for ever for the GPUs that its own shared ranks hold."""
+        self.retire_shared(lambda held: held.backend == "nccl")
 
     def keep(self, crew: Crew) -> None:
         self._shared[crew.shape] = crew

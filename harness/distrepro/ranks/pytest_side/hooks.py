@@ -65,6 +65,8 @@ class RankTests:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         if not marker.is_marked(item):
+            if self._launcher and hasattr(item, "case_file"):
+                self._launcher.crews.free_gpus()
             return None
         self.launcher.run(item, nextitem)
         return True

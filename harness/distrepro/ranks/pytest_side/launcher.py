@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import itertools
+import secrets
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,7 @@ class Launcher:
         self.zygotes = Zygotes(config, note)
         site = ThisMachine(self.zygotes, note, functools.cache(self._announce))
         self.crews = Crews(site, self.zygotes, self._tear_down)
+        self._seed = secrets.randbits(32)
         self._numbers = itertools.count()
         self._next_sharing: dict[pytest.Item, pytest.Item] | None = None
         self._interrupted = False
@@ -90,6 +92,8 @@ class Launcher:
             "next": sharer and self._addresses.address(sharer),
             "folder": self._new_folder(),
             "location": item.location,
+            "seed": self._seed,
+            "randomly_seed": getattr(self._config.option, "randomly_seed", None),
         }
         rules = Rules(plan.timeout, release_peers=True)
 

@@ -19,6 +19,7 @@ from distrepro.ranks.wording import name_ranks
 
 Phase = Literal["setup", "call", "teardown"]
 Reports = list[pytest.TestReport]
+_PHASES: list[Phase] = ["setup", "call", "teardown"]
 
 
 def notes_of(outcome: Outcome, kind: str) -> list[tuple[int, Message]]:
@@ -32,16 +33,16 @@ def merged_reports(item: pytest.Item, outcome: Outcome, began: float, captured: 
     for number, note in notes_of(outcome, "report"):
         by_phase[note["report"]["when"]].append(note["report"])
         latest[number] = note["report"]
-    if outcome.causes:
-        cause = outcome.causes[0]
-        phase: Any = (
-            cause.phase if cause.kind == "failed" and cause.phase in ("setup", "teardown") else "call"
-        )
-        reports = failed_reports(item, phase, full_text(outcome.causes), began)
+    if not outcome.causes:
+        reports = [_restored(item, by_phase[when][0]) for when in _PHASES if by_phase[when]]
+    elif _only_teardown_failed(outcome, by_phase):
+        reports = [_restored(item, by_phase[when][0]) for when in ("setup", "call") if by_phase[when]]
+        reports.append(_report(item, "teardown", "failed", full_text(outcome.causes), began))
     else:
-        reports = [
-            _restored(item, by_phase[when][0]) for when in ("setup", "call", "teardown") if by_phase[when]
-        ]
+        causes = sorted(outcome.causes, key=lambda cause: cause.phase == "teardown")
+        reports = failed_reports(
+            item, "setup" if causes[0].phase == "setup" else "call", full_text(causes), began
+        )
     sections = _sections(outcome, latest, captured)
     properties: list[Any] = []
     for number in sorted(latest):
@@ -56,6 +57,17 @@ def merged_reports(item: pytest.Item, outcome: Outcome, began: float, captured: 
         report.sections = sections if report.when != "setup" or not report.passed else []
         report.user_properties = properties
     return reports
+
+
+def _only_teardown_failed(outcome: Outcome, by_phase: dict[str, list[dict[str, Any]]]) -> bool:
+    """Every rank got through the test itself, and with the same outcome."""
+    size = len(outcome.record.ranks)
+    before = [by_phase[when] for when in ("setup", "call") if by_phase[when]]
+    return (
+        all(cause.phase == "teardown" for cause in outcome.causes)
+        and all(len(reports) == size for reports in before)
+        and len({rank.withdrawal and rank.withdrawal["outcome"] for rank in outcome.record.ranks}) == 1
+    )
 
 
 def _restored(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
@@ -82,7 +94,7 @@ def _sections(outcome: Outcome, latest: dict[int, dict[str, Any]], captured: boo
 
 
 def failed_reports(item: pytest.Item, phase: Phase, text: str, began: float) -> Reports:
-    phases: list[Phase] = ["setup", "teardown"] if phase == "setup" else ["setup", "call", "teardown"]
+    phases: list[Phase] = ["setup", "teardown"] if phase == "setup" else _PHASES
     return [
         _report(item, when, "failed", text, began) if when == phase else _report(item, when, "passed")
         for when in phases

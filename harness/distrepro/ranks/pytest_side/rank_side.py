@@ -15,10 +15,10 @@ from distrepro.ranks.inside.rank import Seat
 from distrepro.ranks.inside.zygote import serve
 from distrepro.ranks.pytest_side.addresses import AddressBook
 from distrepro.ranks.pytest_side.rank_tests import RankTestRunner, warm_up
+from distrepro.ranks.pytest_side.silence import silence
 
 # The supervisor selects the tests and writes the reports.
 _OVERRIDES: dict[str, Any] = {
-    **dict.fromkeys(("keyword", "markexpr"), ""),
     **dict.fromkeys(("lf", "failedfirst", "newfirst", "cacheclear", "distload", "looponfail"), False),
     **dict.fromkeys(("stepwise", "stepwise_skip", "stepwise_reset"), False),
     **dict.fromkeys(("deselect", "xmlpath", "basetemp", "debug", "pastebin", "numprocesses"), None),
@@ -47,6 +47,7 @@ def rank(seat: Seat, start: Message) -> None:
 
 
 def _run_pytest(start: Message, take_seat: Callable[[], Seat]) -> None:
+    os.environ["DISTREPRO_RANK_SIDE"] = "1"
     sys.path[:] = start["sys_path"]
     sys.argv = ["pytest", *start["arguments"]]
     os._exit(pytest.main(start["arguments"], [*start["plugins"], RankSide(start, take_seat)]) or 1)
@@ -68,9 +69,16 @@ class RankSide:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         _override(config.option)
+        if config.pluginmanager.has_plugin("rerunfailures"):  # it would run one rank again without its peers
+            config.pluginmanager.unregister(name="rerunfailures")
+            config.addinivalue_line("markers", "flaky: has no effect on ranks")
         whole_files = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
         config.args = self._start.get("files") or list(whole_files)
         return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._end_silence = silence(session.config)  # pytest's header is not the test's output
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
@@ -78,10 +86,15 @@ class RankSide:
         self._addresses.note(report)
         return report
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        print(self._end_silence())  # it never got to the tests, and this says why
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, None, None]:
         """Never returns, so that no plugin writes its report from here."""
         config = session.config
+        self._end_silence()
         if self._start["worker"]:
             vars(config)["workerinput"] = self._start["worker"]  # for the `worker_id` fixture
         runner = RankTestRunner(session, self._addresses)

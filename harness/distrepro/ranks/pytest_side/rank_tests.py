@@ -7,12 +7,15 @@ import io
 import os
 import sys
 import warnings
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
 
+from distrepro import frameworks
 from distrepro.errors import UserError
+from distrepro.ranks.inside import collectives
 from distrepro.ranks.inside.channel import Message
 from distrepro.ranks.inside.rank import MAX_MESSAGE_TEXT, Seat
 from distrepro.ranks.output import KeptOutput
@@ -83,8 +86,28 @@ class RankTestRunner:
         self._session._setupstate.teardown_exact(item)  # the test that was to come next may not have
         if item:
             self._is_testing = True
+            self._share_seeds(job)
+            # unittest runs tearDown before pytest reports the failure.
+            collectives.failure_so_far = lambda: next(
+                (e.value for e in getattr(item, "_excinfo", None) or ()), None
+            )
             vars(item)["location"] = tuple(job["location"])  # slow to work out in a new fork
-            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            item.config.hook.pytest_runtest_protocol(
+                item=item, nextitem=None if following is item else following
+            )
+
+    def _share_seeds(self, job: Message) -> None:
+        """Ranks that drew different examples would call different collectives."""
+        hypothesis: Any = sys.modules.get("hypothesis.core")
+        if hypothesis and getattr(hypothesis, "global_force_seed", 0) is None:
+            hypothesis.global_force_seed = job["seed"]
+        if job["randomly_seed"] is not None:
+            self._config.option.randomly_seed = job["randomly_seed"]
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        yield
+        frameworks.wait_for_device(self._seat.place)
 
     def _use_own_temporary_folder(self, job: Message) -> None:
         factory: Any = getattr(self._config, "_tmp_path_factory", None)
@@ -98,15 +121,16 @@ class RankTestRunner:
         )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        seat, text = self._seat, report.longreprtext[-MAX_MESSAGE_TEXT:] if report.failed else ""
+        failed = not (report.passed or report.skipped)  # plugins invent outcomes, such as "rerun"
+        seat, text = self._seat, report.longreprtext[-MAX_MESSAGE_TEXT:] if failed else ""
         crash = getattr(report.longrepr, "reprcrash", None)
         summary = crash.message if crash else getattr(report.longrepr, "errorstring", text)
         is_subtest = hasattr(report, "context")
         if not is_subtest:
             seat.tell("report", report=self._serialised(report))
-        if report.failed or hasattr(report, "wasxfail"):
+        if failed or (report.skipped and hasattr(report, "wasxfail")):
             self._session.shouldstop = "these ranks will be replaced"  # so pytest tears down every fixture
-        if report.failed:
+        if failed:
             self._before_post_mortem(summary)
             summary = f"{report.head_line}: {summary}" if is_subtest else summary
             place = f"{crash.path}:{crash.lineno}" if crash else ""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import io
+import functools
 import os
 import sys
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import asdict
-from typing import Any
 
 import pytest
 
@@ -19,6 +18,7 @@ from distrepro.ranks.members import LocalMember
 from distrepro.ranks.pytest_side import marker
 from distrepro.ranks.pytest_side.launcher import Launcher
 from distrepro.ranks.pytest_side.options import KEY
+from distrepro.ranks.pytest_side.silence import silence
 from distrepro.ranks.pytest_side.zygotes import Zygotes
 from distrepro.ranks.torchrun import Leader, Worker, join_as_follower
 
@@ -31,15 +31,13 @@ class UnderTorchrun:
         self._worker = Worker.from_environment()
         self._leader: Leader | None = None
         self._session: pytest.Session | None = None
-        self._held_back: tuple[Any, Any] | None = None
+        self._end_silence: Callable[[], str] = str
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
-        if self._worker.rank and self._config.pluginmanager.has_plugin("terminalreporter"):
-            writer = self._config.get_terminal_writer()
-            self._held_back = (writer, writer._file)
-            writer._file = io.StringIO()
+        if self._worker.rank:
+            self._end_silence = silence(self._config)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -63,7 +61,7 @@ class UnderTorchrun:
             launcher.crews.site = _Cluster(self._leader, launcher.zygotes, self._config.stash[KEY].nproc)
             return
         try:
-            seat_rank = lambda request: _seat(launcher.zygotes, request, None)  # noqa: E731
+            seat_rank = functools.partial(_seat, launcher.zygotes, listener=None)
             status = relay.serve_leader(*join_as_follower(self._worker, backend), seat_rank)
         finally:
             launcher.close()
@@ -74,10 +72,8 @@ class UnderTorchrun:
         self._show_what_was_held_back()
 
     def _show_what_was_held_back(self) -> None:
-        if self._held_back:
-            (writer, file), self._held_back = self._held_back, None
-            file.write(writer._file.getvalue())
-            writer._file = file
+        if text := self._end_silence():
+            self._config.get_terminal_writer().write(text)
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
