@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib.util
 import math
+import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -44,7 +45,7 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def export_case(case: CaseFile, versions_run: Sequence[Result]) -> str:
+def export_case(case: CaseFile, versions_run: Sequence[Result], file_name: str | None = None) -> str:
     """A script that fails where the case is affected, and imports nothing of distrepro."""
     source = importlib.util.decode_source(read_bounded(case.path, MAX_CASE_BYTES))
     inliner = Inliner({_CONTEXT_MODULE: _render("exported_context")}, case.path.parent)
@@ -57,7 +58,7 @@ def export_case(case: CaseFile, versions_run: Sequence[Result]) -> str:
         raise UserError(f"{case.id} cannot be exported: {error}") from error
     parts = inliner.parts()
     head = [
-        _docstring(case, versions_run),
+        _docstring(case, versions_run, file_name or f"{case.id.replace('-', '_').replace('.', '_')}.py"),
         "\n".join(parts.standard_imports),
         "\n".join(_settings(case.case)),
         "\n".join(parts.other_imports),
@@ -150,13 +151,13 @@ def _settings(case: Case) -> Iterator[str]:
     yield ")"
 
 
-def _docstring(file: CaseFile, results: Sequence[Result]) -> str:
+def _docstring(file: CaseFile, results: Sequence[Result], file_name: str) -> str:
     case = file.case
     needs = ", ".join(dict.fromkeys([case.package, case.framework, *case.requires]))
     paragraphs = [
         "\n".join(filter(None, [_wrapped(f"{case.package}: {case.title}"), case.link])),
         file.description,
-        f"    {_command(case)} {case.id.replace('-', '_').replace('.', '_')}.py",
+        f"    {_command(case)} {shlex.quote(file_name)}",
         _wrapped(
             f"It runs on the CPU and needs {needs}. `control` should pass; `trigger` fails where the bug is."
         ),

@@ -79,6 +79,11 @@ def matrix(
     if found and all(result.verdict == "inconclusive" for result in found):
         common.note("error: nothing could be decided" + (", so nothing is recorded" if record else ""))
         sys.exit(common.UNDECIDED)
+    for case in sorted({result.case for result in found}):
+        if all(result.verdict == "absent" for result in found if result.case == case):
+            common.note(
+                f"{case} is absent from all that was run; if that is unexpected, check its `component`"
+            )
     if record and found:
         path = recording.record(recorded_folder or RECORDED, package, found, trials.environments())
         common.note(f"recorded in {path}")

@@ -127,7 +127,7 @@ class Trials:
                 yield number, result, False
         other = self._other_environment(job) if unimported else None
         if other and other.key != environment.key:
-            self.note(f"{job.target} does not import; trying the dependencies {other.note}")
+            self.note(f"an import fails on {job.target}; trying the dependencies {other.note}")
             again = replace(job, subjects=tuple(s for s in job.subjects if s.id in unimported))
             for result in self._results(again, other, runner):
                 if result.obstacle != "import":
