@@ -44,7 +44,7 @@ def _examine(question: Message) -> dict[str, Any]:
     try:
         facts["version"] = _imported_version(package, import_package(package))
         if question["component"]:
-            find_component(question["component"])
+            find_component(package, question["component"])
         for module in question["imports"]:
             importlib.import_module(module)
     except Missing:
@@ -62,14 +62,15 @@ def import_package(package: str) -> ModuleType:
     return importlib.import_module(next(filter(_is_importable, names), names[0]))
 
 
-def find_component(candidates: Sequence[str]) -> Any:
+def find_component(package: str, candidates: Sequence[str]) -> Any:
     """The first that exists. A module that exists and does not import is an error, not an absence."""
     for candidate in candidates:
         module, _, name = candidate.partition(":")
         try:
             found: Any = importlib.import_module(module)
         except ModuleNotFoundError as error:
-            if "." in (error.name or "") and f"{module}.".startswith(f"{error.name}."):
+            is_own = "." in (error.name or "") or error.name in _module_names(package)  # it may be renamed
+            if is_own and f"{module}.".startswith(f"{error.name}."):
                 continue
             raise
         for part in name.split("."):

@@ -61,7 +61,7 @@ def _load_step(seat: Seat, job: Message) -> tuple[Any, dict[str, Any]]:
     if job["fix"] == "own":
         module.fix()
     if job["component"] and component is None:
-        component = inspection.find_component(job["component"])
+        component = inspection.find_component(job["package"], job["component"])
     step = getattr(module, job["step"])
     if inspect.iscoroutinefunction(step) or inspect.isgeneratorfunction(step):
         raise TypeError(f"{job['step']} must be a plain function: calling this one would run none of it")
