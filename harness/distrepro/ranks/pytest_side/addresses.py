@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import defaultdict
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -15,7 +16,7 @@ Address = dict[str, Any]
 
 
 class AddressBook:
-    """A family is the tests that one function makes."""
+    """A pytest plugin. A family is the tests that one function makes."""
 
     def __init__(self) -> None:
         self._families: dict[str, list[pytest.Item]] = {}
@@ -23,8 +24,10 @@ class AddressBook:
         self._positions: dict[pytest.Item, int] = {}
         self._errors: list[str] = []
 
-    def note(self, report: pytest.CollectReport) -> None:
-        """Given each report before any selection, such as that of -k or --lf."""
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """Sees each report before any selection, such as that of -k or --lf."""
+        report = yield
         if report.failed:
             self._errors.append(report.longreprtext)
         found: dict[str, list[pytest.Item]] = defaultdict(list)
@@ -34,6 +37,7 @@ class AddressBook:
                 self._positions[node] = len(family)
                 family.append(node)
         self._families |= found
+        return report
 
     def address(self, item: pytest.Item) -> Address:
         family = _family(item)

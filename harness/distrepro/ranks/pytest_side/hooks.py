@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import os
-from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +22,7 @@ class RankTests:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._addresses = AddressBook()
+        config.pluginmanager.register(self._addresses)
         self._launcher: Launcher | None = None
         self._notes: dict[str, None] = {}
         # Our own ranks get torchrun's variables too, and a test on them may run pytest.
@@ -55,12 +55,6 @@ class RankTests:
                 nodes = ast.walk(ast.parse(source))
                 return any(isinstance(node, ast.Attribute) and node.attr == "ranks" for node in nodes)
         return False
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        report = yield
-        self._addresses.note(report)
-        return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:

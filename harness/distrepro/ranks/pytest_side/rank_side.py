@@ -69,6 +69,7 @@ class RankSide:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         _override(config.option)
+        config.pluginmanager.register(self._addresses)
         if config.pluginmanager.has_plugin("rerunfailures"):  # it would run one rank again without its peers
             config.pluginmanager.unregister(name="rerunfailures")
             config.addinivalue_line("markers", "flaky: has no effect on ranks")
@@ -79,12 +80,6 @@ class RankSide:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._end_silence = silence(session.config)  # pytest's header is not the test's output
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        report = yield
-        self._addresses.note(report)
-        return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
