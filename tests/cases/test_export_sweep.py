@@ -70,7 +70,9 @@ def causes(output):
         functions = re.findall(r'File ".*", line \d+, in (\S+)', frames)
         yield f"{error}in {' < '.join(reversed(functions))}"
     for dump in output.split("Timeout (")[1:]:
-        yield "hang: " + re.sub(r"(line \d+) in ", r"\1, in ", dump)
+        stack = re.sub(r"(line \d+) in ", r"\1, in ", dump)
+        calls = re.findall(r'distributed_c10d\.py", line \d+, in (\w+)', stack)
+        yield f"hang: {' '.join(f'{call}()' for call in calls)}\n{stack}"
 
 
 def test_it_fails_with_the_symptom_on_the_last_affected_release(case_id, tmp_path):
