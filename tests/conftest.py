@@ -75,7 +75,7 @@ class Project:
         return subprocess.Popen(
             [sys.executable, *launcher, *self.pytest_arguments(*arguments)],
             cwd=self.folder,
-            env={**inherited, "COLUMNS": "200", "TMPDIR": str(temporary), **(env or {})},
+            env={**inherited, "COLUMNS": "200", "PYTEST_DEBUG_TEMPROOT": str(temporary), **(env or {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

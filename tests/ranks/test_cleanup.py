@@ -66,6 +66,7 @@ def test_nothing_is_left_when_pytest_is_ended(project, ending, framework, shared
     family = []
     try:
         wait_for(lambda: len(list(project.folder.glob("ready*"))) == 2 or process.poll() is not None)
+        assert process.poll() is None
         family = psutil.Process(process.pid).children(recursive=True)
         assert [each.name() for each in family].count("sleep") == 4
         os.kill(process.pid, ending)
@@ -75,7 +76,7 @@ def test_nothing_is_left_when_pytest_is_ended(project, ending, framework, shared
             if not is_gone(each):
                 each.kill()
         process.kill()
-        process.communicate()
+        print(process.communicate()[0])
 
 
 def test_what_a_test_leaves_running_is_ended(project):
