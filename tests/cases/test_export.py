@@ -2,10 +2,10 @@
 
 import ast
 import os
-import socket
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,6 +17,7 @@ from distrepro.cases.reading import read_case
 from distrepro.cases.results import Result
 from distrepro.errors import UserError
 
+LOCAL_TORCHRUN = Path(__file__).parents[2] / "benchmarks" / "workloads" / "local_torchrun.py"
 BUNDLED = load_catalog().cases
 EMPTY_STEPS = """
     def control(): assert True
@@ -56,11 +57,9 @@ def run_exported(tmp_path):
         hidden = "distrepro=None, distrepro_fixes=None, distrepro_repros=None, pytest=None"
         (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update({hidden})\n")
         (folder / "report.py").write_text(export_case(case, []))
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+        launcher = [LOCAL_TORCHRUN, "--nproc-per-node=2"]
         return subprocess.run(
-            [sys.executable, *(launcher.split() if torchrun else ()), "report.py"],
+            [sys.executable, *(launcher if torchrun else ()), "report.py"],
             cwd=folder,
             env={**os.environ, "PYTHONPATH": str(folder)},
             capture_output=True,

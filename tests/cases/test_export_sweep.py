@@ -2,8 +2,8 @@
 
 import os
 import re
-import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +13,7 @@ from distrepro.versions.environments import interpreter_for
 from distrepro.versions.ranges import releases
 from distrepro.versions.recorded import load_recorded
 
+LOCAL_TORCHRUN = Path(__file__).parents[2] / "benchmarks" / "workloads" / "local_torchrun.py"
 CASES = load_catalog().cases
 
 pytestmark = [
@@ -40,12 +41,8 @@ def run_exported(case_id, version, folder):
     case = CASES[case_id].case
     interpreter = interpreter_for(case.package, str(version), case.requires)
     (folder / "report.py").write_text(export_case(CASES[case_id], recorded(case_id)))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     ranks = min(size for size in case.world_sizes if size > 1)
-    torchrun = (
-        f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
-    )
+    torchrun = [LOCAL_TORCHRUN, f"--nproc-per-node={ranks}"]
 
     def python(*arguments):
         done = subprocess.run(
@@ -59,7 +56,7 @@ def run_exported(case_id, version, folder):
         return done.returncode, done.stdout
 
     assert "No module named 'distrepro'" in python("-c", "import distrepro")[1]
-    status, output = python(*(torchrun.split() if case.framework == "torch" else ()), "report.py")
+    status, output = python(*(torchrun if case.framework == "torch" else ()), "report.py")
     print(f"{case.package} {version} exited with {status}:\n{output}")
     return status, output
 

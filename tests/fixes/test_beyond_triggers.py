@@ -47,7 +47,7 @@ def run(case, interpreter, world_size=2):
     ("package", "version", "framework", "world_size"),
     [
         ("datasets", "5.0.1", "torch", 2),
-        ("jax", "0.8.1", "jax", 2),
+        ("jax", "0.8.3", "jax", 2),
         ("maxtext", "0.2.3", "jax", 2),
         ("torchmetrics", "1.9.0", "torch", 3),
         ("torchtitan", "0.3.0", "torch", 2),
