@@ -26,6 +26,7 @@ class Place:
     devices: int
     host: str
     port: int
+    store_path: str | None = None  # where all the ranks are on one machine, torch's store is a file
     listener: int | None = None  # on rank 0, a socket that already listens on the port
 
 

@@ -15,6 +15,11 @@ def join(place: Place) -> None:
 
     if place.backend == "nccl":
         torch.cuda.set_device(place.local_rank)
+    store = distributed.FileStore(place.store_path) if place.store_path else _tcp_store(distributed, place)
+    distributed.init_process_group(place.backend, store=store, rank=place.rank, world_size=place.world_size)
+
+
+def _tcp_store(distributed: Any, place: Place) -> Any:
     store = distributed.TCPStore(
         place.host,
         place.port,
@@ -24,12 +29,7 @@ def join(place: Place) -> None:
         master_listen_fd=place.listener,
     )
     _stores.append(store)
-    distributed.init_process_group(
-        place.backend,
-        store=distributed.PrefixStore("distrepro", store),
-        rank=place.rank,
-        world_size=place.world_size,
-    )
+    return distributed.PrefixStore("distrepro", store)
 
 
 def device(place: Place) -> Any:

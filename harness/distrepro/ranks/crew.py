@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import select
 import socket
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -87,30 +89,44 @@ def start_crew(zygote: Zygote, spawned: Program | None, shape: Shape, note: Call
         if shape.backend == "nccl":
             leased = held.enter_context(gpus.lease(gpus.visible_devices(), shape.world_size, note))
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(leased)
-        port, listener = held.enter_context(reserved_port(LOOPBACK, shape))
+        port, _ = held.enter_context(reserved_port(LOOPBACK, listening=False))
+        store = held.enter_context(_store_file()) if shape.framework == "torch" else None
         members = []
         for rank in range(shape.world_size):
             seat = describe_seat(shape, rank, (LOOPBACK, port), (0, rank, shape.world_size))
             seat["environment"] |= environment
-            members.append(LocalMember(zygote, spawned, seat, None if rank else listener))
+            seat["place"]["store_path"] = store
+            members.append(LocalMember(zygote, spawned, seat, None))
             undo.callback(members[-1].close)
         undo.pop_all()
         return Crew(shape, members, held.pop_all())
 
 
 @contextlib.contextmanager
-def reserved_port(host: str, shape: Shape) -> Any:
-    """A port that nobody else is given. For torch it listens already, so no rank waits to try again."""
+def _store_file() -> Iterator[str]:
+    """Where torch's ranks meet. Its TCP store asks DNS for the loopback's name, which can take seconds."""
+    # A file without a name, so that a killed run leaves nothing. A privileged process's /proc is root's.
+    if sys.platform == "linux" and os.stat("/proc/self/fd").st_uid == os.geteuid():
+        with open(os.memfd_create("store")) as file:
+            yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    else:
+        with tempfile.TemporaryDirectory(prefix="distrepro-") as folder:
+            yield os.path.join(folder, "store")
+
+
+@contextlib.contextmanager
+def reserved_port(host: str, listening: bool) -> Iterator[tuple[int, int | None]]:
+    """A port that nobody else is given, and its socket if that is `listening`: no rank then has to retry."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         # Bound but not listening, it lets rank 0's own server take the port.
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
         port = holder.getsockname()[1]
-        if shape.framework == "torch":
+        if listening:
             holder.listen(socket.SOMAXCONN)
         elif sys.platform != "linux":
             holder.close()  # BSD sockets do not share a bound address
-        yield port, holder.fileno() if shape.framework == "torch" else None
+        yield port, holder.fileno() if listening else None
 
 
 def describe_seat(

@@ -65,7 +65,7 @@ class Leader:
         """A crew of the first workers' ranks. Each crew has a store of its own, so no two tests meet."""
         workers = self.workers[: shape.world_size]
         with contextlib.ExitStack() as held, contextlib.ExitStack() as undo:
-            port, listener = held.enter_context(reserved_port(self._host, shape))
+            port, listener = held.enter_context(reserved_port(self._host, shape.framework == "torch"))
             requests = []
             for worker in workers:
                 neighbours = sum(other.machine == worker.machine for other in workers)

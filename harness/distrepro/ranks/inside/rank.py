@@ -113,7 +113,7 @@ def take_seat(channel: Channel, seat: dict[str, Any], fds: Sequence[int]) -> Sea
     taken.catch_faults()
     processes.adopt_orphans()
     channel.send("hello", pid=getpid())
-    loopback.keep_stores_local(place.port if place.framework == "torch" else None)
+    loopback.keep_stores_local(place.port if place.framework == "torch" and not place.store_path else None)
     collectives.report_to(channel if seat["record_calls"] else None, place.rank, place.world_size)
     return taken
 
