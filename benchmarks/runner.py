@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -40,7 +39,7 @@ def beside_other_tools(folder: Path) -> None:
 
 def over_a_long_run(folder: Path) -> None:
     for label, variables in (("fresh", {}), ("shared", {"SHARED": "1"})):
-        short = median([time_tests(folder, "distrepro_ranks", 200, (), **variables) for _ in range(ROUNDS)])
+        short = time_tests(folder, "distrepro_ranks", 200, (), **variables)
         long = time_tests(folder, "distrepro_ranks", 2000, (), **variables)
         each = f"{short.each_further * 1000:.1f} ms and {long.each_further * 1000:.1f} ms"
         show(
@@ -53,15 +52,9 @@ def over_a_long_run(folder: Path) -> None:
 
 def over_world_sizes(folder: Path) -> None:
     for size in (2, 4, 8, 16):
-        count = 160 // size
-        pairs = [
-            (
-                time_tests(folder, "distrepro_ranks", count, RANKS=str(size)).each_further,
-                _floor(folder, size, count),
-            )
-            for _ in range(ROUNDS)
-        ]
-        ours, floor = map(statistics.median, zip(*pairs, strict=True))
+        count = 240 // size
+        ours = time_tests(folder, "distrepro_ranks", count, RANKS=str(size)).each_further
+        floor = _floor(folder, size, count)
         show(
             f"{size} ranks: a test, and the floor",
             f"{ours * 1000:.0f} ms and {floor * 1000:.0f} ms ({ours / floor:.2f})",

@@ -43,23 +43,21 @@ def matrix(folder: Path) -> None:
     }
     show("a repeat from saved results", f"{timed(MATRIX, folder)[0]:.1f} s")
 
-    launches: dict[str, list[float]] = {case.id: [] for case in cases}
-    agreeing = 0
-    for release in releases:
+    launches, agreeing = [], 0
+    for number, release in enumerate(releases):
         interpreter = interpreter_for("deepspeed", release)
-        for case in cases:
+        # Two cases a release, in turn: a launch's time is nearly all imports, whatever the case.
+        for case in (cases[(2 * number + offset) % len(cases)] for offset in range(2)):
             (folder / "script.py").write_text(export_case(case, []))
             command = [interpreter.python, *TORCHRUN, "script.py"]
             seconds, output = timed(command, folder, PYTHONPATH=os.pathsep.join(interpreter.paths))
             agreeing += ("ChildFailedError" in output) == (verdicts[case.id, release] != "not-affected")
-            launches[case.id].append(seconds)
-    # A script's wait for a hang, or its restart, must not flatter the matrix.
-    usual = statistics.median(seconds for each in launches.values() for seconds in each)
-    counted = {name: sum(min(seconds, 1.25 * usual) for seconds in each) for name, each in launches.items()}
-    show("one torchrun launch, median", f"{usual:.1f} s")
-    show("launches that agree with the matrix", f"{agreeing} of {len(cases) * len(releases)}")
-    for names, seconds, divisor in ((FIRST_CASES, two, 3), (list(counted), every, 5)):
-        baseline = sum(counted[name] for name in names)
+            launches.append(seconds)
+    usual = statistics.median(launches)  # not the mean: a wait for a hang must not flatter the matrix
+    show("one torchrun launch: median, and fastest", f"{usual:.1f} s and {min(launches):.1f} s")
+    show("launches that agree with the matrix", f"{agreeing} of {len(launches)}")
+    for names, seconds, divisor in ((FIRST_CASES, two, 3), ([case.id for case in cases], every, 5)):
+        baseline = usual * len(names) * len(releases)
         figure = f"{seconds:.0f} s against {baseline:.0f} s ({seconds / baseline:.2f})"
         label = f"{len(names)} cases on {len(releases)} releases"
         show_target(label, figure, f"1/{divisor}", seconds <= baseline / divisor)

@@ -123,4 +123,5 @@ def test_a_zygote_that_dies_at_import_fails_the_test_with_its_output(project):
     tests = project.run().tests
     assert tests["test_it"].text.startswith("the zygote died: SIGABRT")
     assert "only in the zygote" in tests["test_it"].text
+    assert "pluggy" not in tests["test_it"].text
     assert tests["test_unmarked"].outcome == "passed"

@@ -27,11 +27,17 @@ def frames_of(dump: str, crashed: bool = False) -> tuple[Frame, ...]:
     current = [thread for thread in threads if crashed and thread.startswith("Current")]
     chosen = (current or threads or [""])[-1]  # the oldest thread comes last
     frames = [Frame(file, int(line), function) for file, line, function in _FRAME.findall(chosen)]
-    return tuple(
-        frame
-        for frame in reversed(frames)
-        if not is_ours(frame.file) and not any(folder in frame.file for folder in _RUNNER_FOLDERS)
-    )
+    return tuple(frame for frame in reversed(frames) if not _is_runners(frame.file))
+
+
+def without_runner_frames(output: str) -> str:
+    """pytest's own frames in a dump would crowd out what came before it."""
+    lines = output.splitlines()
+    return "\n".join(line for line in lines if not ((frame := _FRAME.match(line)) and _is_runners(frame[1])))
+
+
+def _is_runners(file: str) -> bool:
+    return is_ours(file) or any(folder in file for folder in _RUNNER_FOLDERS)
 
 
 def format_frames(frames: tuple[Frame, ...]) -> list[str]:

@@ -19,6 +19,7 @@ from distrepro.errors import UserError
 from distrepro.ranks.inside import entry, processes
 from distrepro.ranks.inside.channel import Channel, Message
 from distrepro.ranks.limits import START_TIMEOUT
+from distrepro.ranks.stacks import without_runner_frames
 from distrepro.ranks.wording import ending
 
 CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive a fork
@@ -131,11 +132,8 @@ class Zygote:
 
     def _last_output(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
-        text = (
-            os.pread(self._output.fileno(), 4000, max(self._answered_at, size - 4000))
-            .decode(errors="replace")
-            .strip()
-        )
+        tail = os.pread(self._output.fileno(), 2**16, max(self._answered_at, size - 2**16))
+        text = without_runner_frames(tail.decode(errors="replace")).strip()[-4000:]
         return f"\n\nIts last output:\n{text}" if text else ""
 
     def interrupt(self) -> None:
