@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Generator
@@ -48,8 +49,10 @@ class AddressBook:
     def find(self, address: Address) -> pytest.Item:
         family = self._families.get(address["family"], [])
         if address["ids"] == self._digest(address["family"]) or address["position"] is None:
-            # The same ids may come in another order, as from a set.
-            if found := next((item for item in family if item.name == address["name"]), None):
+            # The same ids may come in another order, as from a set; mostly they do not.
+            position = address["position"] or 0
+            candidates = itertools.chain(family[position : position + 1], family)
+            if found := next((item for item in candidates if item.name == address["name"]), None):
                 return found
         elif len(family) == address["count"]:
             return family[int(address["position"])]
