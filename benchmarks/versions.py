@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 
 from benchmarks.measuring import TORCHRUN, show, show_target, timed
-from distrepro.cases import results
 from distrepro.cases.catalog import load_catalog
-from distrepro.cases.export import export_case
+from distrepro.cases.export.script import export_case
 from distrepro.cli import main
-from distrepro.versions.environments import interpreter_for
+from distrepro.environments.builder import interpreter_for
+from distrepro.results import model as results
 
 RELEASES = ">=0.19.0,<=0.20.3"
 FIRST_CASES = ["deepspeed-8298", "deepspeed-8312"]

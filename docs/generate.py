@@ -15,13 +15,13 @@ from pathlib import Path
 
 from distrepro.cases.catalog import load_catalog
 from distrepro.cases.model import CaseFile
-from distrepro.cases.results import Result
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.reports.markdown import code, link, table, text
 from distrepro.reports.terminal import count, fix_summary
-from distrepro.versions import ranges
-from distrepro.versions.recorded import load_recorded
+from distrepro.results import ranges
+from distrepro.results.model import Result
+from distrepro.results.recorded import load_recorded
 
 START, END = "<!-- recorded:start -->", "<!-- recorded:end -->"
 

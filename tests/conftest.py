@@ -11,13 +11,17 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from .support.made_up_results import command, history, own_catalog, report, result  # noqa: F401
+from .support.sandbox import quick, sandbox  # noqa: F401
+from .support.toy_cases import toy, write_case  # noqa: F401
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 # A shell's background job ignores SIGINT, and so would every process that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-SAMPLES = Path(__file__).parent / "ranks" / "samples"
+SAMPLES = Path(__file__).parent / "support" / "samples"
 # Each is imported by both pytest and its zygote, so a run that does not name it goes without.
 SLOW_PLUGINS = {"hypothesispytest": None, "pytest_cov": "--cov", "xdist": "-n", "xdist.looponfail": "-n"}
 REPORT_LOG = """

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from distrepro.versions.environments import interpreter_for
+from distrepro.environments.builder import interpreter_for
 
 pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("installing")]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
+from distrepro._pytest import marker, options
+from distrepro._pytest.supervisor_side.hooks import RankTests
 from distrepro.cases.recognise import is_case_file
 from distrepro.errors import UserError
-from distrepro.ranks.pytest_side import marker, options
-from distrepro.ranks.pytest_side.hooks import RankTests
 
 __all__: list[str] = []
 
@@ -43,7 +43,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[
         return collectors
     if _rank_side(parent.config):
         return [_NothingToCollect.from_parent(parent, path=file_path)]
-    from distrepro.cases.pytest_cases import CaseCollector
+    from distrepro._pytest.cases import CaseCollector
 
     # In place of pytest's own, which would import the file, and so its framework.
     return [CaseCollector.from_parent(parent, path=file_path)]
@@ -69,14 +69,14 @@ class _CaseResults:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         path = self._config.stash[options.KEY].repro_json
         if path and not hasattr(self._config, "workerinput") and not self._config.option.collectonly:
-            from distrepro.cases.pytest_cases import save_results
+            from distrepro._pytest.cases import save_results
 
             save_results(session, path, self._found.values())
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._found:
-            from distrepro.cases.results import Result
             from distrepro.reports.terminal import output_width, results_table
+            from distrepro.results.model import Result
 
             results = [Result.from_json(self._found[nodeid]) for nodeid in sorted(self._found)]
             terminalreporter.section("distrepro verdicts")
@@ -117,11 +117,11 @@ def rank_device(pytestconfig: pytest.Config) -> Any:
 @pytest.fixture
 def shared_tmp_path(pytestconfig: pytest.Config) -> Path:
     """A new folder for this test, the same on every rank."""
-    from distrepro.ranks.inside import context
+    from distrepro.ranks.worker import current_task
 
     _place(pytestconfig, "shared_tmp_path")
-    assert context.running
-    return context.running.shared_folder()
+    assert current_task.running
+    return current_task.running.shared_folder()
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 import pytest
 from click.testing import CliRunner
 
+from distrepro.audit.pins import read_pins
+from distrepro.audit.pins.combining import effective_pins
 from distrepro.cli import main
-from distrepro.versions.pins import read_pins
-from distrepro.versions.pins.narrowing import effective_pins
 
 
 @pytest.fixture(autouse=True)

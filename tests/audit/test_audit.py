@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from distrepro.cases import catalog, results
-from distrepro.cases.results import Result
-from distrepro.versions import recorded
-from distrepro.versions.pins import read_pins
+from distrepro.audit.pins import read_pins
+from distrepro.cases import catalog
+from distrepro.results import model as results
+from distrepro.results import recorded
+from distrepro.results.model import Result
 
 CASE_FILE = '''"""A bug."""
 CASE = Case(id="{}", package="deepspeed", title="It breaks", kind="crash", when="An empty parameter.",

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import distrepro_fixes
 from distrepro.cases.reading import read_case
 from distrepro.cases.runner import CaseRunner, RunOptions
-from distrepro.versions.environments import interpreter_for
+from distrepro.environments.builder import interpreter_for
 
 pytestmark = pytest.mark.releases
 

@@ -10,8 +10,8 @@ import pytest
 from distrepro.cases.catalog import load_catalog
 from distrepro.cases.reading import read_case
 from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.environments.builder import interpreter_for
 from distrepro.ranks.interpreter import Interpreter
-from distrepro.versions.environments import interpreter_for
 
 CHECKS = Path(__file__).with_name("beyond_triggers")
 PRIVATE_CASE = """\

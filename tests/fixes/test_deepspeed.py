@@ -8,7 +8,7 @@ import pytest
 
 from distrepro.cases.reading import read_case
 from distrepro.cases.runner import CaseRunner, RunOptions
-from distrepro.versions.environments import interpreter_for
+from distrepro.environments.builder import interpreter_for
 
 pytestmark = pytest.mark.releases
 

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from distrepro.cases import results
+from distrepro.results import model as results
 
 README, CATALOGUE = Path("README.md"), Path("docs/cases.md")
 
 
 @pytest.fixture
-def generate(monkeypatch, history):
+def generate(monkeypatch, history, own_catalog):
     spec = importlib.util.spec_from_file_location("generate", Path(__file__).parents[2] / "docs/generate.py")
     module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "generate", module)

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from distrepro.cases import results
 from distrepro.reports import grid
+from distrepro.results import model as results
 
 HOSTILE = "</pre></script><img src=x onerror=alert(1)>\"' {{ 7 * 7 }} &amp;"
 # Without these, Chromium calls its maker's services.

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from distrepro import frameworks
-from distrepro.ranks.inside.channel import Message
+from distrepro.ranks.worker.channel import Message
 
 
 class Missing(Exception):

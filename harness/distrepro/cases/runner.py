@@ -12,19 +12,19 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from distrepro.cases.hosts import Hosts
 from distrepro.cases.model import CaseFile
-from distrepro.cases.results import Result
 from distrepro.cases.script import compile_symptom, script_digest
 from distrepro.cases.trial import Trial, run_step, symptom_rules
 from distrepro.cases.verdicts import Finding, Symptom, judge_triggers
 from distrepro.errors import UserError
-from distrepro.ranks import gpus
-from distrepro.ranks.crew import Shape, start_crew
-from distrepro.ranks.inside.channel import Message
+from distrepro.ranks.cluster import gpus
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.limits import DEFAULT_TIMEOUT
-from distrepro.ranks.zygote import Zygote, ZygoteLost
+from distrepro.ranks.supervisor.world import Shape, start_crew
+from distrepro.ranks.supervisor.zygote_handle import Zygote, ZygoteLost
+from distrepro.ranks.supervisor.zygote_pool import Hosts
+from distrepro.ranks.worker.channel import Message
+from distrepro.results.model import Result
 from distrepro.text import one_line
 
 MAX_EVIDENCE = 8000

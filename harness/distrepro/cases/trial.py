@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distrepro.cases.model import CaseFile
-from distrepro.cases.results import FixOutcome
 from distrepro.cases.script import compile_symptom
 from distrepro.cases.verdicts import Finding, Step, Symptom, combine, judge_control, judge_triggers, label
-from distrepro.ranks.crew import Crew
 from distrepro.ranks.limits import DEFAULT_TIMEOUT
-from distrepro.ranks.supervision import Outcome, Rules, run_job, run_with_restarts
+from distrepro.ranks.supervisor.supervision import Outcome, Rules, run_job, run_with_restarts
+from distrepro.ranks.supervisor.world import Crew
+from distrepro.results.model import FixOutcome
 
 Variant = Mapping[str, Any]
 

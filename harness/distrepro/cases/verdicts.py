@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distrepro.cases.results import Verdict
-from distrepro.ranks.diagnosis import Cause, full_text
+from distrepro.ranks.supervisor.diagnosis import Cause, full_text
+from distrepro.results.model import Verdict
 
 
 @dataclass(frozen=True)

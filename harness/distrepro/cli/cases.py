@@ -13,13 +13,13 @@ from pathlib import Path
 
 import click
 
-from distrepro.cases import results
-from distrepro.cases.results import Result
 from distrepro.cli import common
 from distrepro.cli.common import CLEAR, FINDING, UNDECIDED, note, open_catalog
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.ranks.interpreter import Interpreter
+from distrepro.results import model as results
+from distrepro.results.model import Result
 from distrepro.text import one_line, printable
 
 
@@ -97,7 +97,7 @@ def list_cases(case_folders: Sequence[Path]) -> None:
 @common.cases_option
 def show(case_id: str, case_folders: Sequence[Path]) -> None:
     """Describe a case, and say which releases have its bug."""
-    from distrepro.versions.ranges import describe
+    from distrepro.results.ranges import describe
 
     file = open_catalog(case_folders).get(case_id)
     case, recorded = file.case, _recorded(case_id)
@@ -169,7 +169,7 @@ def export(
     case_id: str, case_folders: Sequence[Path], result_files: Sequence[Path], output: Path | None
 ) -> None:
     """Write a case as a script that needs nothing of distrepro."""
-    from distrepro.cases.export import export_case
+    from distrepro.cases.export.script import export_case
 
     file = open_catalog(case_folders).get(case_id)
     own = [result for path in result_files for result in results.load(path) if result.case == case_id]
@@ -181,7 +181,7 @@ def export(
 
 
 def _recorded(case_id: str) -> list[Result]:
-    from distrepro.versions.recorded import load_recorded
+    from distrepro.results.recorded import load_recorded
 
     return [result for result in load_recorded() if result.case == case_id]
 

@@ -16,9 +16,9 @@ from distrepro.cases.runner import RunOptions
 from distrepro.cases.script import compile_symptom, script_digest
 from distrepro.cli import common
 from distrepro.errors import UserError
+from distrepro.matrix.jobs import Script, Subject
+from distrepro.matrix.scheduler import MAX_JOBS, Trials
 from distrepro.ranks.limits import checked_seconds
-from distrepro.versions.jobs import Script, Subject
-from distrepro.versions.trials import MAX_JOBS, Trials
 
 Command = Callable[..., None]
 

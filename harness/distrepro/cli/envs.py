@@ -6,10 +6,10 @@ import datetime
 
 import click
 
+from distrepro.environments import pruning
+from distrepro.environments.cache import Cache
 from distrepro.reports.terminal import count
 from distrepro.text import one_line, printable
-from distrepro.versions import upkeep
-from distrepro.versions.cache import Cache
 
 
 @click.group()
@@ -21,7 +21,7 @@ def envs() -> None:
 def list_() -> None:
     """Show each layer with its size and the day it was last used."""
     cache, total = Cache(), 0
-    entries = upkeep.entries(cache)
+    entries = pruning.entries(cache)
     if entries:
         click.echo(f"{'layer':<14}{'python':<9}{'size':>9}  {'last used':<12}contents")
     for entry in entries:
@@ -40,7 +40,7 @@ def list_() -> None:
 @click.option("--all", "everything", is_flag=True, help="Remove every environment.")
 def prune(days: int, everything: bool) -> None:
     """Remove the layers not used for DAYS, and what killed builds left. Saved results stay."""
-    removed, freed = upkeep.prune(Cache(), float("-inf") if everything else days)
+    removed, freed = pruning.prune(Cache(), float("-inf") if everything else days)
     click.echo(f"removed {count(removed, 'layer')}, {_megabytes(freed)}")
 
 

@@ -8,20 +8,20 @@ from pathlib import Path
 
 import click
 
-from distrepro.cases import results
-from distrepro.cases.results import Result
 from distrepro.cli import choices, common
 from distrepro.cli.choices import Running
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
+from distrepro.matrix.nightly import Planner, chosen_parts, parse_sources
+from distrepro.matrix.releases import parse_shard
+from distrepro.matrix.repro import both_sides, jobs_repeating, surprises
 from distrepro.reports import terminal
+from distrepro.reports.nightly import Summary
+from distrepro.results import model as results
+from distrepro.results import ranges
+from distrepro.results.model import Result
+from distrepro.results.recorded import load_recorded
 from distrepro.text import one_line
-from distrepro.versions import ranges
-from distrepro.versions.matrix import parse_shard
-from distrepro.versions.nightly import Planner, chosen_parts, parse_sources
-from distrepro.versions.nightly_summary import Summary
-from distrepro.versions.recorded import load_recorded
-from distrepro.versions.repro import both_sides, jobs_repeating, surprises
 
 
 @click.command()

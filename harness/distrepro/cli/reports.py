@@ -8,12 +8,12 @@ from pathlib import Path
 
 import click
 
-from distrepro.cases import results as results_file
 from distrepro.cli.common import CLEAR, FINDING, UNDECIDED, cases_option, json_option, note, open_catalog
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
-from distrepro.reports.merging import merge, merge_files
-from distrepro.versions.recorded import load_recorded
+from distrepro.results import model as results_file
+from distrepro.results.merging import merge, merge_files
+from distrepro.results.recorded import load_recorded
 
 _STANDARD_STREAM = Path("-")
 
@@ -38,8 +38,8 @@ def audit(
     pyproject.toml or environment.yml; - is standard input.
     """
     # Imported here, so that the other commands start without them.
+    from distrepro.audit.findings import audit as look_up_files
     from distrepro.reports.audit import print_audit
-    from distrepro.versions.audit import audit as look_up_files
 
     _refuse_overwriting(json_path, [*files, *results_paths])
     known = merge([*load_recorded(), *merge_files(results_paths, lambda _: None)[0]])

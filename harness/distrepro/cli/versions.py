@@ -9,23 +9,24 @@ from pathlib import Path
 import click
 from packaging.version import Version
 
-from distrepro.cases import results
 from distrepro.cases.model import CaseFile
-from distrepro.cases.results import Result
 from distrepro.cli import choices, common
 from distrepro.cli.choices import Running
 from distrepro.cli.envs import envs
 from distrepro.cli.regular import nightly, repro
+from distrepro.environments import requirements as needs
+from distrepro.environments.builder import Environments, Target
+from distrepro.environments.index import parse_specifier
+from distrepro.environments.repository import Repository, split_ref
 from distrepro.errors import UserError
+from distrepro.matrix import bisection, recording
+from distrepro.matrix.jobs import Subject, is_bundled
+from distrepro.matrix.releases import parse_shard, run_all, search
 from distrepro.reports import terminal
+from distrepro.results import model as results
+from distrepro.results.model import Result
+from distrepro.results.recorded import RECORDED, load_recorded
 from distrepro.text import one_line
-from distrepro.versions import bisecting, needs, recording
-from distrepro.versions.environments import Environments, Target
-from distrepro.versions.index import parse_specifier
-from distrepro.versions.jobs import Subject, is_bundled
-from distrepro.versions.matrix import parse_shard, run_all, search
-from distrepro.versions.recorded import RECORDED, load_recorded
-from distrepro.versions.repository import Repository, split_ref
 
 
 @click.command()
@@ -160,7 +161,7 @@ def bisect(
     choices.check_writable(json_path)
     with running.trials(rerun=rerun, with_fix=False) as trials:
         ends = Repository(url, trials.environments().cache).commits(start, end)
-        found = bisecting.bisect(trials, package, ends, subjects, chosen)
+        found = bisection.bisect(trials, package, ends, subjects, chosen)
     change = f"{one_line(found.after.case)} goes from {found.before.verdict} to {found.after.verdict}"
     if len(found.first_changed) == 1:
         click.echo(f"{change} at:")
@@ -172,7 +173,7 @@ def bisect(
     if json_path:
         results.save(json_path, found.results, first_changed=[commit.hash for commit in found.first_changed])
     if not found.finished:
-        raise UserError(f"gave up after {bisecting.MAX_UNDECIDED_IN_A_ROW} inconclusive commits in a row")
+        raise UserError(f"gave up after {bisection.MAX_UNDECIDED_IN_A_ROW} inconclusive commits in a row")
 
 
 COMMANDS: list[click.Command] = [matrix, bisect, repro, nightly, envs]

@@ -10,10 +10,10 @@ from typing import get_args
 
 from rich.text import Text
 
+from distrepro.audit.findings import Audit, Finding, Status
+from distrepro.audit.pins.model import Pin
 from distrepro.reports.terminal import count, print_lines, styled
 from distrepro.text import one_line
-from distrepro.versions.audit import Audit, Finding, Status
-from distrepro.versions.pins.model import Pin
 
 
 def print_audit(audit: Audit) -> None:

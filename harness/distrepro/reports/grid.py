@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from distrepro.cases.model import Case, CaseFile
-from distrepro.cases.results import FixOutcome, Result, Verdict
 from distrepro.errors import UserError
 from distrepro.reports.terminal import count, fix_summary
-from distrepro.versions import ranges
+from distrepro.results import ranges
+from distrepro.results.model import FixOutcome, Result, Verdict
 
 MAX_CELLS = 200_000
 

@@ -12,8 +12,8 @@ import jinja2
 from markupsafe import Markup
 
 from distrepro.cases.model import CaseFile
-from distrepro.cases.results import Result
 from distrepro.reports.grid import first_changed, grids, repeat_command, totals
+from distrepro.results.model import Result
 from distrepro.text import printable
 
 _TEMPLATES = Path(__file__).with_name("templates")

@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import quote
 
 from distrepro.cases.model import CaseFile
-from distrepro.cases.results import Result
 from distrepro.reports.grid import Cell, Grid, Row, first_changed, grids, repeat_command, totals
+from distrepro.results.model import Result
 from distrepro.text import one_line, printable
 
 # An underscore inside a word starts no emphasis. The rest keeps GitHub from making links, mentions and maths.

@@ -18,14 +18,14 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from distrepro.cases.model import CaseFile
-from distrepro.cases.results import Result
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.reports import markdown
 from distrepro.reports.grid import case_file
+from distrepro.results import ranges
+from distrepro.results.model import Result
+from distrepro.results.ranges import Release
 from distrepro.text import one_line
-from distrepro.versions import ranges
-from distrepro.versions.ranges import Release
 
 SCHEMA_VERSION = "1.7.0"
 PREFIX = "x_distrepro-"

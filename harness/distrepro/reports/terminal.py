@@ -16,9 +16,9 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from distrepro.cases.results import Result, Verdict
+from distrepro.results import ranges
+from distrepro.results.model import Result, Verdict
 from distrepro.text import one_line
-from distrepro.versions import ranges
 
 _HEADINGS = ("case", "package", "verdict", "fix", "evidence")
 _GAP = "  "

@@ -1,0 +1,102 @@
+"""pytest as the zygote and the ranks run it: the user's own arguments, with everything that reports off."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+from distrepro._pytest.addresses import AddressBook
+from distrepro._pytest.rank_side.runner import RankTestRunner, warm_up
+from distrepro._pytest.silence import silence
+from distrepro.ranks.worker import fork_safety
+from distrepro.ranks.worker.channel import Channel, Message
+from distrepro.ranks.worker.rank import Seat
+from distrepro.ranks.worker.zygote import serve
+
+# The supervisor selects the tests and writes the reports.
+_OVERRIDES: dict[str, Any] = {
+    **dict.fromkeys(("lf", "failedfirst", "newfirst", "cacheclear", "distload", "looponfail"), False),
+    **dict.fromkeys(("stepwise", "stepwise_skip", "stepwise_reset"), False),
+    **dict.fromkeys(("deselect", "xmlpath", "basetemp", "debug", "pastebin", "numprocesses"), None),
+    **dict.fromkeys(("htmlpath", "report_log"), None),
+    **dict.fromkeys(("capture", "dist"), "no"),
+    "log_file": os.devnull,
+    "maxfail": 0,
+    "tx": [],
+    "cov_source": [],
+}
+
+
+def zygote(channel: Channel, start: Message) -> None:
+    def take_seat() -> Seat:
+        warm_up()
+        return serve(channel, start, lambda question: {})
+
+    fork_safety.watch_imports()
+    _run_pytest(start, take_seat)
+
+
+def rank(seat: Seat, start: Message) -> None:
+    if seat.place.framework == "jax":
+        seat.join()  # before any import can start a backend
+    _run_pytest(start, lambda: seat)
+
+
+def _run_pytest(start: Message, take_seat: Callable[[], Seat]) -> None:
+    os.environ["DISTREPRO_RANK_SIDE"] = "1"
+    sys.path[:] = start["sys_path"]
+    sys.argv = ["pytest", *start["arguments"]]
+    os._exit(pytest.main(start["arguments"], [*start["plugins"], RankSide(start, take_seat)]) or 1)
+
+
+class RankSide:
+    __name__ = "distrepro-rank-side"
+    seat: Seat
+
+    def __init__(self, start: Message, take_seat: Callable[[], Seat]) -> None:
+        self._start, self._take_seat = start, take_seat
+        self._addresses = AddressBook()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
+        _override(early_config.known_args_namespace)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        _override(config.option)
+        config.pluginmanager.register(self._addresses)
+        if config.pluginmanager.has_plugin("rerunfailures"):  # it would run one rank again without its peers
+            config.pluginmanager.unregister(name="rerunfailures")
+            config.addinivalue_line("markers", "flaky: has no effect on ranks")
+        whole_files = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
+        config.args = self._start.get("files") or list(whole_files)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._end_silence = silence(session.config)  # pytest's header is not the test's output
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        print(self._end_silence())  # it never got to the tests, and this says why
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, None, None]:
+        """Never returns, so that no plugin writes its report from here."""
+        config = session.config
+        self._end_silence()
+        if self._start["worker"]:
+            vars(config)["workerinput"] = self._start["worker"]  # for the `worker_id` fixture
+        runner = RankTestRunner(session, self._addresses)
+        self.seat = self._take_seat()
+        runner.work(self.seat, self._start["coverage"])
+        yield
+
+
+def _override(namespace: Any) -> None:
+    vars(namespace).update({name: value for name, value in _OVERRIDES.items() if hasattr(namespace, name)})

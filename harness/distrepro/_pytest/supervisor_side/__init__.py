@@ -1,0 +1,1 @@
+"""The plugin in the pytest that the user started."""

@@ -1,0 +1,153 @@
+"""Makes one set of pytest reports out of every rank's."""
+
+from __future__ import annotations
+
+import sys
+import time
+import warnings
+from collections import defaultdict
+from typing import Any, Literal
+
+import pytest
+from _pytest.skipping import evaluate_skip_marks
+
+from distrepro.ranks.supervisor.diagnosis import full_text
+from distrepro.ranks.supervisor.supervision import Outcome
+from distrepro.ranks.supervisor.transcript import blames_a_peer
+from distrepro.ranks.supervisor.wording import name_ranks
+from distrepro.ranks.worker.channel import Message
+
+Phase = Literal["setup", "call", "teardown"]
+Reports = list[pytest.TestReport]
+_PHASES: list[Phase] = ["setup", "call", "teardown"]
+
+
+def notes_of(outcome: Outcome, kind: str) -> list[tuple[int, Message]]:
+    ranks = enumerate(outcome.record.ranks)
+    return [(number, note) for number, rank in ranks for note in rank.notes if note["kind"] == kind]
+
+
+def merged_reports(item: pytest.Item, outcome: Outcome, began: float, captured: bool) -> Reports:
+    by_phase: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    latest: dict[int, dict[str, Any]] = {}
+    for number, note in notes_of(outcome, "report"):
+        by_phase[note["report"]["when"]].append(note["report"])
+        latest[number] = note["report"]
+    if not outcome.causes:
+        reports = [_restored(item, by_phase[when][0]) for when in _PHASES if by_phase[when]]
+    elif _only_teardown_failed(outcome, by_phase):
+        reports = [_restored(item, by_phase[when][0]) for when in ("setup", "call") if by_phase[when]]
+        reports.append(_report(item, "teardown", "failed", full_text(outcome.causes), began))
+    else:
+        causes = sorted(outcome.causes, key=lambda cause: cause.phase == "teardown")
+        reports = failed_reports(
+            item, "setup" if causes[0].phase == "setup" else "call", full_text(causes), began
+        )
+    sections = _sections(outcome, latest, captured)
+    properties: list[Any] = []
+    for number in sorted(latest):
+        properties += [
+            tuple(pair) for pair in latest[number]["user_properties"] if tuple(pair) not in properties
+        ]
+    for report in reports:
+        own = by_phase[report.when or ""]
+        if own and (not report.failed or len(own) == len(outcome.record.ranks)):
+            report.duration = max(each["duration"] for each in own)
+        # junitxml takes the output from the last report; pytest prints it from the call's, or a failed one.
+        report.sections = sections if report.when != "setup" or not report.passed else []
+        report.user_properties = properties
+    return reports
+
+
+def _only_teardown_failed(outcome: Outcome, by_phase: dict[str, list[dict[str, Any]]]) -> bool:
+    """Every rank got through the test itself, and with the same outcome."""
+    size = len(outcome.record.ranks)
+    before = [by_phase[when] for when in ("setup", "call") if by_phase[when]]
+    return (
+        all(cause.phase == "teardown" for cause in outcome.causes)
+        and all(len(reports) == size for reports in before)
+        and len({rank.withdrawal and rank.withdrawal["outcome"] for rank in outcome.record.ranks}) == 1
+    )
+
+
+def _restored(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
+    report = item.config.hook.pytest_report_from_serializable(config=item.config, data=dict(data))
+    report.nodeid, report.location = item.nodeid, item.location  # the rank's ids may differ
+    if isinstance(report.longrepr, list):
+        report.longrepr = tuple(report.longrepr)
+    return report  # type: ignore[no-any-return]
+
+
+def _sections(outcome: Outcome, latest: dict[int, dict[str, Any]], captured: bool) -> list[tuple[str, str]]:
+    sections = []
+    for number, rank in enumerate(outcome.record.ranks):
+        for stream in ("stdout", "stderr"):
+            if captured and rank.streams[stream].size:
+                sections.append((f"Captured {stream} rank {number}", rank.streams[stream].text()))
+        own = latest[number]["sections"] if number in latest else ()
+        for title, text in own:
+            if rank.only_lost_a_peer:  # torch logs the connection error, which would distract from the cause
+                text = "\n".join(line for line in text.splitlines() if not blames_a_peer(line))
+            if text:  # pytest prints a section with "teardown" in its title a second time
+                sections.append((f"{title.replace('teardown', 'clean-up')} rank {number}", text))
+    return sections
+
+
+def failed_reports(item: pytest.Item, phase: Phase, text: str, began: float) -> Reports:
+    phases: list[Phase] = ["setup", "teardown"] if phase == "setup" else _PHASES
+    return [
+        _report(item, when, "failed", text, began) if when == phase else _report(item, when, "passed")
+        for when in phases
+    ]
+
+
+def skipped_reports(item: pytest.Item, reason: str) -> Reports:
+    where = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {reason}")
+    return [_report(item, "setup", "skipped", where), _report(item, "teardown", "passed")]
+
+
+def skip_reason(item: pytest.Item) -> str | None:
+    skip = evaluate_skip_marks(item)
+    return skip.reason if skip else None
+
+
+def _report(
+    item: pytest.Item, when: Phase, outcome: Any, longrepr: Any = None, began: float | None = None
+) -> pytest.TestReport:
+    now = time.time()
+    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
+    start = began or now
+    return pytest.TestReport(
+        item.nodeid,
+        item.location,
+        keywords,
+        outcome,
+        longrepr,
+        when,
+        duration=now - start,
+        start=start,
+        stop=now,
+    )
+
+
+def tear_down_local_fixtures(item: pytest.Item, nextitem: pytest.Item | None, reports: Reports) -> None:
+    """Unmarked tests before this one have left their wider fixtures for it to end."""
+    state = item.session._setupstate
+    if state.stack:
+        call = pytest.CallInfo.from_call(
+            lambda: state.teardown_exact(nextitem), "teardown", (KeyboardInterrupt, pytest.exit.Exception)
+        )
+        if call.excinfo and reports[-1].passed:
+            reports[-1] = pytest.TestReport.from_item_and_call(item, call)
+
+
+def repeat_warnings(item: pytest.Item, outcome: Outcome) -> None:
+    ranks: dict[tuple[Any, ...], set[int]] = defaultdict(set)
+    for number, note in notes_of(outcome, "warning"):
+        ranks[note["text"], note["module"], note["category"], note["file"], note["line"]].add(number)
+    for (text, module, name, file, line), numbers in ranks.items():
+        category = getattr(sys.modules.get(module), name, None)
+        label = f"[{name_ranks(numbers)}] {'' if category else f'{name}: '}{text}"
+        message = warnings.WarningMessage(label, category or UserWarning, file, line)
+        arguments = {"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
+        item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)

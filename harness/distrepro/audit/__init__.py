@@ -1,0 +1,1 @@
+"""Looks a project's pins up in results."""

@@ -1,0 +1,191 @@
+"""Looks pins up in results. It runs nothing, and calls a version clear only where a run did."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from packaging.version import Version
+
+from distrepro.audit.pins import read_pins
+from distrepro.audit.pins.combining import effective_pins
+from distrepro.audit.pins.model import Pin
+from distrepro.cases.model import CaseFile
+from distrepro.errors import UserError
+from distrepro.results import ranges
+from distrepro.results.model import FixOutcome, Result
+from distrepro.results.ranges import Release
+from distrepro.text import one_line
+
+Status = Literal["affected", "may be affected", "not tested", "clear where tested", "clear"]
+
+# A label such as +cu121 names a build of the release. Any other, such as a commit's hash, is other code:
+# DeepSpeed's main calls itself 0.19.6+<hash> before 0.19.6 is out.
+_HARDWARE_WORDS = {"cpu", "cu", "cuda", "cudnn", "rocm", "xpu", "tpu", "torch", "pt", "cxx", "abi"}
+_DEFAULT_WORLD_SIZE = 2
+
+
+@dataclass(frozen=True)
+class Bug:
+    id: str
+    file: CaseFile | None  # None where only its results are at hand
+    releases: Sequence[Release]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One bug and one pin."""
+
+    pin: Pin
+    bug: Bug
+    status: Status
+    reason: str = ""
+    affected: Sequence[Release] = ()  # the releases that give the status
+    result: Result | None = None  # the pinned release's own
+
+    @property
+    def needs_action(self) -> bool:
+        return self.status in ("affected", "may be affected")
+
+    @property
+    def upgrade(self) -> Release | None:
+        """The lowest release that a run showed to be clear, above the affected ones."""
+        return next((release for release in self._later() if release.clear), None)
+
+    @property
+    def comes_back(self) -> Release | None:
+        after_upgrade = itertools.dropwhile(lambda release: not release.clear, self._later())
+        return next((release for release in after_upgrade if release.affected), None)
+
+    @property
+    def fix_line(self) -> str | None:
+        usable = self.needs_action and self.fix != "broken"
+        return self.bug.file.fix_line if self.bug.file and usable else None
+
+    @property
+    def fix(self) -> FixOutcome:
+        return ranges.fix_outcome([result for release in self.affected for result in release.results])
+
+    def to_result(self) -> Result:
+        """In the results format, where all that was not looked up exactly is inconclusive."""
+        exact = self.pin.exact
+        facts = {
+            "status": self.status,
+            "pin": self.pin.package + self.pin.text,
+            "condition": self.pin.condition,
+            "where": self.pin.where,
+            "clear_in": self.upgrade and str(self.upgrade.version),
+            "fix_line": self.fix_line,
+            "when": self.bug.file and self.bug.file.case.when,
+            "harm": self.bug.file and self.bug.file.case.harm,
+        }
+        result = self.result or Result(
+            case=self.bug.id,
+            package=self.pin.package,
+            version=str(exact) if exact else None,
+            world_size=_DEFAULT_WORLD_SIZE,
+            verdict="inconclusive",
+            fix="none",
+            detail=f"{self.status}: {self.reason}",
+        )
+        return replace(result, extra={**result.extra, "audit": facts})
+
+    def _later(self) -> list[Release]:
+        if not self.affected:
+            return []
+        return [release for release in self.bug.releases if release.version > self.affected[-1].version]
+
+
+@dataclass(frozen=True)
+class Audit:
+    findings: Sequence[Finding]
+    packages_read: int
+    packages_covered: Sequence[str]
+
+
+def audit(paths: Iterable[Path], results: Sequence[Result], cases: Mapping[str, CaseFile]) -> Audit:
+    bugs = _bugs(results, cases)
+    findings = []
+    names: set[str] = set()
+    for path in dict.fromkeys(paths):
+        pins = read_pins(path)
+        names.update(pin.package for pin in pins if pin.package.strip("-"))  # `-e .` has no name
+        for pin in effective_pins(pins, bugs):
+            findings += [look_up(pin, bug) for bug in bugs[pin.package]]
+    if not names:
+        raise UserError("the files name no package, so there is nothing to look up")
+    return Audit(findings, len(names), sorted(bugs))
+
+
+def look_up(pin: Pin, bug: Bug) -> Finding:
+    if pin.unreleased:
+        return Finding(pin, bug, "not tested", pin.unreleased)
+    if version := pin.exact:
+        return _look_up_version(pin, bug, version)
+    return _look_up_range(pin, bug)
+
+
+def _bugs(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> dict[str, list[Bug]]:
+    known = ranges.versions_by_package(results)
+    groups = ranges.by_case(results)
+    for case in cases.values():
+        groups.setdefault((case.package, case.id), [])
+    bugs = defaultdict(list)
+    for (package, case_id), group in sorted(groups.items()):
+        file = cases.get(case_id)
+        own_file = file if file and file.package == package else None
+        bugs[package].append(Bug(case_id, own_file, ranges.releases(group, known[package])))
+    return dict(bugs)
+
+
+def _look_up_version(pin: Pin, bug: Bug, version: Version) -> Finding:
+    run = {release.version: release for release in bug.releases if release.results}
+    release = run.get(version) or run.get(Version(version.public))
+    if release is None:
+        return Finding(pin, bug, "not tested", f"{version} was never run")
+    seen = release.verdict.replace("-", " ")
+    affected = [release] if release.verdict == "affected" else []
+    unsure: Status = "may be affected" if affected else "not tested"
+    if release.version != version and not _names_hardware(version.local or ""):
+        basis = "inferred to be " if release.inferred else ""
+        reason = f"+{version.local} may be other code than {release.version}, which is {basis}{seen}"
+        return Finding(pin, bug, unsure, reason, affected)
+    result = release.results[0]
+    if release.inferred:
+        return Finding(
+            pin, bug, unsure, f"{seen} by inference from its neighbours, not run", affected, result
+        )
+    if release.verdict == "inconclusive":
+        return Finding(pin, bug, "not tested", f"inconclusive: {one_line(result.detail, 200)}", (), result)
+    return Finding(pin, bug, "affected" if affected else "clear", "", affected, result)
+
+
+def _names_hardware(label: str) -> bool:
+    words = re.findall("[a-z]+", label)
+    return bool(words) and _HARDWARE_WORDS.issuperset(words)
+
+
+def _look_up_range(pin: Pin, bug: Bug) -> Finding:
+    allowed = [release for release in bug.releases if pin.allows(release.version)]
+    if affected := [release for release in allowed if release.verdict == "affected"]:
+        run = _spans(bug, [release for release in affected if not release.inferred])
+        inferred = _spans(bug, [release for release in affected if release.inferred])
+        parts = [run and f"affected {run}", inferred and f"{inferred} (inferred to be affected, not run)"]
+        return Finding(pin, bug, "may be affected", f"it allows {'; '.join(filter(None, parts))}", affected)
+    if undecided := [release for release in allowed if not release.clear]:
+        return Finding(pin, bug, "not tested", f"it allows {_spans(bug, undecided)}, where no run decided")
+    if not allowed:
+        return Finding(pin, bug, "not tested", "no release that it allows was run")
+    return Finding(pin, bug, "clear where tested", f"run on {_spans(bug, allowed)}; any other is not tested")
+
+
+def _spans(bug: Bug, chosen: Sequence[Release]) -> str:
+    """Such as "1.0 to 1.2, 1.4". A span never covers a release that was not chosen."""
+    versions = {release.version for release in chosen}
+    grouped = itertools.groupby(bug.releases, lambda release: release.version in versions)
+    return ", ".join(str(ranges.Range("", tuple(members))) for inside, members in grouped if inside)

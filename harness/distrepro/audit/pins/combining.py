@@ -1,0 +1,44 @@
+"""Joins what one file says about a package in several places, as an installer would."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
+
+from distrepro.audit.pins.model import Pin
+from distrepro.errors import UserError
+
+MAX_PINS_A_PACKAGE = 200
+
+
+def effective_pins(pins: Iterable[Pin], packages: Container[str]) -> list[Pin]:
+    """The pins of `packages`, each range narrowed by the others that hold wherever it does."""
+    groups: dict[str, dict[Pin, Pin]] = defaultdict(dict)
+    for pin in pins:
+        if pin.package in packages:
+            groups[pin.package].setdefault(replace(pin, where=""), pin)
+            if len(groups[pin.package]) > MAX_PINS_A_PACKAGE:
+                raise UserError(
+                    f"{pin.where}: {pin.package} has more than the limit of {MAX_PINS_A_PACKAGE} pins"
+                )
+    return [pin for group in groups.values() for pin in _narrowed(list(group.values()))]
+
+
+def _narrowed(pins: Sequence[Pin]) -> Iterable[Pin]:
+    ranges_done = set()
+    for pin in pins:
+        bearing = [other for other in pins if not other.standalone and other.condition in ("", pin.condition)]
+        if pin.unreleased:
+            yield pin
+        elif any(other.unreleased for other in bearing):
+            continue  # what gets installed is that source, whatever its version says
+        elif pin.standalone or pin.exact:
+            yield pin
+        elif pin.condition not in ranges_done and not any(other.exact for other in bearing):
+            ranges_done.add(pin.condition)
+            yield replace(
+                pin,
+                text=",".join(other.text for other in bearing if other.text),
+                rules=tuple(rule for other in bearing for rule in other.rules),
+            )

@@ -1,0 +1,84 @@
+"""conda's environment.yml, with its `pip:` list."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+from packaging.utils import canonicalize_name
+
+from distrepro.audit.pins.dialects import conda_versions, without_spaces_after_operators
+from distrepro.audit.pins.model import Pin
+from distrepro.audit.pins.requirements import Reader
+from distrepro.audit.pins.source import check_length, unreadable
+from distrepro.errors import UserError
+from distrepro.text import one_line
+
+MAX_CHARACTERS = 2**20  # YAML is slow to parse
+
+_SPEC = re.compile(r"([\w.+-]+)([ <>=!~].*)?")
+_BRACKET_VERSION = re.compile(r"""\bversion *= *(?:["']([^"']*)|([^,\] ]*))""")
+_BUILD = re.compile(r"(?<=[\w*])[ =][\w*.+]+$")
+
+
+def pins(path: Path, text: str) -> Iterator[Pin]:
+    reader = Reader()
+    seen: set[yaml.Node] = set()
+    for node in _items(path, _parse(path, text), "dependencies", seen):
+        if isinstance(node, yaml.ScalarNode):
+            yield _conda_pin(node.value, _where(path, node))
+            continue
+        for line in _items(path, node, "pip", seen):
+            if not isinstance(line, yaml.ScalarNode):
+                raise UserError(f"{_where(path, line)}: expected a requirement; put it in quotes")
+            yield from reader.line_pins(line.value, path, _where(path, line))
+
+
+def _parse(path: Path, text: str) -> yaml.Node | None:
+    """Nodes rather than values: they know their line, and keep 1.10 from becoming 1.1."""
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"{path} is larger than the limit of {MAX_CHARACTERS // 2**20} MiB for YAML")
+    try:
+        root: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML ({one_line(str(error))})") from error
+    return root
+
+
+def _items(path: Path, mapping: yaml.Node | None, key: str, seen: set[yaml.Node]) -> list[yaml.Node]:
+    """The list under `key`. What an alias repeats comes once, since `seen` keeps it."""
+    pairs = mapping.value if isinstance(mapping, yaml.MappingNode) else []
+    lists = dict.fromkeys(value for name, value in pairs if name.value == key)
+    if not lists or any(node.value and not isinstance(node, yaml.SequenceNode) for node in lists):
+        where = _where(path, mapping) if mapping else path
+        raise UserError(f"{where}: expected a conda environment, with a list `{key}:` here")
+    items = dict.fromkeys(item for node in lists if node not in seen for item in node.value)
+    seen.update(lists)
+    return list(items)
+
+
+def _where(path: Path, node: yaml.Node) -> str:
+    return f"{path}:{node.start_mark.line + 1}"
+
+
+def _conda_pin(written: str, where: str) -> Pin:
+    """`channel::name version build`, where `=` may stand for either space, and `[version=...]` overrides."""
+    check_length(written, where)
+    plain, _, brackets = written.partition("[")
+    if not (spec := _SPEC.fullmatch(plain.rpartition("::")[2].strip())):
+        raise unreadable(where, written, "a conda package such as name=1.2.3")
+    versions, builds = _BUILD.subn("", without_spaces_after_operators(spec[2] or ""))
+    if builds and re.fullmatch(r"=[^=,|]+", versions):  # with a build, the version is exact
+        versions = f"={versions}"
+    if override := _BRACKET_VERSION.search(brackets):
+        versions = override[1] or override[2] or ""
+    name = canonicalize_name(spec[1])
+    shown = versions if versions[:1] in "<>=!~" else f" {versions}"
+    try:
+        return Pin(name, shown, where, (conda_versions(versions),), standalone=True)
+    except ValueError:  # conda packages many things whose versions are not Python's, such as 9e
+        return Pin(
+            name, shown, where, unreleased="its version is not one that PEP 440 knows", standalone=True
+        )

@@ -1,0 +1,1 @@
+"""Turns a case into a script that needs nothing of distrepro."""

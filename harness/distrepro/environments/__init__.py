@@ -1,0 +1,1 @@
+"""Builds and keeps an environment for a release or a commit."""

@@ -1,0 +1,131 @@
+"""What a release needs beside it, where that differs from what it declares."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import InvalidName, canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from distrepro.environments.subprocesses import redacted
+from distrepro.errors import UserError
+
+TORCH_VERSION = "2.13.0"
+_JAX_PACKAGES = ("flax", "jax", "jaxlib", "maxtext", "optax", "orbax-checkpoint")
+
+# `<package>-<version>.txt` replaces the declared dependencies of a release that declares gigabytes
+# that no case uses (libtpu, cuDNN), or leaves out what it imports.
+_LISTS = Path(__file__).with_name("requirements")
+# By package, and then by the releases that import it.
+_UNDECLARED = {"accelerate": {"<0.21": "setuptools<81"}, "deepspeed": {"": "setuptools"}}
+_BUILD_VARIABLES = {"deepspeed": {"DS_BUILD_OPS": "0"}}
+
+
+def parse_requirement(text: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        raise UserError(
+            f"{redacted(text)!r} is not a requirement such as 'numpy<2' or 'name @ file:///path/to.whl'"
+        ) from None
+
+
+def name_of(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)
+
+
+def package_name(text: str) -> str:
+    try:
+        return canonicalize_name(text, validate=True)
+    except InvalidName:
+        raise UserError(f"{redacted(text)!r} is not the name of a package") from None
+
+
+def framework_of(package: str) -> str:
+    """Where no case says so."""
+    return "jax" if package in _JAX_PACKAGES else "torch"
+
+
+def checked_additions(texts: Iterable[str], package: str) -> tuple[str, ...]:
+    """What the user gave with --with."""
+    requirements = [parse_requirement(text) for text in texts]
+    for requirement in requirements:
+        if name_of(requirement) == package:
+            raise UserError(f"--with cannot name {package}, the package that is being tested")
+        path = local_path(requirement.url or "://")
+        if path and not path.is_file():  # an edit in a folder would go unseen, and saved results with it
+            raise UserError(f"--with {requirement.name}: {path} is not a file. Build a wheel and give that.")
+    return tuple(map(str, requirements))
+
+
+def local_path(address: str) -> Path | None:
+    if address.startswith("file:"):
+        return Path(unquote(urlsplit(address).path))
+    return None if "://" in address else Path(address)
+
+
+def file_stamps(requirements: Iterable[str]) -> list[tuple[int, int]]:
+    """Tells a local wheel from the one that it replaced."""
+    paths = [local_path(parse_requirement(text).url or "://") for text in requirements]
+    return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path and path.is_file()]
+
+
+def build_variables(package: str) -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in _BUILD_VARIABLES.get(package, {}).items()}
+
+
+@cache
+def lists_of(package: str) -> dict[Version, list[str]]:
+    named = [(*path.stem.rpartition("-"), path) for path in _LISTS.glob("*.txt")]
+    found = {Version(version): path for name, _, version, path in named if name == package}
+    return {version: found[version].read_text().splitlines() for version in sorted(found)}
+
+
+def undeclared(package: str, version: str) -> list[str]:
+    known = _UNDECLARED.get(package, {}).items()
+    return [line for releases, line in known if SpecifierSet(releases).contains(version, prereleases=True)]
+
+
+def dependencies(
+    package: str, version: str, declared: Sequence[Requirement], *, widely: bool = False
+) -> list[Requirement]:
+    """A release's own list, else the nearest earlier one, else what it declares.
+
+    `widely` is for a release that outgrew the list: all that it declares, and the list without its pins.
+    """
+    lists = lists_of(package)
+    if not lists:
+        return [*declared, *map(Requirement, undeclared(package, version))]
+    try:
+        nearest = max((known for known in lists if known <= Version(version)), default=min(lists))
+    except InvalidVersion:
+        nearest = max(lists)
+    listed = [Requirement(line) for line in lists[nearest]]
+    if widely:
+        for requirement in listed:
+            requirement.specifier = SpecifierSet()
+        return [*declared, *listed]
+    unpinned = {name_of(requirement) for requirement in listed if not requirement.specifier}
+    return [*listed, *(requirement for requirement in declared if name_of(requirement) in unpinned)]
+
+
+def overridden(requirements: Iterable[Requirement], chosen: Sequence[Requirement]) -> list[Requirement]:
+    """A version that the user names replaces the one that the release asks for."""
+    pinned = {name_of(requirement) for requirement in chosen if requirement.specifier or requirement.url}
+    return [*(requirement for requirement in requirements if name_of(requirement) not in pinned), *chosen]
+
+
+def torch_requirements(requirements: Iterable[Requirement], chosen: Iterable[Requirement]) -> list[str]:
+    """The shared torch, unless the user names another or the release rules it out."""
+    if named := [str(r) for r in chosen if name_of(r) == "torch" and (r.specifier or r.url)]:
+        return named
+    asked = [r for r in requirements if name_of(r) == "torch"]
+    if all(TORCH_VERSION in requirement.specifier for requirement in asked):
+        return [f"torch=={TORCH_VERSION}"]
+    return [f"torch{requirement.specifier}" for requirement in asked]

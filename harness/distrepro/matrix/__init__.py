@@ -1,0 +1,1 @@
+"""Runs cases on many releases or commits: matrix, bisect, repro and nightly."""

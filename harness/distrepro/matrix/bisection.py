@@ -1,0 +1,141 @@
+"""Finds the commit at which a verdict changes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from distrepro.environments.builder import Target
+from distrepro.environments.repository import Commit
+from distrepro.errors import UserError
+from distrepro.matrix.jobs import Subject, jobs_for
+from distrepro.matrix.scheduler import Trials
+from distrepro.matrix.suspects import Narrowing
+from distrepro.results.model import Result
+from distrepro.text import one_line
+
+MAX_COMMITS = 50_000
+MAX_UNDECIDED_IN_A_ROW = 25
+
+
+@dataclass(frozen=True)
+class Bisection:
+    first_changed: list[Commit]  # several where inconclusive commits hide which; oldest first
+    before: Result  # the two ends of the stretch that holds them
+    after: Result
+    results: list[Result]  # of every commit that was tried, in that order
+    finished: bool  # false where it gave up with commits still untried
+
+
+def bisect(
+    trials: Trials, package: str, ends: Sequence[Commit], subjects: Sequence[Subject], chosen: Sequence[str]
+) -> Bisection:
+    """The ends may come in either order, and from different branches."""
+    one, other = ends
+    repository = one.repository
+    if one.hash == other.hash:
+        raise UserError(f"--from and --to are the same commit, {one.hash[:10]}")
+    base = repository.merge_base(one.hash, other.hash)
+    if base is None:
+        raise UserError(
+            "--from and --to have no history in common; in a shallow clone, run `git fetch --unshallow`"
+        )
+    if max(repository.count(base, end.hash) for end in ends) > MAX_COMMITS:
+        raise UserError(f"the ends are more than the limit of {MAX_COMMITS:,} commits apart")
+    jobs = [job for end in ends for job in jobs_for(Target(package, commit=end), subjects, chosen)]
+    results = trials.run(jobs, counted=False)
+    at_one, at_other = _differing(results[: len(subjects)], results[len(subjects) :])
+    subject = next(subject for subject in subjects if subject.id == at_one.case)
+    return _Search(trials, package, subject, chosen, one, [at_one, at_other]).between(
+        one.hash, other.hash, base
+    )
+
+
+def _differing(at_one: Sequence[Result], at_other: Sequence[Result]) -> tuple[Result, Result]:
+    pairs = list(zip(at_one, at_other, strict=True))
+    decided = [pair for pair in pairs if all(result.verdict != "inconclusive" for result in pair)]
+    differing = [(one, other) for one, other in decided if one.verdict != other.verdict]
+    if len(differing) == 1:
+        return differing[0]
+    if differing:
+        names = ", ".join(one.case for one, _ in differing)
+        raise UserError(f"the verdicts of several cases change: {names}. Choose one with --case.")
+    for pair in pairs:
+        for option, result in zip(("--from", "--to"), pair, strict=True):
+            if result.verdict == "inconclusive":
+                raise UserError(
+                    f"{one_line(result.case)} is inconclusive at {option} ({result.commit[:10]}), so choose "
+                    f"another end or add what it needs with --with: {result.detail}"
+                )
+    verdicts = ", ".join(f"{one_line(one.case)} is {one.verdict}" for one, _ in decided)
+    raise UserError(f"both ends have the same verdict ({verdicts}): choose ends on either side of the change")
+
+
+class _Search:
+    def __init__(
+        self,
+        trials: Trials,
+        package: str,
+        subject: Subject,
+        chosen: Sequence[str],
+        any_commit: Commit,
+        ends: Sequence[Result],
+    ) -> None:
+        self._trials, self._package, self._subject, self._chosen = trials, package, subject, chosen
+        self._repository = any_commit.repository
+        self._results = {result.commit: result for result in ends}
+        # Where the bug comes or goes, `absent` and `not-affected` are one side.
+        self._telling = "affected" if any(end.verdict == "affected" for end in ends) else "absent"
+
+    def between(self, one: str, other: str, base: str) -> Bisection:
+        if self._side(base) is None:
+            raise UserError(
+                f"the ends are on different branches, and {base[:10]}, where those part, is inconclusive: "
+                "choose two ends on one branch"
+            )
+        new = one if self._side(one) != self._side(base) else other
+        suspects, finished = self._narrow(base, new)
+        first_changed = [Commit(self._repository, commit) for commit in suspects]
+        return Bisection(
+            first_changed, self._results[base], self._results[new], [*self._results.values()], finished
+        )
+
+    def _narrow(self, old: str, new: str) -> tuple[list[str], bool]:
+        history = self._repository.history(old, new)
+        narrowing, undecided = Narrowing(history), 0
+        while commit := narrowing.next_commit():
+            if undecided == MAX_UNDECIDED_IN_A_ROW:
+                return narrowing.suspects(), False
+            self._trials.note(f"{len(narrowing.suspects())} commits left")
+            side = self._side(commit)
+            undecided = undecided + 1 if side is None else 0
+            narrowing.learn(commit, None if side is None else side == self._side(new))
+        found, finished = [], True
+        for suspect in narrowing.suspects():
+            brought = [parent for parent in history[suspect] if parent not in history]
+            inner, complete = self._within_merge(suspect, brought, old, new)
+            found += inner
+            finished &= complete
+        return found, finished
+
+    def _within_merge(self, merge: str, parents: Sequence[str], old: str, new: str) -> tuple[list[str], bool]:
+        """A branch that began before `old` is searched only if the change was made on it.
+
+        It may lack the bug merely because it is older than the bug.
+        """
+        for parent in parents:
+            base = self._repository.merge_base(parent, old)
+            if base in (None, parent) or self._side(parent) != self._side(new):
+                continue
+            if self._side(base) == self._side(old):
+                inner, finished = self._narrow(base, parent)
+                return inner if self._side(merge) is not None else [*inner, merge], finished
+        return [merge], True
+
+    def _side(self, commit: str) -> bool | None:
+        if commit not in self._results:
+            target = Target(self._package, commit=Commit(self._repository, commit))
+            jobs = jobs_for(target, [self._subject], self._chosen)
+            (self._results[commit],) = self._trials.run(jobs, counted=False)
+        verdict = self._results[commit].verdict
+        return None if verdict == "inconclusive" else verdict == self._telling

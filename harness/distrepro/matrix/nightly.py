@@ -1,0 +1,136 @@
+"""The parts of the nightly run, and the jobs that each comes to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from distrepro.cases.model import CaseFile
+from distrepro.environments.builder import Environments, Target
+from distrepro.environments.repository import Repository, split_ref
+from distrepro.environments.subprocesses import redacted
+from distrepro.errors import UserError, suggestion
+from distrepro.matrix.jobs import Job, jobs_for
+from distrepro.results import ranges
+from distrepro.results.model import Result
+
+MAINS = {
+    "accelerate": "https://github.com/huggingface/accelerate",
+    "datasets": "https://github.com/huggingface/datasets",
+    "deepspeed": "https://github.com/deepspeedai/DeepSpeed",
+    "maxtext": "https://github.com/AI-Hypercomputer/maxtext",
+    "torchmetrics": "https://github.com/Lightning-AI/torchmetrics",
+    "torchtitan": "https://github.com/pytorch/torchtitan",
+}
+NIGHTLY_INDEXES = {
+    "torch": "https://download.pytorch.org/whl/nightly/cpu",
+    "jax": "https://us-python.pkg.dev/ml-oss-artifacts-published/jax/simple",
+}
+NEW_RELEASES, FULL_MATRIX = "releases", "recorded"
+
+_BUILT_TOGETHER = {"torch": ("torch",), "jax": ("jax", "jaxlib")}
+
+
+def parse_sources(overrides: Iterable[str], packages: Iterable[str]) -> dict[str, str]:
+    """Each `NAME=LOCATION` over the usual sources. `packages` are those that have a case."""
+    sources = {**MAINS, **NIGHTLY_INDEXES}
+    known = {*sources, *packages}
+    for override in overrides:
+        name, _, location = override.partition("=")
+        if not location:
+            raise UserError(
+                f"--source takes NAME=LOCATION, such as accelerate=../fork@main, not {redacted(override)!r}"
+            )
+        if canonicalize_name(name) not in known:
+            raise UserError(f"--source: no case is about {redacted(name)!r}.{suggestion(name, known)}")
+        sources[canonicalize_name(name)] = location
+    return sources
+
+
+def chosen_parts(asked: Sequence[str], sources: Mapping[str, str]) -> list[str]:
+    known = [*sources, NEW_RELEASES, FULL_MATRIX]
+    parts = list(dict.fromkeys(str(canonicalize_name(part)) for part in asked))
+    for part in parts:
+        if part not in known:
+            raise UserError(
+                f"unknown part {part!r}.{suggestion(part, known)} The parts are {', '.join(known)}; "
+                "--source adds a package of your own."
+            )
+    return parts or known[:-1]
+
+
+class Planner:
+    def __init__(
+        self, environments: Environments, cases: Sequence[CaseFile], recorded: Sequence[Result]
+    ) -> None:
+        self._environments, self._cases = environments, cases
+        by_case = ranges.by_case(recorded)
+        self._recorded = {
+            case.id: ranges.releases(by_case.get((case.package, case.id), ())) for case in cases
+        }
+
+    def jobs(self, part: str, sources: Mapping[str, str]) -> list[Job]:
+        if part in NIGHTLY_INDEXES:
+            return self._nightly_build(part, sources[part])
+        if part == NEW_RELEASES:
+            return _grouped((case, version) for case in self._cases for version in self._unrecorded(case))
+        if part == FULL_MATRIX:
+            return _grouped((case, r.version) for case in self._cases for r in self._recorded[case.id])
+        return self._main(part, sources[part])
+
+    def _main(self, package: str, location: str) -> list[Job]:
+        if not (cases := [case for case in self._cases if case.package == package]):
+            return []
+        url, ref = split_ref(location)
+        (commit,) = Repository(url, self._environments.cache).commits(ref)
+        return jobs_for(Target(package, commit=commit), cases)
+
+    def _nightly_build(self, framework: str, index: str) -> list[Job]:
+        """Each case on the newest release that decided it, so that the framework is all that differs."""
+        if not (cases := [case for case in self._cases if case.case.framework == framework]):
+            return []
+        newest = {name: self._newest_at(index, name) for name in _BUILT_TOGETHER[framework]}
+        groups: dict[Target, list[CaseFile]] = {}
+        for case in cases:
+            version = newest.get(case.package) or self._newest_decided(case)
+            groups.setdefault(Target(case.package, str(version)), []).append(case)
+        jobs = []
+        for target, group in groups.items():
+            pins = [f"{name}=={version}" for name, version in newest.items() if name != target.package]
+            jobs += jobs_for(target, group, pins, [index])
+        return jobs
+
+    def _newest_at(self, index: str, name: str) -> Version:
+        listed = self._environments.index.listed_at(name, [f"{index.rstrip('/')}/{name}/"])
+        if not (versions := [release.version for release in listed if not release.yanked]):
+            raise UserError(f"{redacted(index)} has no build of {name}")
+        return max(versions)
+
+    def _newest_decided(self, case: CaseFile) -> Version:
+        decided = [
+            release.version for release in self._recorded[case.id] if release.affected or release.clear
+        ]
+        return (decided or self._published(case.package))[-1]
+
+    def _unrecorded(self, case: CaseFile) -> list[Version]:
+        """From the case's oldest recorded release on; of a case with none, the newest release."""
+        published = self._published(case.package)
+        if not (recorded := [release.version for release in self._recorded[case.id]]):
+            return published[-1:]
+        return [version for version in published if version > recorded[0] and version not in recorded]
+
+    def _published(self, package: str) -> list[Version]:
+        return [Version(version) for version in self._environments.index.select(package)]
+
+
+def _grouped(pairs: Iterable[tuple[CaseFile, Version]]) -> list[Job]:
+    groups: dict[tuple[str, Version], list[CaseFile]] = {}
+    for case, version in pairs:
+        groups.setdefault((case.package, version), []).append(case)
+    return [
+        job
+        for (name, version), cases in sorted(groups.items())
+        for job in jobs_for(Target(name, str(version)), cases)
+    ]

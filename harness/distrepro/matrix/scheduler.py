@@ -1,0 +1,205 @@
+"""Gets each job its results: saved ones where there are any, else from a run in its environment."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from types import TracebackType
+
+from distrepro.cases.model import CaseFile
+from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.environments import subprocesses
+from distrepro.environments.builder import Environment, Environments
+from distrepro.errors import UserError
+from distrepro.matrix.jobs import Job, Script, Subject
+from distrepro.matrix.pipeline import Pipeline, Ready
+from distrepro.matrix.saved_results import SavedResults
+from distrepro.results.model import Result
+from distrepro.results.ranges import parse_version
+from distrepro.text import one_line
+
+MAX_JOBS = 64
+
+_Arrival = tuple[int, Result, bool]  # the job's number, a result, and whether it was a saved one
+
+
+def default_width(world_size: int) -> int:
+    """Imports keep one core busy, not one a rank, so even two cores take two jobs."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, max(2, cores // world_size), 8)
+
+
+class Trials:
+    """A context manager: its runners stay warm from one `run` to the next."""
+
+    def __init__(
+        self,
+        options: RunOptions,
+        note: Callable[[str], None],
+        *,
+        width: int | None = None,
+        rerun: bool = False,
+        with_fix: bool = True,
+    ) -> None:
+        self.options, self.note = options, note
+        self._rerun, self._with_fix = rerun, with_fix
+        self._by_indexes: dict[tuple[str, ...], Environments] = {}
+        self._saved = SavedResults(self.environments().cache, options, with_fix)
+        self._pipeline: Pipeline[CaseRunner, _Arrival] = Pipeline(
+            lambda: CaseRunner(options, note), width or default_width(options.world_size)
+        )
+
+    def __enter__(self) -> Trials:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
+        self._pipeline.closed = True
+        subprocesses.end_running()
+        self._pipeline.close(cancel=kind is not None)
+
+    def environments(self, indexes: tuple[str, ...] = ()) -> Environments:
+        if indexes not in self._by_indexes:
+            self._by_indexes[indexes] = Environments(indexes, self.note)
+        return self._by_indexes[indexes]
+
+    def saved(self, job: Job) -> dict[str, Result]:
+        """By subject. Builds nothing and starts no rank."""
+        if self._rerun:
+            return {}
+        environments = self.environments(job.indexes)
+        found = {}
+        for kind in (environments.fallback(job.target), "usual"):
+            if environment := environments.built(job.target, job.recipe, kind):
+                for subject in job.subjects:
+                    if result := self._saved.find(subject, environment):
+                        found[subject.id] = replace(result, command=job.command(subject, self.options))
+        return found
+
+    def run(self, jobs: Sequence[Job], *, counted: bool = True) -> list[Result]:
+        """One result for each subject of each job, in their order."""
+        total, done = sum(len(job.subjects) for job in jobs), 0
+        found = [self.saved(job) for job in jobs]
+
+        def show(job: Job, result: Result, was_saved: bool) -> None:
+            nonlocal done
+            done += 1
+            count = f"[{done:>{len(str(total))}}/{total}] " if counted else ""
+            fix = "" if result.fix == "none" else f", fix {result.fix}"
+            how = " (saved)" if was_saved else ""
+            why = f": {one_line(result.detail, 160)}" if result.verdict == "inconclusive" else ""
+            self.note(f"{count}{job.target}  {one_line(result.case)}  {result.verdict}{fix}{how}{why}")
+
+        for number, job in enumerate(jobs):
+            for result in found[number].values():
+                show(job, result, was_saved=True)
+            if missing := tuple(subject for subject in job.subjects if subject.id not in found[number]):
+                self.environments(job.indexes)  # made here, so that the threads share one
+                self._pipeline.submit(partial(self._build, number, replace(job, subjects=missing)))
+        while done < total:
+            number, result, was_saved = self._pipeline.next_output()
+            found[number][result.case] = result
+            show(jobs[number], result, was_saved)
+        return [found[number][subject.id] for number, job in enumerate(jobs) for subject in job.subjects]
+
+    def _build(self, number: int, job: Job) -> Ready[CaseRunner, _Arrival]:
+        try:
+            environment = self.environments(job.indexes).build(job.target, job.recipe)
+        except UserError as error:
+            if not (other := self._other_environment(job)):
+                failures = [(number, self._not_built(job, subject, error), False) for subject in job.subjects]
+                return "", lambda _: iter(failures)
+            environment = other
+        return environment.interpreter.python, partial(self._try, number, job, environment)
+
+    def _try(self, number: int, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[_Arrival]:
+        saved = self.saved(job)  # a pruned environment may have come back with the same contents
+        yield from ((number, result, True) for result in saved.values())
+        job = replace(job, subjects=tuple(subject for subject in job.subjects if subject.id not in saved))
+        unimported: dict[str, Result] = {}
+        for result in self._results(job, environment, runner):
+            if result.obstacle == "import":
+                unimported[result.case] = result
+            else:
+                yield number, result, False
+        other = self._other_environment(job) if unimported else None
+        if other and other.key != environment.key:
+            self.note(f"an import fails on {job.target}; trying the dependencies {other.note}")
+            again = replace(job, subjects=tuple(s for s in job.subjects if s.id in unimported))
+            for result in self._results(again, other, runner):
+                if result.obstacle != "import":
+                    del unimported[result.case]
+                    yield number, result, False
+        yield from ((number, result, False) for result in unimported.values())
+
+    def _other_environment(self, job: Job) -> Environment | None:
+        environments = self.environments(job.indexes)
+        if self._pipeline.closed:
+            return None
+        try:
+            return environments.build(job.target, job.recipe, environments.fallback(job.target))
+        except UserError:  # the first failure is the one to report
+            return None
+
+    def _results(self, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[Result]:
+        subjects = {subject.id: subject for subject in job.subjects}
+        for raw in self._raw_results(job, environment, runner):
+            if self._pipeline.closed:  # a cancelled run says nothing of the release
+                return
+            subject = subjects[raw.case]
+            result = self._placed(_confirmed(raw, environment), job, subject, environment)
+            self._saved.keep(subject, environment, result)
+            yield result
+
+    def _raw_results(self, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[Result]:
+        if cases := [subject for subject in job.subjects if isinstance(subject, CaseFile)]:
+            yield from runner.run(cases, environment.interpreter, with_fix=self._with_fix)
+        for script in (subject for subject in job.subjects if isinstance(subject, Script)):
+            yield runner.run_script(script.path, job.target.package, script.symptom, environment.interpreter)
+
+    def _not_built(self, job: Job, subject: Subject, error: UserError) -> Result:
+        result = Result(
+            case=subject.id,
+            package=job.target.package,
+            version=None,
+            world_size=self.options.world_size,
+            verdict="inconclusive",
+            fix="none",
+            detail=f"cannot install {job.target}: {subprocesses.summary(str(error))}",
+            evidence=str(error),
+            obstacle="build",
+            date=datetime.datetime.now(datetime.UTC).date().isoformat(),
+            digest=subject.digest,
+        )
+        return self._placed(result, job, subject, None)
+
+    def _placed(self, result: Result, job: Job, subject: Subject, environment: Environment | None) -> Result:
+        facts = {
+            "dependencies": environment.note if environment else "",
+            "with": shlex.join(map(subprocesses.redacted, job.recipe.chosen)),
+        }
+        return replace(
+            result,
+            version=job.target.version or (environment.version if environment else None),
+            commit=job.target.commit.hash if job.target.commit else "",
+            environment={**result.environment, **{name: text for name, text in facts.items() if text}},
+            command=job.command(subject, self.options),
+        )
+
+
+def _confirmed(result: Result, environment: Environment) -> Result:
+    """A verdict counts only if the ranks imported the version that was installed for them."""
+    imported, installed = parse_version(result.version), parse_version(environment.version)
+    same = result.version == environment.version or (
+        imported is not None and installed is not None and imported == installed
+    )
+    if same or result.verdict == "inconclusive":
+        return result
+    detail = (
+        f"the ranks imported {result.package} {result.version or 'of no version'}, "
+        f"not {environment.version}: check PYTHONPATH"
+    )
+    return replace(result, verdict="inconclusive", fix="none", detail=detail, obstacle="import")

@@ -1,0 +1,1 @@
+"""Starts ranks from zygotes, watches them, and says why a task failed."""

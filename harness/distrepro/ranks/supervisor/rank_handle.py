@@ -1,0 +1,104 @@
+"""One rank as the supervisor holds it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from typing import Any, Protocol
+
+from distrepro.ranks.supervisor.zygote_handle import Program, Zygote
+from distrepro.ranks.worker import processes
+from distrepro.ranks.worker.channel import Channel, Message
+
+_STREAMS = ("stdout", "stderr", "stack")
+
+
+class Member(Protocol):
+    channel: Channel
+
+    def fds(self) -> list[int]:
+        """What to wait on."""
+
+    def read(self, ready: set[int]) -> list[Message]: ...
+
+    def ask_for_stack(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class LocalMember:
+    """A rank on this machine: forked from the zygote, or a fresh interpreter that runs `spawned`."""
+
+    def __init__(
+        self, zygote: Zygote, spawned: Program | None, seat: dict[str, Any], listener: int | None
+    ) -> None:
+        self._zygote = zygote
+        self._pid: int | None = None
+        self._gone = False
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours)
+        lifeline, held = os.pipe()
+        self._lifeline: int | None = held
+        pipes = [os.pipe() for _ in _STREAMS]
+        self._streams = {pipe[0]: name for name, pipe in zip(_STREAMS, pipes, strict=True)}
+        for fd in self._streams:
+            os.set_blocking(fd, False)
+        handed = [theirs.detach(), lifeline, *(pipe[1] for pipe in pipes)]
+        fds = handed if listener is None else [*handed, listener]
+        if spawned:
+            self.channel.send("start", seat=seat, **spawned.start_message())
+            zygote.channel.send("spawn", fds, environment=spawned.full_environment() | seat["environment"])
+        else:
+            zygote.channel.send("fork", fds, seat=seat)
+        for fd in handed:
+            os.close(fd)
+
+    def fds(self) -> list[int]:
+        return [] if self._gone else [self.channel.fileno(), self._zygote.channel.fileno(), *self._streams]
+
+    def read(self, ready: set[int]) -> list[Message]:
+        spoke = self.channel.fileno() in ready
+        is_open = self.channel.read() if spoke else True
+        # Output is read after the messages and listed before them, so none that came first is missed.
+        messages = [piece for fd in list(self._streams) if spoke or fd in ready for piece in self._output(fd)]
+        while self.channel.inbox:
+            message = self.channel.inbox.popleft()
+            if message["kind"] == "hello":
+                self._pid = message["pid"]
+            self._gone |= message["kind"] == "exit"
+            messages.append(message)
+        if not self._gone and (not is_open or self._zygote.channel.fileno() in ready):
+            self._gone = True
+            messages.append({"kind": "lost", "cause": self._zygote.cause_of_death()})
+        return messages
+
+    def _output(self, fd: int) -> list[Message]:
+        try:
+            data = os.read(fd, 2**16)
+        except BlockingIOError:
+            return []
+        if data:
+            return [{"kind": "output", "stream": self._streams[fd], "data": data}]
+        del self._streams[fd]
+        os.close(fd)
+        return []
+
+    def ask_for_stack(self) -> None:
+        if self._pid and not self._gone:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, processes.STACK_SIGNAL)
+
+    def kill(self) -> None:
+        if self._lifeline is not None:
+            os.close(self._lifeline)
+            self._lifeline = None
+
+    def close(self) -> None:
+        self.kill()
+        self._gone = True
+        self.channel.close()
+        while self._streams:
+            os.close(self._streams.popitem()[0])

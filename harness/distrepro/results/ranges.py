@@ -1,0 +1,188 @@
+"""Turns one case's results into ranges of releases, claiming no more than was run."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from distrepro.results.model import FixOutcome, Result
+from distrepro.text import one_line
+
+NOT_RUN = "not-run"
+CLEAR_VERDICTS = ("not-affected", "absent")
+
+# These say nothing of the release: the case cannot use that many ranks, or that machine.
+_SKIPS = ("world-size", "no-gpu")
+
+
+@dataclass(frozen=True)
+class Release:
+    """One case on one release, over every world size and environment."""
+
+    version: Version
+    results: tuple[Result, ...]  # the deciding one first; none where the release was left out
+
+    @property
+    def verdict(self) -> str:
+        return self.results[0].verdict if self.results else NOT_RUN
+
+    @property
+    def inferred(self) -> bool:
+        return bool(self.results) and self.results[0].inferred
+
+    @property
+    def affected(self) -> bool:
+        """A run showed the bug."""
+        return self.verdict == "affected" and not self.inferred
+
+    @property
+    def clear(self) -> bool:
+        """A run showed that the bug is not there."""
+        return self.verdict in CLEAR_VERDICTS and not self.inferred
+
+    @property
+    def fix(self) -> FixOutcome:
+        return fix_outcome(self.results)
+
+
+@dataclass(frozen=True)
+class Range:
+    """Neighbouring releases with one verdict."""
+
+    verdict: str
+    releases: tuple[Release, ...]
+
+    def __str__(self) -> str:
+        first, last = self.releases[0].version, self.releases[-1].version
+        return str(first) if first == last else f"{first} to {last}"
+
+
+def parse_version(text: str | None) -> Version | None:
+    try:
+        return Version(text) if text else None
+    except ValueError:
+        return None
+
+
+def release_version(result: Result) -> Version | None:
+    """None for a git commit, a package that is not installed, and a version that cannot be ordered."""
+    return None if result.commit else parse_version(result.version)
+
+
+def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
+    """Results by package and case, sorted. A script's name is unique only within its package."""
+    groups = defaultdict(list)
+    for result in results:
+        groups[result.package, result.case].append(result)
+    return dict(sorted(groups.items()))
+
+
+def versions_by_package(results: Iterable[Result]) -> dict[str, set[Version]]:
+    """The releases known to exist, since some case has a result for them."""
+    known: dict[str, set[Version]] = defaultdict(set)
+    for result in results:
+        if version := release_version(result):
+            known[result.package].add(version)
+    return known
+
+
+def deciding_first(results: Iterable[Result]) -> tuple[Result, ...]:
+    """One version's results: a sighting of the bug outweighs all else, and a doubt outweighs a pass."""
+    given = list(results)
+    run_sizes = {r.world_size for r in given if not r.inferred and r.verdict != "inconclusive"}
+
+    def weight(result: Result) -> tuple[bool, bool, int, bool]:
+        skipped = result.verdict == "inconclusive" and result.obstacle in _SKIPS
+        overruled = result.inferred and result.world_size in run_sizes
+        doubt = ("affected", "inconclusive", *CLEAR_VERDICTS).index(result.verdict)
+        return skipped, overruled, doubt, result.inferred
+
+    return tuple(sorted(given, key=weight))
+
+
+def fix_outcome(results: Sequence[Result]) -> FixOutcome:
+    """The fix holds only if it held in every run that showed the bug."""
+    run = [result for result in results if not result.inferred]
+    if any(result.fix == "broken" for result in run):
+        return "broken"
+    if affected := [result for result in run if result.verdict == "affected"]:
+        return "holds" if all(result.fix == "holds" for result in affected) else "none"
+    return "holds" if any(result.fix == "holds" for result in run) else "none"
+
+
+def releases(results: Iterable[Result], published: Iterable[Version] = ()) -> list[Release]:
+    """One case's releases, oldest first, with those of `published` that were left out between them."""
+    groups: dict[Version, list[Result]] = defaultdict(list)
+    for result in results:
+        if version := release_version(result):
+            groups[version].append(result)
+    if groups:
+        oldest, newest = min(groups), max(groups)
+        for version in published:
+            if oldest < version < newest and not (version.is_prerelease or version.local):
+                groups.setdefault(version, [])
+    return [Release(version, deciding_first(groups[version])) for version in sorted(groups)]
+
+
+def ranges(results: Iterable[Result], published: Iterable[Version] = ()) -> list[Range]:
+    grouped = itertools.groupby(releases(results, published), lambda release: release.verdict)
+    return [Range(verdict, tuple(members)) for verdict, members in grouped]
+
+
+def describe(results: Iterable[Result], published: Iterable[Version] = ()) -> str:
+    """One case's history, such as "affected 0.14.4 to 0.19.5, fixed in 0.19.6".
+
+    Where the releases just before the first good one are undecided, it is "fixed by" that one.
+    """
+    given = list(results)
+    others = [result for result in given if release_version(result) is None]
+    parts = [", ".join(_history(ranges(given, published))), *_beside_releases(others)]
+    return "; ".join(filter(None, parts)) or "not run"
+
+
+def _history(found: Sequence[Range]) -> list[str]:
+    phrases = []
+    state = "unseen"  # then "open" and "fixed", in turns
+    previous: Release | None = None
+    for span in found:
+        first = span.releases[0]
+        label = span.verdict.replace("-", " ")
+        phrase = f"{label} {span}"
+        inferred = sum(release.inferred for release in span.releases)
+        aside = f"{inferred} inferred, not run"
+        if span.verdict == "affected":
+            phrase = f"affected again {span}" if state == "fixed" else phrase
+            state = "open"
+        elif span.verdict == "not-affected" and state == "open":
+            state = "fixed"
+            if first.clear:
+                phrase = f"fixed {'in' if previous and previous.affected else 'by'} {first.version}"
+                aside = f"{inferred} later inferred, not run"
+        phrases.append(f"{phrase} ({aside})" if inferred else phrase)
+        previous = span.releases[-1]
+    return phrases
+
+
+def _beside_releases(results: Iterable[Result]) -> list[str]:
+    places = defaultdict(list)
+    for result in results:
+        places[result.commit, "" if result.commit else result.version].append(result)
+    commits, phrases = defaultdict(list), []
+    for (commit, version), group in places.items():
+        result = deciding_first(group)[0]
+        label = result.verdict.replace("-", " ") + (" (inferred, not run)" if result.inferred else "")
+        if commit:
+            commits[label].append(one_line(commit[:10]))
+        elif version:
+            phrases.append(f"{label} on {one_line(version, 60)}")
+        else:
+            phrases.append("not installed" if result.obstacle == "not-installed" else f"{label}, no version")
+    for label, names in commits.items():
+        phrases.append(
+            f"{label} at commit {names[0]}" if len(names) == 1 else f"{label} at {len(names)} commits"
+        )
+    return phrases

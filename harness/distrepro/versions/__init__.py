@@ -1,1 +1,0 @@
-"""Environments, the matrix, bisect, recorded results and audit."""

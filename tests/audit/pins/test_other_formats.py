@@ -1,0 +1,225 @@
+from pathlib import Path
+
+import pytest
+from packaging.version import Version
+
+from distrepro.audit.pins import read_pins
+
+FILES = Path(__file__).with_name("files")
+RELEASES = ["0.0.3", "0.0.4", "0.18.9", "0.19.0", "0.19.5", "0.19.6", "0.20.0", "1.0.0", "1.10.0", "2.0.0"]
+UV = 'version = 1\n[[package]]\nname = "deepspeed"\nversion = "0.19.6"\n'
+POETRY = '[[package]]\nname = "DeepSpeed"\nversion = "0.19.6"\n{}\n[metadata]\nlock-version = "2.1"\n'
+PYLOCK = 'lock-version = "1.0"\n[[packages]]\nname = "deepspeed"\n'
+
+
+def allowed(pin):
+    return " ".join(version for version in RELEASES if pin.allows(Version(version)))
+
+
+@pytest.mark.parametrize("saved_as", ["it is", "renamed, by PowerShell"])
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("uv.lock", ["0.19.5", "0.19.6"]),
+        ("pylock.toml", ["0.19.5", "0.19.6"]),
+        ("uv-export.txt", ["0.19.5", "0.19.6"]),
+        ("pylock.pip.toml", ["0.19.5"]),
+        ("poetry.lock", ["0.19.5"]),
+        ("pip-freeze.txt", ["0.19.5"]),
+        ("pip-list.txt", ["0.19.5"]),
+        ("pip-list.json", ["0.19.5"]),
+        ("pip-list-outdated.txt", ["0.19.5"]),
+    ],
+)
+def test_files_that_the_real_tools_wrote(deepspeed_in, name, expected, saved_as):
+    text = (FILES / name).read_text()
+    if saved_as == "it is":
+        assert deepspeed_in(name, text) == expected
+    else:
+        assert deepspeed_in("pins", text.replace("\n", "\r\n").encode("utf-16")) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("uv.lock", UV + 'source = { git = "https://example.org/x#ab" }', "unreleased"),
+        ("uv.lock", UV + 'source = { editable = "../x" }', "unreleased"),
+        ("uv.lock", UV + 'source = { path = "deepspeed-0.19.6-py3-none-any.whl" }', "0.19.6"),
+        ("poetry.lock", POETRY.format(""), "0.19.6"),
+        ("poetry.lock", POETRY.format('markers = {main = "a", dev = "b"}'), "0.19.6"),
+        ("poetry.lock", POETRY.format('[package.source]\ntype = "git"'), "unreleased"),
+        ("pylock.toml", PYLOCK + 'version = "0.19.6"\nvcs = { type = "git" }', "unreleased"),
+        ("pylock.toml", PYLOCK + 'directory = { path = "x" }', "unreleased"),
+        ("pylock.toml", PYLOCK, "unreleased"),
+        ("l.txt", "\x1b[1mPackage\xa0Version\x1b[0m\ndeepspeed\xa00.19.6", "0.19.6"),
+        ("requirements.lock", "deepspeed==0.19.6", "0.19.6"),
+        (
+            "l.json",
+            '[{"name": "deepspeed", "version": "1", "editable_project_location": "/x"}]',
+            "unreleased",
+        ),
+        (
+            "l.txt",
+            "Package Version Editable project location\n--- --- ---\ndeepspeed 0.19.6 /x",
+            "unreleased",
+        ),
+        ("l.txt", "Package Version Editable project location\n--- --- ---\ndeepspeed 0.19.6", "0.19.6"),
+        (
+            "l.txt",
+            "Package   Version Editable project location Location\n"
+            "deepspeed 0.19.6                            /site-packages",
+            "0.19.6",
+        ),
+        (
+            "l.txt",
+            "Using Python 3.12.1 environment at: v\nPackage Version\n---- ----\n-umpy 1.0\n"
+            "deepspeed 0.19.6\n\n[notice] To update, run: pip install --upgrade pip",
+            "0.19.6",
+        ),
+    ],
+)
+def test_only_what_came_from_an_index_or_a_wheel_is_a_release(deepspeed_in, name, text, expected):
+    assert deepspeed_in(name, text) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('[project]\ndependencies = ["DeepSpeed[sd]==0.19.5"]', ["0.19.5"]),
+        ('[project.optional-dependencies]\na = ["deepspeed<1"]\nb = ["deepspeed>2"]', ["<1", ">2"]),
+        (
+            '[project]\ndependencies = ["deepspeed>1"]\noptional-dependencies.a = ["deepspeed<2"]',
+            [">1", ">1,<2"],
+        ),
+        ('[dependency-groups]\na = ["deepspeed==1"]\nb = [{include-group = "a"}]', ["1"]),
+        ('[project]\ndependencies = ["deepspeed==2"]\n[dependency-groups]\na = ["deepspeed<3"]', ["2", "<3"]),
+        (
+            '[project]\ndependencies = ["deepspeed"]\n[tool.uv]\nconstraint-dependencies = ["deepspeed==1"]',
+            ["1"],
+        ),
+        (
+            '[project]\ndependencies = ["deepspeed==2"]\n[tool.uv]\noverride-dependencies = ["deepspeed==1"]',
+            ["2", "1"],
+        ),
+        (
+            '[project]\ndependencies = ["deepspeed==2"]\n[tool.uv.sources]\ndeepspeed = {git = "x"}',
+            ["unreleased"],
+        ),
+        (
+            '[dependency-groups]\na = ["deepspeed==2"]\n[tool.uv.sources]\ndeepspeed = {git = "x"}',
+            ["unreleased"],
+        ),
+        ('[project]\ndependencies = ["deepspeed==2"]\n[tool.uv.sources]\ndeepspeed = {index = "x"}', ["2"]),
+        ('[tool.poetry.dependencies]\npython = "^3.11"\ndeepspeed = "0.19.5"', ["0.19.5"]),
+        ('[tool.poetry.group.a.dependencies]\ndeepspeed = {git = "x"}', ["unreleased"]),
+        (
+            '[tool.poetry.dependencies]\ndeepspeed = [{version = "1", python = "<3.12"}, {version = "^2", '
+            'python = ">=3.12"}]',
+            ["1", "^2"],
+        ),
+        (
+            '[tool.poetry.dependencies]\ndeepspeed = [{version = "1", source = "a"}, {version = "^2"}]',
+            ["1", "^2"],
+        ),
+        ('[tool.pdm.dev-dependencies]\na = ["-e file:///x#egg=deepspeed"]', ["unreleased"]),
+        (
+            '[project]\ndynamic = ["dependencies"]\n'
+            '[tool.setuptools.dynamic]\ndependencies = {file = "in.txt"}',
+            ["0.19.4"],
+        ),
+    ],
+)
+def test_pyproject(deepspeed_in, write, text, expected):
+    write("in.txt", "deepspeed==0.19.4")
+    assert deepspeed_in("pyproject.toml", text) == expected
+
+
+@pytest.mark.parametrize(
+    ("constraint", "expected"),
+    [
+        ("^0.19.5", "0.19.5 0.19.6"),
+        ("^0.0.3", "0.0.3"),
+        ("^0.0", "0.0.3 0.0.4"),
+        ("^1.0", "1.0.0 1.10.0"),
+        ("~1.0", "1.0.0"),
+        ("~1", "1.0.0 1.10.0"),
+        ("~=1.0", "1.0.0 1.10.0"),
+        ("~=1", "1.0.0 1.10.0"),
+        (">=1.*", "1.0.0 1.10.0 2.0.0"),
+        ("0.19", "0.19.0"),
+        ("0.19.x", "0.19.0 0.19.5 0.19.6"),
+        (">= 0.19.5 < 0.20", "0.19.5 0.19.6"),
+        ("<0.0.4 || >1.10, != 3", "0.0.3 2.0.0"),
+        ("*", " ".join(RELEASES)),
+    ],
+)
+def test_poetry_constraints(write, constraint, expected):
+    [pin] = read_pins(write("pyproject.toml", f'[tool.poetry.dependencies]\ndeepspeed = "{constraint}"'))
+    assert allowed(pin) == expected
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ("deepspeed=0.19.5", "0.19.5"),
+        ("deepspeed=0.19", "0.19.0 0.19.5 0.19.6"),
+        ("deepspeed==0.19", "0.19.0"),
+        ("deepspeed 0.19", "0.19.0"),
+        ("deepspeed 0.19.*", "0.19.0 0.19.5 0.19.6"),
+        ("deepspeed=1.10", "1.10.0"),
+        ("deepspeed=0.19.5=cpu_py312h_0", "0.19.5"),
+        ("deepspeed=0.19=cpu*", "0.19.0"),
+        ("deepspeed=0.19.*=cpu*", "0.19.0 0.19.5 0.19.6"),
+        ("conda-forge/linux-64::DeepSpeed 0.19.5 cpu*", "0.19.5"),
+        ("deepspeed >= 0.19.5 , <0.20", "0.19.5 0.19.6"),
+        ("deepspeed>1.*", "1.0.0 1.10.0 2.0.0"),
+        ("deepspeed 0.0.3|>=2", "0.0.3 2.0.0"),
+        ("deepspeed[version='>=0.19.5,<0.20',build=cpu*]", "0.19.5 0.19.6"),
+        ("deepspeed=*=cpu*", " ".join(RELEASES)),
+        ("deepspeed", " ".join(RELEASES)),
+    ],
+)
+def test_conda_specs(write, spec, expected):
+    _, pin = read_pins(write("environment.yml", f"dependencies:\n  - jpeg=9e=h_1\n  - {spec}"))
+    assert (pin.package, pin.where, allowed(pin)) == ("deepspeed", "environment.yml:3", expected)
+
+
+def test_conda_reads_its_pip_list_as_a_requirements_file(deepspeed_in, write):
+    write("env/more.txt", "deepspeed==0.19.4")
+    text = "dependencies:\n- deepspeed=0.19.6\n- pip:\n  - --pre\n  - -r more.txt\n  - deepspeed==0.19.5"
+    assert deepspeed_in("env/environment.yaml", text) == ["0.19.6", "0.19.4", "0.19.5"]
+
+
+def test_yaml_aliases_do_not_multiply_the_work(write):
+    text = "a: &a [x, y]\ndependencies:\n" + "- pip: *a\n" * 50
+    assert [pin.package for pin in read_pins(write("environment.yml", text))] == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("uv.lock", UV[:-5], "cut short or is not valid TOML"),
+        ("uv.lock", "", "is empty"),
+        ("uv.lock", UV.replace("version = 1", "version = 2"), "lock format 2"),
+        ("uv.lock", "version = 1\npackage = [1]", "package 1 must be a table"),
+        ("uv.lock", UV.replace("deepspeed", "deep speed"), "expected a package's name"),
+        ("r.txt", "# a failed export", "the files name no package"),
+        ("poetry.lock", POETRY.partition("{")[0], "is cut short"),
+        ("pylock.toml", 'lock-version = "2.0"', "lock format 2.0"),
+        ("pyproject.toml", '[project]\ndependencies = "deepspeed"', "project.dependencies must be a list"),
+        ("pyproject.toml", '[project]\ndynamic = ["dependencies"]', "leaves its dependencies to the build"),
+        ("pyproject.toml", '[tool.poetry.dependencies]\ndeepspeed = "^x"', "cannot read `deepspeed = ^x`"),
+        ("Pipfile.lock", '{"default": {}}', "not what `pip list --format json` prints"),
+        ("l.json", '[{"name": "deepspeed", "ver', "cut short"),
+        ("l.txt", "Package Version\n--- ---\ndeepspeed", "l.txt:3: cannot read"),
+        ("e.yml", "dependencies: [", "not valid YAML"),
+        ("e.yml", "jobs: {}", "expected a conda environment"),
+        ("e.yml", "dependencies:\n- deepspeed: 0.19.5", "e.yml:2: expected"),
+        pytest.param("e.yml", "dependencies: " + "[" * 600, "not valid YAML", id="deep"),
+        pytest.param("e.yml", "#" * (2**20 + 1), "limit of 1 MiB", id="large"),
+    ],
+)
+def test_bad_files_are_refused(write, audit, name, text, message):
+    outcome = audit(write(name, text))
+    assert (outcome.exit_code, outcome.stdout) == (2, "")
+    assert message in outcome.stderr

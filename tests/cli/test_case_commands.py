@@ -1,0 +1,95 @@
+"""check, list, show and new."""
+
+import subprocess
+import sys
+import venv
+
+import pytest
+from click.testing import CliRunner
+
+from distrepro.cases.catalog import load_catalog
+from distrepro.cli import main
+from distrepro.results import model as results
+
+
+def distrepro(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("trigger", "verdict", "status"),
+    [
+        ("assert rank, 'BUG'", "affected", 1),
+        ("dist.barrier()", "not-affected", 0),
+        ("1 / 0", "inconclusive", 2),
+    ],
+)
+def test_check(write_case, toy, tmp_path, monkeypatch, trigger, verdict, status):
+    monkeypatch.setenv("PYTHONPATH", str(toy))
+    write_case(tmp_path, "1", trigger)
+    done = distrepro("check", "--cases", tmp_path, "--case", "toy-1", "--json", tmp_path / "found.json")
+    assert (done.exit_code, verdict in done.stdout) == (status, True)
+    assert [result.verdict for result in results.load(tmp_path / "found.json")] == [verdict]
+
+
+def test_check_on_an_empty_environment_decides_nothing(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    done = distrepro("check", "--python", tmp_path)
+    assert done.exit_code == 2
+    assert "pip install accelerate" in done.stdout
+    assert "none of the cases' packages is installed" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "--case", "accelerate-4395"], "Did you mean accelerate-4359?"),
+        (["show", "deepsped-8298"], "Did you mean deepspeed-8298?"),
+        (["check", "--nproc", "0"], "1<=x<=64"),
+        (["check", "--python", "nowhere"], "there is no Python at nowhere"),
+        (["check", "--python", "false"], "does not run as a Python"),
+        (["list", "--cases", "nowhere"], "does not exist"),
+        (["new", "../Toy"], "is no case id"),
+        (["new", "accelerate-4359"], "is taken by"),
+    ],
+)
+def test_bad_input(arguments, message):
+    done = distrepro(*arguments)
+    assert done.exit_code == 2
+    assert message in done.stderr
+
+
+def test_list_and_show_import_no_framework():
+    code = (
+        "import sys; from distrepro.cli import main\n"
+        "main(['show', 'deepspeed-8298'], standalone_mode=False)\n"
+        "assert not {'torch', 'jax', 'deepspeed'} & set(sys.modules)\n"
+        "main(['list'])"
+    )
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert 'distrepro_fixes.apply("deepspeed-8298")' in output
+    assert "fixed in 0.19.6" in output
+    assert all(case_id in output for case_id in load_catalog().cases)
+
+
+def test_a_new_case_says_what_is_missing_and_is_never_overwritten(tmp_path):
+    assert distrepro("new", "my-tool-12", "--cases", tmp_path).exit_code == 0
+    path = tmp_path / "my_tool_12.py"
+    assert 'package="my-tool"' in path.read_text()
+    done = distrepro("check", "--cases", tmp_path, "--case", "my-tool-12")
+    assert done.exit_code == 2
+    for missing in (
+        "symptom is still to be written",
+        "control is empty",
+        "trigger is empty",
+        "no description",
+    ):
+        assert missing in done.stderr
+    path.write_text("mine")
+    assert distrepro("new", "my-tool-12", "--cases", tmp_path).exit_code == 2
+    assert path.read_text() == "mine"
+
+
+def test_an_exported_script_gives_its_own_name(tmp_path):
+    assert distrepro("export", "deepspeed-8312", "-o", tmp_path / "report.py").exit_code == 0
+    assert "torchrun --nproc-per-node 2 report.py" in (tmp_path / "report.py").read_text()

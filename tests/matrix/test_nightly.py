@@ -1,0 +1,120 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+
+from distrepro.cases.catalog import load_catalog
+from distrepro.matrix import nightly as parts
+from distrepro.results import model as results
+from distrepro.results.changes import changes_in
+from distrepro.results.model import Result
+
+WORKFLOWS = Path(__file__).parents[2] / ".github" / "workflows"
+
+
+def seen(version, verdict, fix="none", **more):
+    return Result("toy-1", "toy", version, 2, verdict, fix, "", **more)
+
+
+def nightly(sandbox, *arguments):
+    """Names its parts and its case, so that no usual source is reached."""
+    return sandbox.distrepro("nightly", *arguments, "--case", "toy-1", "--recorded", sandbox.recorded)
+
+
+def test_a_regression_planted_in_main_fails_the_run_and_is_named(sandbox):
+    results.save(sandbox.recorded / "toy.json", [seen("1.0", "affected"), seen("1.1", "not-affected")])
+    main = sandbox.new_repository()
+    planted = main.commit("bad")
+    outcome = nightly(sandbox, "toy", "--source", f"toy={main.folder.as_uri()}", "--summary", "summary.md")
+    assert outcome.status == 1
+    assert f"regressed: toy-1 on toy @{planted[:10]} is affected, was not-affected on 1.1" in outcome.output
+    assert "| regressed | toy-1 on toy" in (sandbox.folder / "summary.md").read_text()
+
+
+def test_an_open_bug_and_its_fix_pass_and_a_main_that_does_not_import_fails(quick):
+    results.save(quick.recorded / "toy.json", [seen("1.0", "affected")])
+    main = quick.new_repository()
+    for state, status, text in [
+        ("bad", 0, "Passed: 1 result, 0 changes."),
+        ("good", 0, "newly fixed: toy-1"),
+        ("broken", 1, "newly inconclusive: toy-1"),
+    ]:
+        main.commit(state)
+        outcome = nightly(quick, "toy", "--source", f"toy={main.folder}@main")
+        assert (outcome.status, text in outcome.output) == (status, True)
+
+
+def test_unrecorded_releases_are_run_though_another_source_is_down(quick):
+    quick.index.publish_toys("bad", "bad", "good", "good", "good")
+    results.save(quick.recorded / "toy.json", [seen("1.1", "affected"), seen("1.3", "not-affected")])
+    outcome = nightly(quick, "toy", "releases", "--source", "toy=<b>|missing", "--summary", "summary.md")
+    assert (outcome.status, list(outcome.verdicts())) == (1, ["1.2", "1.4"])
+    assert "cannot fetch the git repository '<b>|missing'" in outcome.output
+    assert r"\<b\>\|missing" in (quick.folder / "summary.md").read_text()
+    assert list(nightly(quick, "recorded", "--shard", "2/2").verdicts()) == ["1.3"]
+
+
+def test_the_newest_nightly_torch_goes_under_the_newest_recorded_release(quick):
+    builds = quick.new_index("nightly")
+    for version in ("2.99.0.dev20260101", "2.99.0.dev20260102"):
+        builds.publish_torch(version)
+    source = "from importlib.metadata import version\ntotal = len if version('torch').endswith('02') else sum"
+    quick.index.publish_toys("bad", source)
+    quick.record()
+    outcome = nightly(quick, "torch", "--source", f"torch={builds.url}")
+    assert (outcome.status, outcome.verdicts()) == (1, {"1.1": "affected"})
+    assert "regressed: toy-1 on toy 1.1 is affected, was not-affected on 1.1 [torch]" in outcome.output
+
+
+def test_the_newest_nightly_jax_comes_with_its_jaxlib(quick):
+    quick.case.write_text(quick.case.read_text().replace('kind="silent"', 'kind="silent", framework="jax"'))
+    builds = quick.new_index("nightly")
+    for name in ("jax", "jaxlib"):
+        quick.index.publish(name, "0.9", "NEW = False")
+        builds.publish(name, "0.10.dev1", "NEW = True")
+    source = "import jax, jaxlib\ntotal = sum if jax.NEW and jaxlib.NEW else len"
+    quick.index.publish("toy", "1.0", source, requires=["jax==0.9", "jaxlib==0.9"])
+    quick.record()
+    outcome = nightly(quick, "jax", "--source", f"jax={builds.url}")
+    assert (outcome.status, "newly fixed: toy-1 on toy 1.0" in outcome.output) == (0, True)
+
+
+HISTORY = [
+    seen("1.0", "affected", "holds"),
+    seen("1.2", "not-affected", "holds"),
+    seen("1.4", "inconclusive"),
+]
+
+
+@pytest.mark.parametrize(
+    ("result", "kinds"),
+    [
+        (seen("1.1", "affected", "holds"), []),
+        (seen("1.1", "affected", "broken"), ["our fix broken"]),
+        (seen("1.1", "affected", "none"), ["our fix broken"]),
+        (seen("1.1", "not-affected"), ["newly fixed"]),
+        (seen("1.3", "affected", "broken"), ["regressed", "our fix broken"]),
+        (seen("1.3", "absent"), ["newly absent"]),
+        (seen("1.2", "inconclusive"), ["newly inconclusive"]),
+        (seen("1.4", "inconclusive"), []),
+        (seen("1.5", "inconclusive"), ["newly inconclusive"]),
+        (seen("1.5", "inconclusive", obstacle="world-size"), []),
+        (seen("1.5", "affected"), ["regressed"]),
+        (seen("0.1.dev0", "affected", commit="abc"), ["regressed"]),
+        (replace(seen("1.0", "affected"), case="toy-2"), ["newly decided"]),
+    ],
+)
+def test_a_result_is_held_against_the_nearest_decided_release_before_it(result, kinds):
+    assert [change.kind for change in changes_in(result, HISTORY)] == kinds
+
+
+def test_the_workflow_runs_every_part_and_every_bundled_package_has_one():
+    matrix = yaml.safe_load((WORKFLOWS / "nightly.yml").read_text())["jobs"]["run"]["strategy"]["matrix"]
+    sources = parts.parse_sources((), ())
+    assert {*matrix["part"], *(entry["part"] for entry in matrix["include"])} == {
+        *sources,
+        "releases",
+        "recorded",
+    }
+    assert set(load_catalog().packages()) <= set(sources)

@@ -1,0 +1,62 @@
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from packaging.version import Version
+
+from distrepro.results import ranges
+
+PUBLISHED = [Version(f"1.{minor}") for minor in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("letters", "expected"),
+    [
+        ("", "not run"),
+        ("AAAAAAAAAAANN", "affected 1.0 to 1.10, fixed in 1.11"),
+        ("INAA", "inconclusive 1.0, not affected 1.1, affected 1.2 to 1.3"),
+        ("ANAN", "affected 1.0, fixed in 1.1, affected again 1.2, fixed in 1.3"),
+        ("AIN", "affected 1.0, inconclusive 1.1, fixed by 1.2"),
+        ("A..N", "affected 1.0, not run 1.1 to 1.2, fixed by 1.3"),
+        ("A.A", "affected 1.0, not run 1.1, affected 1.2"),
+        ("AB", "affected 1.0, absent 1.1"),
+        ("AaANnN", "affected 1.0 to 1.2 (1 inferred, not run), fixed in 1.3 (1 later inferred, not run)"),
+    ],
+)
+def test_a_history_claims_no_more_than_was_run(history, letters, expected):
+    assert ranges.describe(history(letters), PUBLISHED) == expected
+
+
+def test_a_commit_is_not_the_release_that_it_calls_itself(result):
+    given = [result("1.0"), result("1.1", "not-affected", commit="abcdef0123456")]
+    assert ranges.describe(given) == "affected 1.0; not affected at commit abcdef0123"
+
+
+@pytest.mark.parametrize(
+    ("other", "verdict"),
+    [
+        ({"verdict": "affected", "world_size": 3}, "affected"),
+        ({"verdict": "inconclusive", "world_size": 3}, "inconclusive"),
+        ({"verdict": "inconclusive", "world_size": 3, "obstacle": "world-size"}, "not-affected"),
+        ({"verdict": "affected", "inferred": True}, "not-affected"),
+    ],
+)
+def test_which_of_a_releases_results_decides(result, other, verdict):
+    [release] = ranges.releases([result("1.0.0", "not-affected"), result("1.0", **other)])
+    assert release.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("fixes", "expected"),
+    [(["holds", "holds"], "holds"), (["holds", "none"], "none"), (["holds", "broken"], "broken")],
+)
+def test_a_fix_holds_only_if_it_held_in_every_affected_run(result, fixes, expected):
+    assert ranges.fix_outcome([result(fix=fix) for fix in fixes]) == expected
+
+
+@settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.text("ANBIan.", max_size=14), st.randoms(use_true_random=False))
+def test_ranges_hold_every_result_once_in_order_whatever_order_it_came_in(history, letters, random):
+    ordered = history(letters)
+    found = ranges.ranges(random.sample(ordered, len(ordered)), PUBLISHED)
+    assert [r for span in found for release in span.releases for r in release.results] == ordered
+    assert all(release.verdict == span.verdict for span in found for release in span.releases)
