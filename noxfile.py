@@ -37,11 +37,12 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on everything, strict mypy on the source, and the generated docs."""
+    """ruff on everything, strict mypy on the source, the layers, and the generated files."""
     install(session, "lint")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache", "--no-logo")
     session.run("python", "docs/generate.py", "--check")
 
 

@@ -1,7 +1,5 @@
 """How soon a fault is reported, and how soon the ranks are gone once pytest is."""
 
-from __future__ import annotations
-
 import json
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """Runs a workload under pytest, and prints figures."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

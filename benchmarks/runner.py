@@ -1,7 +1,5 @@
 """The cost of a test that does one all-reduce."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from pathlib import Path

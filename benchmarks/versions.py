@@ -1,7 +1,5 @@
 """The matrix beside one torchrun launch for each case and release, and audit beside its file's size."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os
@@ -15,7 +13,7 @@ from distrepro.cases.catalog import load_catalog
 from distrepro.cases.export.script import export_case
 from distrepro.cli import main
 from distrepro.environments.builder import interpreter_for
-from distrepro.results import model as results
+from distrepro.results import storage
 
 RELEASES = ">=0.19.0,<=0.20.3"
 FIRST_CASES = ["deepspeed-8298", "deepspeed-8312"]
@@ -35,11 +33,11 @@ MATRIX = [
 def matrix(folder: Path) -> None:
     cases = load_catalog().select(package="deepspeed")
     timed(MATRIX, folder)  # builds the environments
-    releases = sorted({str(result.version) for result in results.load(folder / "found.json")})
+    releases = sorted({str(result.version) for result in storage.load(folder / "found.json")})
     two = timed([*MATRIX, "--rerun", *(f"--case={name}" for name in FIRST_CASES)], folder)[0]
     every = timed([*MATRIX, "--rerun"], folder)[0]
     verdicts = {
-        (result.case, result.version): result.verdict for result in results.load(folder / "found.json")
+        (result.case, result.version): result.verdict for result in storage.load(folder / "found.json")
     }
     show("a repeat from saved results", f"{timed(MATRIX, folder)[0]:.1f} s")
 

@@ -1,14 +1,13 @@
-"""Writes docs/cases.md and the README's table from the case files and the recorded results.
+"""Writes docs/cases.md, the README's table and pyproject.toml's extras.
 
-Run it after recording results or editing a case. With --check it only fails if either is stale.
+Run it after recording results, or editing a case or a package's record. With --check it only fails if a
+file is stale.
 """
 
-from __future__ import annotations
-
 import argparse
+import json
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +16,14 @@ from distrepro.cases.catalog import load_catalog
 from distrepro.cases.model import CaseFile
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
+from distrepro.frameworks import known_packages
+from distrepro.grouping import grouped
 from distrepro.reports.markdown import code, link, table, text
-from distrepro.reports.terminal import count, fix_summary
+from distrepro.reports.terminal import fix_summary
 from distrepro.results import ranges
 from distrepro.results.model import Result
 from distrepro.results.recorded import load_recorded
-
-START, END = "<!-- recorded:start -->", "<!-- recorded:end -->"
+from distrepro.text import count
 
 INTRODUCTION = """\
 <!-- Written by docs/generate.py. Edit the case files in repros/ instead. -->
@@ -62,11 +62,8 @@ def entries() -> list[Entry]:
 
 
 def catalogue(found: Sequence[Entry]) -> str:
-    packages = defaultdict(list)
-    for entry in found:
-        packages[entry.file.package].append(entry)
     blocks = [INTRODUCTION]
-    for package, members in packages.items():
+    for package, members in grouped(found, lambda entry: entry.file.package).items():
         blocks += [f"## {text(package)}", coverage(package, members)]
         blocks += [block for entry in members for block in section(entry)]
     return "\n\n".join(blocks) + "\n"
@@ -99,11 +96,17 @@ def section(entry: Entry) -> Iterator[str]:
     yield "\n".join(f"- {name}: {fact}" for name, fact in facts.items() if fact)
 
 
-def with_table(readme: str, found: Sequence[Entry]) -> str:
-    before, start, rest = readme.partition(START)
-    _, end, after = rest.partition(END)
-    if not (start and end):
-        raise UserError(f"README.md needs the lines {START} and {END}, in that order")
+def filled(path: Path, start: str, text: str) -> str:
+    """The file, with `text` between the line `start` and the matching end line."""
+    end = start.replace(":start", ":end")
+    before, has_start, rest = path.read_text("utf-8").partition(start)
+    _, has_end, after = rest.partition(end)
+    if not (has_start and has_end):
+        raise UserError(f"{path.name} needs the lines {start} and {end}, in that order")
+    return f"{before}{start}\n{text}\n{end}{after}"
+
+
+def overview(found: Sequence[Entry]) -> str:
     rows = [
         [
             link(entry.file.id, "docs/cases.md#" + re.sub(r"[^\w-]", "", entry.file.id)),
@@ -113,7 +116,7 @@ def with_table(readme: str, found: Sequence[Entry]) -> str:
         ]
         for entry in found
     ]
-    return f"{before}{START}\n{table(['case', 'bug', 'releases', 'our fix'], rows)}\n{END}{after}"
+    return table(["case", "bug", "releases", "our fix"], rows)
 
 
 def main(arguments: Sequence[str], root: Path) -> int:
@@ -121,10 +124,12 @@ def main(arguments: Sequence[str], root: Path) -> int:
     parser.add_argument("--check", action="store_true", help="write nothing; fail if a file is stale")
     check = parser.parse_args(arguments).check
     try:
-        found, readme = entries(), root / "README.md"
+        found, readme, project = entries(), root / "README.md", root / "pyproject.toml"
+        extras = [f"{each.name} = {json.dumps(each.extra)}" for each in known_packages() if each.extra]
         wanted = {
             root / "docs" / "cases.md": catalogue(found),
-            readme: with_table(readme.read_text("utf-8"), found),
+            readme: filled(readme, "<!-- recorded:start -->", overview(found)),
+            project: filled(project, "# packages:start", "\n".join(extras)),
         }
         stale = [path for path in wanted if not path.exists() or path.read_text("utf-8") != wanted[path]]
         for path in stale:

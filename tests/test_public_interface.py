@@ -1,8 +1,10 @@
 """What is here has been released, and must keep working. Additions are fine."""
 
+import functools
 import importlib.metadata
 import inspect
 
+import click
 import pytest
 
 import distrepro.cases
@@ -32,10 +34,15 @@ COMMANDS = {
     "show": "--cases",
     "new": "--cases",
     "export": "--cases --results --output -o",
-    "repro": "",
-    "nightly": "",
-    "envs": "",
+    "repro": "--cases --json --nproc --backend --repeat --timeout --jobs --recorded",
+    "nightly": f"{RUNNING} --timeout --jobs --rerun --shard --recorded --source --summary",
+    "envs prune": "--older-than --all",
 }
+# How many words a command takes beside its options; -1 is any number.
+ARGUMENTS = {"check": 0, "list": 0, "envs list": 0, "envs prune": 0}
+ARGUMENTS |= dict.fromkeys(["matrix", "bisect", "show", "new", "export"], 1)
+ARGUMENTS |= dict.fromkeys(["audit", "report", "repro", "nightly"], -1)
+EXTRAS = "accelerate datasets deepspeed jax maxtext torch torchmetrics torchtitan xdist"
 SETTINGS = (
     "nproc ranks_backend ranks_timeout ranks_start ranks_all ranks_no_collective_check repro_json "
     "repro_repeat fail_on_affected"
@@ -65,11 +72,23 @@ def test_case_ids():
     } <= catalog.cases.keys()
 
 
+def parameters_of(name):
+    return functools.reduce(lambda group, word: group.commands[word], name.split(), main).params
+
+
 @pytest.mark.parametrize("name", COMMANDS)
-def test_commands(name):
-    assert set(COMMANDS[name].split()) <= {
-        flag for option in main.commands[name].params for flag in option.opts
-    }
+def test_options(name):
+    assert set(COMMANDS[name].split()) <= {flag for option in parameters_of(name) for flag in option.opts}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_arguments(name):
+    arguments = [each for each in parameters_of(name) if isinstance(each, click.Argument)]
+    assert sum(argument.nargs for argument in arguments) == ARGUMENTS[name]
+
+
+def test_extras():
+    assert set(EXTRAS.split()) <= set(importlib.metadata.metadata("distrepro").get_all("Provides-Extra"))
 
 
 @pytest.mark.parametrize(("function", "names"), PARAMETERS)

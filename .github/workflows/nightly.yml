@@ -16,19 +16,30 @@ permissions:
 concurrency: nightly
 
 jobs:
+  plan:
+    runs-on: ubuntu-latest
+    outputs:
+      jobs: ${{ steps.plan.outputs.jobs }}
+      gpu-parts: ${{ steps.plan.outputs.gpu-parts }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install .
+      - id: plan
+        run: python tools/nightly_jobs.py >> "$GITHUB_OUTPUT"
+
   run:
+    needs: plan
     runs-on: ubuntu-latest
     timeout-minutes: 180
     strategy:
       fail-fast: false
       matrix:
-        part: [accelerate, datasets, deepspeed, maxtext, torchmetrics, torchtitan, torch, jax, releases]
-        shard: [1/1]
-        include:
-          - { part: recorded, shard: 1/4 }
-          - { part: recorded, shard: 2/4 }
-          - { part: recorded, shard: 3/4 }
-          - { part: recorded, shard: 4/4 }
+        include: ${{ fromJSON(needs.plan.outputs.jobs) }}
     env:
       PART: ${{ matrix.part }}
       SHARD: ${{ matrix.shard }}
@@ -56,6 +67,7 @@ jobs:
           path: results
 
   gpu:
+    needs: plan
     if: inputs.gpu || vars.NIGHTLY_GPU == 'true'
     runs-on: [self-hosted, linux]
     timeout-minutes: 180
@@ -67,9 +79,11 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install nox
-      - run: >-
-          nox -s nightly -- accelerate deepspeed torchmetrics torchtitan --backend nccl
-          --json results/gpu.json --summary "$GITHUB_STEP_SUMMARY"
+      - env:
+          PARTS: ${{ join(fromJSON(needs.plan.outputs.gpu-parts), ' ') }}
+        run: |
+          read -ra parts <<< "$PARTS"
+          nox -s nightly -- "${parts[@]}" --backend nccl --json results/gpu.json --summary "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 
 from distrepro.errors import UserError
@@ -29,6 +30,19 @@ def write_atomically(path: Path, text: str) -> None:
             _replace(path.resolve(), content)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Says so now, not after an hour's run."""
+    for path in filter(None, paths):
+        nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
+        if not os.access(nearest, os.W_OK) or (nearest != path and not nearest.is_dir()):
+            raise UserError(f"cannot write {path}: {nearest} is not writable, or is no folder")
+
+
+def refuse_overwriting(output: Path | None, inputs: Sequence[Path]) -> None:
+    if output and output.is_file() and any(path.exists() and path.samefile(output) for path in inputs):
+        raise UserError(f"{output} is one of the files to read; write to another")
 
 
 def _replace(path: Path, content: bytes) -> None:

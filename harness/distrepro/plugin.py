@@ -1,7 +1,5 @@
 """The pytest plugin: options, the marker and fixtures. The rest loads only when a test needs it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -87,23 +85,23 @@ def _rank_side(config: pytest.Config) -> Any:
     return config.pluginmanager.get_plugin("distrepro-rank-side")
 
 
-def _place(config: pytest.Config, fixture: str) -> Any:
+def _rank_config(config: pytest.Config, fixture: str) -> Any:
     if not _rank_side(config):
         hint = " (started by torchrun, an unmarked test runs on rank 0 alone)" * ("RANK" in os.environ)
         pytest.fail(f"the fixture {fixture} needs ranks: add @pytest.mark.ranks{hint}", pytrace=False)
-    return _rank_side(config).seat.place
+    return _rank_side(config).process.config
 
 
 @pytest.fixture(scope="session")
 def rank(pytestconfig: pytest.Config) -> int:
     """This process's rank."""
-    return int(_place(pytestconfig, "rank").rank)
+    return int(_rank_config(pytestconfig, "rank").rank)
 
 
 @pytest.fixture(scope="session")
 def world_size(pytestconfig: pytest.Config) -> int:
     """The number of ranks."""
-    return int(_place(pytestconfig, "world_size").world_size)
+    return int(_rank_config(pytestconfig, "world_size").world_size)
 
 
 @pytest.fixture(scope="session")
@@ -111,7 +109,7 @@ def rank_device(pytestconfig: pytest.Config) -> Any:
     """This rank's `torch.device`; for JAX, its first local device."""
     from distrepro import frameworks
 
-    return frameworks.device(_place(pytestconfig, "rank_device"))
+    return frameworks.device(_rank_config(pytestconfig, "rank_device"))
 
 
 @pytest.fixture
@@ -119,7 +117,7 @@ def shared_tmp_path(pytestconfig: pytest.Config) -> Path:
     """A new folder for this test, the same on every rank."""
     from distrepro.ranks.worker import current_task
 
-    _place(pytestconfig, "shared_tmp_path")
+    _rank_config(pytestconfig, "shared_tmp_path")
     assert current_task.running
     return current_task.running.shared_folder()
 

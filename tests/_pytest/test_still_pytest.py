@@ -1,5 +1,6 @@
 """pytest's own features, on ranks. Most use `framework=None`, which spares the import of torch."""
 
+import itertools
 import json
 import textwrap
 from collections import Counter
@@ -106,7 +107,7 @@ FIXTURES = """
 
 
 @pytest.mark.parametrize(
-    ("shared", "failing", "arguments", "crews", "tests"),
+    ("shared", "failing", "arguments", "worlds", "tests"),
     [
         (False, None, (), 3, 3),
         (True, None, (), 1, 3),
@@ -114,14 +115,14 @@ FIXTURES = """
         (True, (1, 1), ("-x",), 1, 2),
     ],
 )
-def test_how_often_fixtures_run(project, write, shared, failing, arguments, crews, tests):
+def test_how_often_fixtures_run(project, write, shared, failing, arguments, worlds, tests):
     write(FIXTURES.replace("SHARED", str(shared)).replace("FAILING", str(failing)))
     project.run(*arguments)
     lines = Counter((project.folder / "log").read_text().splitlines())
-    assert len([line for line in lines if line.startswith("pid")]) == 2 * crews
+    assert len([line for line in lines if line.startswith("pid")]) == 2 * worlds
     assert lines["up function"] == lines["down function"] == 2 * tests
     for scope in ("class", "module", "session"):
-        assert lines[f"up {scope}"] == lines[f"down {scope}"] == 2 * crews
+        assert lines[f"up {scope}"] == lines[f"down {scope}"] == 2 * worlds
 
 
 def test_shared_ranks_and_unmarked_tests_each_keep_their_fixtures(project):
@@ -288,21 +289,57 @@ def test_pytest_timeout_gives_a_hang_report(project, write):
     assert tests["test_next"].outcome == "passed"
 
 
-def test_breakpoint_stops_the_clock(project, write):
+# What these messages do to the clock is tested in test_supervision.py, where nothing has to wait for it.
+LOG_PAUSES = """
+    from distrepro._pytest.supervisor_side.console import Console
+
+    def see(self, world, rank, message, see=Console.see):
+        if (name := type(message).__name__) in ("Debugging", "Importing", "WantsLine"):
+            with open("pauses", "a") as file:
+                print(rank, name, *vars(message).values(), file=file)
+        see(self, world, rank, message)
+
+    Console.see = see
+"""
+
+
+@pytest.fixture
+def pauses(project):
+    project.write("conftest.py", (project.folder / "conftest.py").read_text() + textwrap.dedent(LOG_PAUSES))
+    log = project.folder / "pauses"
+    return lambda: [line for line, _ in itertools.groupby(log.read_text().splitlines())]
+
+
+def test_an_import_in_a_test_stops_the_clock(project, write, pauses):
+    project.write("late.py", "")
     write("""
-        @pytest.mark.ranks(timeout=2)
+        def test_it(rank):
+            time.sleep(0.06)  # a rank speaks of its imports at most every 0.05 s
+            with open("pauses", "a") as file:
+                file.write("importing\\n" * rank)
+            if rank:
+                import late
+    """)
+    assert project.run().outcomes() == {"test_it": "passed"}
+    assert "1 Importing" in pauses()[pauses().index("importing") :]
+
+
+def test_breakpoint_stops_the_clock(project, write, pauses):
+    write("""
         def test_it(rank):
             answer = 40 + rank
             if rank == 1:
                 breakpoint()
     """)
-    run = project.run(stdin="p answer + 1\n!time.sleep(3)\nc\n")
+    run = project.run(stdin="p answer + 1\nc\n")
     assert "[rank 1] (Pdb) " in run.output
     assert "[rank 1] 42" in run.output
     assert run.outcomes() == {"test_it": "passed"}
+    said = [line for line in pauses() if "Importing" not in line]
+    assert said[-5:] == [*["1 Debugging True", "1 WantsLine"] * 2, "1 Debugging False"]
 
 
-def test_post_mortem_on_the_failing_rank(project, write):
+def test_post_mortem_on_the_failing_rank(project, write, pauses):
     write("""
         def test_it(rank):
             time.sleep(1000 * (1 - rank))
@@ -312,8 +349,9 @@ def test_post_mortem_on_the_failing_rank(project, write):
 
         def test_never(): pass
     """)
-    run = project.run("--pdb", stdin="!time.sleep(1)\np 'seen', rank\nc\nq\n")
+    run = project.run("--pdb", stdin="p 'seen', rank\nc\nq\n")
     assert "('seen', 1)" in run.output
+    assert next(line for line in pauses() if "Importing" not in line) == "1 Debugging True"
     assert run.tests["test_it"].text.startswith("rank 1 failed: assert 1 == 0")
     assert run.outcomes() == {"test_it": "failed", "test_quit": "failed"}
     assert "Quitting debugger" in run.output

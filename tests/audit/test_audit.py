@@ -9,8 +9,7 @@ import pytest
 
 from distrepro.audit.pins import read_pins
 from distrepro.cases import catalog
-from distrepro.results import model as results
-from distrepro.results import recorded
+from distrepro.results import recorded, storage
 from distrepro.results.model import Result
 
 CASE_FILE = '''"""A bug."""
@@ -43,7 +42,7 @@ def result(version, case="deepspeed-8298", **fields):
 def _known_results(write, monkeypatch):
     monkeypatch.setattr(catalog, "BUNDLED", write("cases/a.py", CASE_FILE.format("deepspeed-8298")))
     monkeypatch.setattr(recorded, "RECORDED", Path("recorded"))
-    results.save(Path("recorded/deepspeed.json"), [result(v, **fields) for v, fields in HISTORY.items()])
+    storage.save(Path("recorded/deepspeed.json"), [result(v, **fields) for v, fields in HISTORY.items()])
 
 
 @pytest.mark.parametrize(
@@ -77,7 +76,7 @@ def _known_results(write, monkeypatch):
 )
 def test_status_json_and_exit_code(write, audit, pin, status, verdict, clear_in, exit_code):
     outcome = audit(write("r.txt", f"deepspeed{pin}"), "--json", "out.json")
-    [found] = results.load(Path("out.json"))
+    [found] = storage.load(Path("out.json"))
     facts = found.extra["audit"]
     assert (facts["status"], found.verdict, facts["clear_in"]) == (status, verdict, clear_in)
     assert found.inferred == (pin in ("==1.3", "==1.9"))
@@ -103,7 +102,7 @@ def test_a_fix_is_recommended_only_as_far_as_it_was_proven(write, audit):
     broken = audit(write("r.txt", "deepspeed==1.4"), "--json", "out.json").stdout
     assert "the fix is broken on 1.4" in broken
     assert FIX_LINE not in broken
-    assert results.load(Path("out.json"))[0].extra["audit"]["fix_line"] is None
+    assert storage.load(Path("out.json"))[0].extra["audit"]["fix_line"] is None
     assert f"{FIX_LINE} # not proven" in audit(write("r.txt", "deepspeed==2.0")).stdout
 
 
@@ -122,7 +121,7 @@ def test_a_case_without_results_is_not_tested_beside_a_clear_one(write, audit):
 
 def test_own_results_count_and_a_sighting_at_any_size_outweighs_a_pass(write, audit):
     own = [result("1.10", verdict="affected", world_size=3), result("1.10", "script", verdict="affected")]
-    results.save(Path("own.json"), own)
+    storage.save(Path("own.json"), own)
     text = audit(write("r.txt", "deepspeed==1.10"), "--results", "own.json").stdout
     assert "affected: deepspeed-8298" in text
     assert (
@@ -132,7 +131,7 @@ def test_own_results_count_and_a_sighting_at_any_size_outweighs_a_pass(write, au
 
 def test_one_upgrade_is_named_for_several_bugs(write, audit):
     later = [result(v, "later", verdict="affected" if v != "1.11" else "not-affected") for v in HISTORY]
-    results.save(Path("own.json"), [*later, result("1.11", "new", verdict="affected")])
+    storage.save(Path("own.json"), [*later, result("1.11", "new", verdict="affected")])
     text = audit(write("r.txt", "deepspeed==1.2"), "--results", "own.json").stdout
     assert "1.11 is clear of 2 of these; it has new" in text
 

@@ -7,6 +7,7 @@ import pytest
 
 from distrepro.cases.reading import read_case
 from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.cases.script import Script
 from distrepro.ranks.interpreter import Interpreter
 
 pytestmark = pytest.mark.xdist_group("verdicts")
@@ -189,7 +190,9 @@ def test_scripts(toy, tmp_path, code, verdict):
     script = tmp_path / "report.py"
     script.write_text(f"import atexit, os, sys, time\nrank = int(os.environ['RANK'])\n{code}\n")
     with CaseRunner(RunOptions(timeout=1 if "sleep" in code else None), print) as runner:
-        result = runner.run_script(script, "toy", "BUG", Interpreter(sys.executable, (str(toy),)))
+        result = runner.run_script(
+            Script.read(script, "BUG"), "toy", Interpreter(sys.executable, (str(toy),))
+        )
     assert (result.case, result.verdict) == ("report", verdict)
 
 
@@ -204,7 +207,7 @@ def test_a_script_that_hangs(toy, tmp_path):
     script.write_text(textwrap.dedent(code))
     with CaseRunner(RunOptions(timeout=8), print) as runner:
         result = runner.run_script(
-            script, "toy", "waiting in barrier", Interpreter(sys.executable, (str(toy),))
+            Script.read(script, "waiting in barrier"), "toy", Interpreter(sys.executable, (str(toy),))
         )
     assert result.verdict == "affected"
     assert "rank 0: finished" in result.evidence

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from distrepro.cases.catalog import load_catalog
 from distrepro.cli import main
-from distrepro.results import model as results
+from distrepro.results import storage
 
 
 def distrepro(*arguments):
@@ -29,7 +29,16 @@ def test_check(write_case, toy, tmp_path, monkeypatch, trigger, verdict, status)
     write_case(tmp_path, "1", trigger)
     done = distrepro("check", "--cases", tmp_path, "--case", "toy-1", "--json", tmp_path / "found.json")
     assert (done.exit_code, verdict in done.stdout) == (status, True)
-    assert [result.verdict for result in results.load(tmp_path / "found.json")] == [verdict]
+    assert [result.verdict for result in storage.load(tmp_path / "found.json")] == [verdict]
+
+
+def test_check_excuses_a_world_size_but_not_a_lack_of_gpus(write_case, toy, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(toy))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    write_case(tmp_path, "absent", "1 / 0", component=["toy:Gone"], framework="jax")
+    write_case(tmp_path, "wide", "1 / 0", world_sizes=[4])
+    chosen = ["check", "--cases", tmp_path, "--case", "toy-absent", "--case", "toy-wide"]
+    assert [distrepro(*chosen, "--backend", backend).exit_code for backend in ("gloo", "nccl")] == [0, 2]
 
 
 def test_check_on_an_empty_environment_decides_nothing(tmp_path):

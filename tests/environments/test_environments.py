@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from distrepro.environments import subprocesses
 from distrepro.environments.builder import Environments, Recipe, Target, interpreter_for
 from distrepro.environments.cache import Cache
 from distrepro.environments.pythons import python_for
 from distrepro.errors import UserError
+from distrepro.text import redacted
 
 
 def evaluate(interpreter, expression):
@@ -187,4 +187,4 @@ def test_prune_refuses_while_the_cache_is_in_use(sandbox):
     ],
 )
 def test_credentials_are_never_shown(text, shown):
-    assert subprocesses.redacted(text) == shown
+    assert redacted(text) == shown

@@ -8,6 +8,7 @@ import pytest
 
 from distrepro.cases.reading import read_case
 from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.cases.script import Script
 from distrepro.environments.builder import interpreter_for
 
 pytestmark = pytest.mark.releases
@@ -123,5 +124,5 @@ def test_a_script_does_not_build_the_shared_memory_op(runner, tmp_path):
         "deepspeed.init_distributed('gloo')\n"
         "deepspeed.comm.barrier()\n"
     )
-    result = runner.run_script(script, "deepspeed", "it was built", release("0.20.3"))
+    result = runner.run_script(Script.read(script, "it was built"), "deepspeed", release("0.20.3"))
     assert result.verdict == "not-affected", result.detail

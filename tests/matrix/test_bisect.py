@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from distrepro.environments.repository import split_ref
 from distrepro.matrix import bisection
-from distrepro.matrix.suspects import Narrowing
+from distrepro.matrix.suspects import Suspects
 
 
 def bisect(sandbox, repository, start, end):
@@ -95,11 +95,11 @@ def test_ends_that_cannot_be_bisected_are_refused(quick):
 
 
 def narrowed(history, changed, undecidable):
-    narrowing, runs = Narrowing(history), 2
+    narrowing, runs = Suspects(history), 2
     while commit := narrowing.next_commit():
         runs += 1
         narrowing.learn(commit, None if commit in undecidable else commit in changed)
-    return narrowing.suspects(), runs
+    return narrowing.remaining(), runs
 
 
 def line(length):

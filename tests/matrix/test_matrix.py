@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from distrepro.matrix import recording, scheduler
 from distrepro.matrix.releases import WIDEST_GAP, next_places
-from distrepro.results import model as results
-from distrepro.results.model import Result
+from distrepro.results import storage
+from distrepro.results.merging import update_recorded
+from distrepro.results.model import Obstacle, Result
 
 SCRIPT = """
 import toy
@@ -154,13 +155,13 @@ SEEN = Result("toy-1", "toy", "1.0", 2, "affected", "none", "", digest="a")
         ({"verdict": "not-affected"}, True),
         ({"verdict": "inconclusive"}, False),
         ({"verdict": "inconclusive", "digest": "edited"}, True),
-        ({"verdict": "inconclusive", "digest": "edited", "obstacle": "no-gpu"}, False),
+        ({"verdict": "inconclusive", "digest": "edited", "obstacle": Obstacle.NO_GPU}, False),
         ({"inferred": True}, False),
     ],
 )
 def test_a_recorded_result_gives_way_only_to_one_that_knows_as_much(change, replaces):
     fresh = replace(SEEN, **change)
-    assert recording.merged([SEEN], [fresh]) == [fresh if replaces else SEEN]
+    assert update_recorded([SEEN], [fresh]) == [fresh if replaces else SEEN]
 
 
 @pytest.mark.parametrize(
@@ -193,7 +194,7 @@ def test_nothing_of_the_machine_is_recorded(text, public):
 )
 def test_repro_fails_unless_it_sees_what_was_recorded(quick, state, status, message):
     quick.index.publish_toys(state or "good")
-    results.save(quick.recorded / "toy.json", [SEEN] if state else [])
+    storage.save(quick.recorded / "toy.json", [SEEN] if state else [])
     outcome = quick.distrepro("repro", "toy-1", "--recorded", quick.recorded)
     assert (outcome.status, message in outcome.output) == (status, True)
 
@@ -207,5 +208,5 @@ def test_repro_fails_unless_the_fix_holds(quick, monkeypatch, fix, status):
     monkeypatch.setattr(scheduler, "CaseRunner", WithFix)
     quick.case.write_text(quick.case.read_text() + "def fix():\n    toy.total = sum\n")
     quick.index.publish_toys("bad")
-    results.save(quick.recorded / "toy.json", [SEEN])
+    storage.save(quick.recorded / "toy.json", [SEEN])
     assert quick.distrepro("repro", "toy-1", "--recorded", quick.recorded).status == status

@@ -1,16 +1,10 @@
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-import yaml
 
-from distrepro.cases.catalog import load_catalog
-from distrepro.matrix import nightly as parts
-from distrepro.results import model as results
+from distrepro.results import storage
 from distrepro.results.changes import changes_in
-from distrepro.results.model import Result
-
-WORKFLOWS = Path(__file__).parents[2] / ".github" / "workflows"
+from distrepro.results.model import Obstacle, Result
 
 
 def seen(version, verdict, fix="none", **more):
@@ -23,7 +17,7 @@ def nightly(sandbox, *arguments):
 
 
 def test_a_regression_planted_in_main_fails_the_run_and_is_named(sandbox):
-    results.save(sandbox.recorded / "toy.json", [seen("1.0", "affected"), seen("1.1", "not-affected")])
+    storage.save(sandbox.recorded / "toy.json", [seen("1.0", "affected"), seen("1.1", "not-affected")])
     main = sandbox.new_repository()
     planted = main.commit("bad")
     outcome = nightly(sandbox, "toy", "--source", f"toy={main.folder.as_uri()}", "--summary", "summary.md")
@@ -33,7 +27,7 @@ def test_a_regression_planted_in_main_fails_the_run_and_is_named(sandbox):
 
 
 def test_an_open_bug_and_its_fix_pass_and_a_main_that_does_not_import_fails(quick):
-    results.save(quick.recorded / "toy.json", [seen("1.0", "affected")])
+    storage.save(quick.recorded / "toy.json", [seen("1.0", "affected")])
     main = quick.new_repository()
     for state, status, text in [
         ("bad", 0, "Passed: 1 result, 0 changes."),
@@ -47,7 +41,7 @@ def test_an_open_bug_and_its_fix_pass_and_a_main_that_does_not_import_fails(quic
 
 def test_unrecorded_releases_are_run_though_another_source_is_down(quick):
     quick.index.publish_toys("bad", "bad", "good", "good", "good")
-    results.save(quick.recorded / "toy.json", [seen("1.1", "affected"), seen("1.3", "not-affected")])
+    storage.save(quick.recorded / "toy.json", [seen("1.1", "affected"), seen("1.3", "not-affected")])
     outcome = nightly(quick, "toy", "releases", "--source", "toy=<b>|missing", "--summary", "summary.md")
     assert (outcome.status, list(outcome.verdicts())) == (1, ["1.2", "1.4"])
     assert "cannot fetch the git repository '<b>|missing'" in outcome.output
@@ -99,7 +93,7 @@ HISTORY = [
         (seen("1.2", "inconclusive"), ["newly inconclusive"]),
         (seen("1.4", "inconclusive"), []),
         (seen("1.5", "inconclusive"), ["newly inconclusive"]),
-        (seen("1.5", "inconclusive", obstacle="world-size"), []),
+        (seen("1.5", "inconclusive", obstacle=Obstacle.WORLD_SIZE), []),
         (seen("1.5", "affected"), ["regressed"]),
         (seen("0.1.dev0", "affected", commit="abc"), ["regressed"]),
         (replace(seen("1.0", "affected"), case="toy-2"), ["newly decided"]),
@@ -107,14 +101,3 @@ HISTORY = [
 )
 def test_a_result_is_held_against_the_nearest_decided_release_before_it(result, kinds):
     assert [change.kind for change in changes_in(result, HISTORY)] == kinds
-
-
-def test_the_workflow_runs_every_part_and_every_bundled_package_has_one():
-    matrix = yaml.safe_load((WORKFLOWS / "nightly.yml").read_text())["jobs"]["run"]["strategy"]["matrix"]
-    sources = parts.parse_sources((), ())
-    assert {*matrix["part"], *(entry["part"] for entry in matrix["include"])} == {
-        *sources,
-        "releases",
-        "recorded",
-    }
-    assert set(load_catalog().packages()) <= set(sources)

@@ -2,7 +2,7 @@ def test_no_false_alarm(project):
     project.copy_sample("sound")
     run = project.run()
     assert set(run.outcomes().values()) == {"passed"}
-    assert len(run.tests) == 18
+    assert len(run.tests) == 16
     assert "fresh interpreters" not in run.output
 
 

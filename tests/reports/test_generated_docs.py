@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from distrepro.results import model as results
+from distrepro.results import storage
 
 README, CATALOGUE = Path("README.md"), Path("docs/cases.md")
 
@@ -16,7 +16,8 @@ def generate(monkeypatch, history, own_catalog):
     monkeypatch.setitem(sys.modules, "generate", module)
     spec.loader.exec_module(module)
     README.write_text("before\n<!-- recorded:start -->\nold\n<!-- recorded:end -->\nafter\n")
-    results.save(Path("recorded/deepspeed.json"), history("AAN", fix="holds"))
+    Path("pyproject.toml").write_text("# packages:start\n# packages:end\n")
+    storage.save(Path("recorded/deepspeed.json"), history("AAN", fix="holds"))
     return lambda *arguments: module.main(arguments, Path.cwd())
 
 
@@ -42,6 +43,7 @@ def test_it_writes_the_table_between_the_markers_and_the_catalogue(generate):
         ("recorded/deepspeed.json", "1.2", "1.3"),
         ("a_case.py", "An empty", "A full"),
         ("README.md", "holds", "x"),
+        ("pyproject.toml", "torchdata", "x"),
     ],
 )
 def test_check_fails_on_a_stale_file_and_writes_nothing(generate, name, old, new):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from distrepro.reports import grid
-from distrepro.results import model as results
+from distrepro.results import storage
 
 HOSTILE = "</pre></script><img src=x onerror=alert(1)>\"' {{ 7 * 7 }} &amp;"
 # Without these, Chromium calls its maker's services.
@@ -154,5 +154,5 @@ def test_names_and_errors_stay_text(visit, result):
 
 def test_a_grid_past_the_limit_is_refused(command, result, tmp_path):
     side = int(grid.MAX_CELLS**0.5) + 1
-    results.save(tmp_path / "in.json", [result(f"1.{n}", case=str(n)) for n in range(side)])
+    storage.save(tmp_path / "in.json", [result(f"1.{n}", case=str(n)) for n in range(side)])
     assert f"limit of {grid.MAX_CELLS} cells" in command("in.json", "--format", "html").stderr

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from packaging.version import Version
 
 from distrepro.results import ranges
+from distrepro.results.model import Obstacle
 
 PUBLISHED = [Version(f"1.{minor}") for minor in range(20)]
 
@@ -36,7 +37,7 @@ def test_a_commit_is_not_the_release_that_it_calls_itself(result):
     [
         ({"verdict": "affected", "world_size": 3}, "affected"),
         ({"verdict": "inconclusive", "world_size": 3}, "inconclusive"),
-        ({"verdict": "inconclusive", "world_size": 3, "obstacle": "world-size"}, "not-affected"),
+        ({"verdict": "inconclusive", "world_size": 3, "obstacle": Obstacle.WORLD_SIZE}, "not-affected"),
         ({"verdict": "affected", "inferred": True}, "not-affected"),
     ],
 )

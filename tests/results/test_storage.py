@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from distrepro.results import model as results
+from distrepro.results import storage
 from distrepro.results.merging import merge
-from distrepro.results.model import Result
+from distrepro.results.model import Obstacle, Result
 
 pytestmark = pytest.mark.usefixtures("own_catalog")
 
@@ -17,7 +17,7 @@ DESIGN = (FILES / "design.json").read_text()
 def test_the_first_format_opens():
     detail = "rank 0 failed: AssertionError: fragment start 1 should be < fragment_end 1"
     expected = Result("deepspeed-8298", "deepspeed", "0.19.5", 2, "affected", "holds", detail)
-    assert results.load(FILES / "design.json") == [expected]
+    assert storage.load(FILES / "design.json") == [expected]
 
 
 @pytest.mark.parametrize("name", ["design.json", "unknown-fields.json"])
@@ -29,10 +29,29 @@ def test_a_stored_file_passes_through_whole_and_gives_every_report(command, name
         assert command(str(FILES / name), "--format", form, "--output", form).exit_code == 0
 
 
+@pytest.mark.parametrize(
+    ("stored", "obstacle"),
+    [
+        ("not-installed", Obstacle.NOT_INSTALLED),
+        ("world-size", Obstacle.WORLD_SIZE),
+        ("no-gpu", Obstacle.NO_GPU),
+        ("import", Obstacle.IMPORT),
+        ("build", Obstacle.BUILD),
+        ("one of a later release", Obstacle.NONE),
+        (["import"], Obstacle.NONE),
+    ],
+)
+def test_any_stored_obstacle_opens_and_is_written_as_it_came(stored, obstacle):
+    entry = {**json.loads(DESIGN)["results"][0], "obstacle": stored}
+    result = Result.from_json(entry)
+    assert result.obstacle is obstacle
+    assert json.loads(storage.dumps([result]))["results"] == [entry]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_opens(encoding):
     Path("in.json").write_text(DESIGN, encoding, newline="\r\n")
-    assert results.load(Path("in.json")) == results.load(FILES / "design.json")
+    assert storage.load(Path("in.json")) == storage.load(FILES / "design.json")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +75,7 @@ def test_a_bad_file_leaves_the_earlier_report_intact(command, text, message):
 
 def test_an_oversized_file_is_refused_with_the_limit(command):
     with open("big.json", "wb") as file:
-        file.truncate(results.MAX_FILE_BYTES + 1)
+        file.truncate(storage.MAX_FILE_BYTES + 1)
     assert "limit of 64 MiB" in command("big.json").stderr
 
 
@@ -68,17 +87,17 @@ def test_a_report_never_replaces_its_results(command):
 
 def test_with_no_file_it_reports_the_recorded_results(command, history):
     assert "no recorded results" in command().stderr
-    results.save(Path("recorded/deepspeed.json"), history("AN"))
+    storage.save(Path("recorded/deepspeed.json"), history("AN"))
     assert "affected 1.0, fixed in 1.1" in command().stdout
 
 
 def test_overlapping_shards_merge_alike_in_any_order(command, history):
     whole = history("AAAAAAAAAANN")
     for name, shard in zip("abc", (whole[0::2], whole[1::2], whole[:3]), strict=True):
-        results.save(Path(name), shard, shard=name)
+        storage.save(Path(name), shard, shard=name)
     for names in itertools.permutations("abc"):
         outcome = command(*names, "--format", "json")
-        assert outcome.stdout == results.dumps(whole)
+        assert outcome.stdout == storage.dumps(whole)
         assert 'disagree on "shard"' in outcome.stderr
 
 
@@ -90,8 +109,8 @@ def test_overlapping_shards_merge_alike_in_any_order(command, history):
         ({"verdict": "affected", "inferred": True, "world_size": 3}, True),
         ({"verdict": "inconclusive", "date": "2026-01-01"}, False),
         ({"verdict": "inconclusive", "date": "2026-01-02"}, True),
-        ({"verdict": "inconclusive", "date": "2026-01-02", "obstacle": "build"}, False),
-        ({"verdict": "inconclusive", "date": "2026-01-03", "obstacle": "build"}, True),
+        ({"verdict": "inconclusive", "date": "2026-01-02", "obstacle": Obstacle.BUILD}, False),
+        ({"verdict": "inconclusive", "date": "2026-01-03", "obstacle": Obstacle.BUILD}, True),
         ({"verdict": "inconclusive", "date": "2026-01-01", "environment": {"backend": "nccl"}}, True),
     ],
 )

@@ -6,8 +6,7 @@ from click.testing import CliRunner
 
 from distrepro.cases import catalog
 from distrepro.cli import main
-from distrepro.results import model as results
-from distrepro.results import recorded
+from distrepro.results import recorded, storage
 from distrepro.results.model import Result
 
 CASE_FILE = '''
@@ -61,7 +60,7 @@ def command(own_catalog):
 @pytest.fixture
 def report(command):
     def report(given, form, **top_level):
-        results.save(Path("in.json"), given, **top_level)
+        storage.save(Path("in.json"), given, **top_level)
         outcome = command("in.json", "--format", form, "--output", f"out.{form}")
         assert (outcome.exit_code, outcome.output) == (0, "")
         return Path(f"out.{form}").absolute()

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from distrepro.cli import main
 from distrepro.matrix import scheduler
-from distrepro.results.model import Result
+from distrepro.results.model import Obstacle, Result
 
 SOURCES = {
     "good": "def total(values):\n    return sum(values)\n",
@@ -229,7 +229,7 @@ def quick(sandbox, monkeypatch):
                 ]
                 verdict, version = subprocess.check_output(command, text=True).split()
                 sandbox.runs.append((case.id, version))
-                obstacle = "import" if verdict == "inconclusive" else ""
+                obstacle = Obstacle.IMPORT if verdict == "inconclusive" else Obstacle.NONE
                 size = self._options.world_size
                 yield Result(
                     case.id,

@@ -1,1 +1,1 @@
-"""Runs pytest items on ranks."""
+"""The pytest plugin: marked tests on ranks, and cases as tests."""

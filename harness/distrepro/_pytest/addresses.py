@@ -1,19 +1,23 @@
 """Names a test so that another process finds it, even where its parameters' ids differ there."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import os
 from collections import defaultdict
 from collections.abc import Generator
-from typing import Any
 
 import pytest
 
 from distrepro.errors import UserError
+from distrepro.ranks.worker.channel import Message
 
-Address = dict[str, Any]
+
+class Address(Message):
+    family: str
+    name: str
+    digest: str  # of the names in the family
+    position: int | None
+    count: int
 
 
 class AddressBook:
@@ -43,21 +47,20 @@ class AddressBook:
     def address(self, item: pytest.Item) -> Address:
         family = _family(item)
         count = len(self._families.get(family, ()))
-        digest, position = self._digest(family), self._positions.get(item)
-        return {"family": family, "name": item.name, "ids": digest, "position": position, "count": count}
+        return Address(family, item.name, self._digest(family), self._positions.get(item), count)
 
     def find(self, address: Address) -> pytest.Item:
-        family = self._families.get(address["family"], [])
-        if address["ids"] == self._digest(address["family"]) or address["position"] is None:
+        family = self._families.get(address.family, [])
+        if address.digest == self._digest(address.family) or address.position is None:
             # The same ids may come in another order, as from a set; mostly they do not.
-            position = address["position"] or 0
+            position = address.position or 0
             candidates = itertools.chain(family[position : position + 1], family)
-            if found := next((item for item in candidates if item.name == address["name"]), None):
+            if found := next((item for item in candidates if item.name == address.name), None):
                 return found
-        elif len(family) == address["count"]:
-            return family[int(address["position"])]
+        elif len(family) == address.count:
+            return family[address.position]
         raise UserError(
-            f"the rank collected {len(family)} tests for {address['name']}, not {address['count']}. "
+            f"the rank collected {len(family)} tests for {address.name}, not {address.count}. "
             "Tests must be collected alike in every process."
             + "".join(f"\n\n{text}" for text in self._errors)
         )

@@ -1,7 +1,5 @@
 """A case as a pytest test."""
 
-from __future__ import annotations
-
 import shlex
 import sys
 from collections.abc import Generator, Iterable, Iterator
@@ -18,12 +16,12 @@ from distrepro.cases.reading import MalformedCase
 from distrepro.cases.runner import CaseRunner, RunOptions
 from distrepro.errors import UserError
 from distrepro.ranks.interpreter import Interpreter
-from distrepro.results import model as results
+from distrepro.ranks.limits import DEFAULT_RANKS
+from distrepro.results import storage
 from distrepro.results.model import Result
 from distrepro.text import printable
 
 _NAME = "distrepro-cases"
-_SKIPPED_OBSTACLES = ("not-installed", "world-size", "no-gpu")
 
 
 class _Cases:
@@ -32,10 +30,9 @@ class _Cases:
     def __init__(self, config: pytest.Config) -> None:
         options = config.stash[KEY]
         self.notes: list[str] = []
-        self.runner = CaseRunner(
-            RunOptions(options.nproc or 2, options.backend, options.start, options.timeout, options.repeat),
-            self.notes.append,
-        )
+        size = options.nproc or DEFAULT_RANKS
+        run_options = RunOptions(size, options.backend, options.start, options.timeout, options.repeat)
+        self.runner = CaseRunner(run_options, self.notes.append)
         config.add_cleanup(self.runner.close)
         self._bundled, self._collected = load_catalog(), Catalog()
 
@@ -97,7 +94,7 @@ class CaseItem(pytest.Item):
             if not self.config.stash[KEY].fail_on_affected:
                 pytest.xfail(printable(f"{where} is affected: {result.detail}"))
             _fail(f"{where} is affected: {result.detail}\n\n{result.evidence}")
-        if result.verdict == "absent" or result.obstacle in _SKIPPED_OBSTACLES:
+        if result.verdict == "absent" or result.obstacle.is_skip:
             pytest.skip(printable(result.detail))
         if result.verdict == "inconclusive":
             _fail(f"inconclusive on {where}: {result.detail}\n\n{result.evidence}")
@@ -109,7 +106,7 @@ def _fail(text: str) -> None:
 
 def save_results(session: pytest.Session, path: Path, found: Iterable[dict[str, Any]]) -> None:
     try:
-        results.save(path, sorted(map(Result.from_json, found), key=lambda result: result.case))
+        storage.save(path, sorted(map(Result.from_json, found), key=lambda result: result.case))
     except UserError as error:
         print(f"\nerror: {error}", file=sys.stderr)
         session.exitstatus = pytest.ExitCode.USAGE_ERROR

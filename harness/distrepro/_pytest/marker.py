@@ -1,7 +1,5 @@
 """Reads `@pytest.mark.ranks`."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +8,7 @@ import pytest
 
 from distrepro._pytest.options import KEY
 from distrepro.errors import UserError, suggestion
+from distrepro.frameworks import WorldConfig
 from distrepro.ranks.limits import MAX_DEVICES, checked_count, checked_seconds
 
 DESCRIPTION = (
@@ -21,15 +20,12 @@ _KEYWORDS = ("timeout", "framework", "devices", "shared", "check_collectives")
 
 
 @dataclass(frozen=True)
-class Request:
+class Plan:
     """What a test asks of its ranks."""
 
-    world_size: int | None  # None: as many as --nproc says
-    timeout: float | None
-    framework: str | None
-    devices: int
+    config: WorldConfig
     shared: bool
-    check_collectives: bool
+    timeout: float | None
 
 
 def is_marked(item: pytest.Item) -> bool:
@@ -37,7 +33,7 @@ def is_marked(item: pytest.Item) -> bool:
     return isinstance(item, pytest.Function) and (everything or bool(item.get_closest_marker("ranks")))
 
 
-def request_of(item: pytest.Item) -> Request:
+def plan_of(item: pytest.Item, usual_size: int) -> Plan:
     """Markers on the module, the class and the test add up; the closest wins."""
     options = item.config.stash[KEY]
     given: dict[str, Any] = {}
@@ -57,15 +53,11 @@ def request_of(item: pytest.Item) -> Request:
     for name in ("shared", "check_collectives"):
         if not isinstance(given.get(name, False), bool):
             raise UserError(f"ranks({name}=...) must be True or False, not {given[name]!r}")
-    timeout = given.get("timeout")
-    return Request(
-        world_size=_size(item),
-        timeout=options.timeout if timeout is None else checked_seconds(timeout, "ranks(timeout=...)"),
-        framework=framework,
-        devices=checked_count(given.get("devices", 1), "ranks(devices=...)", MAX_DEVICES),
-        shared=given.get("shared", False),
-        check_collectives=given.get("check_collectives", options.check_collectives),
-    )
+    size, timeout = _size(item) or options.nproc or usual_size, given.get("timeout")
+    timeout = options.timeout if timeout is None else checked_seconds(timeout, "ranks(timeout=...)")
+    devices = checked_count(given.get("devices", 1), "ranks(devices=...)", MAX_DEVICES)
+    checked = given.get("check_collectives", options.check_collectives)
+    return Plan(WorldConfig(size, framework, "gloo", devices, checked), given.get("shared", False), timeout)
 
 
 def parametrize_sizes(metafunc: pytest.Metafunc) -> None:

@@ -1,7 +1,5 @@
 """The plugin's options. Each is an ini setting too, and the command line wins."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +7,9 @@ from typing import Any
 
 import pytest
 
+from distrepro.cases.model import MAX_REPEAT
 from distrepro.errors import UserError
-from distrepro.ranks.limits import DEFAULT_TIMEOUT, MAX_RANKS, MAX_REPEAT, checked_count, checked_seconds
+from distrepro.ranks.limits import DEFAULT_TIMEOUT, MAX_RANKS, checked_count, checked_seconds
 
 _VALUES = {
     "nproc": ("N", f"Number of ranks, from 1 to {MAX_RANKS} (default: 2)."),

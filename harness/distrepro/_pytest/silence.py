@@ -1,7 +1,5 @@
 """Holds back what pytest writes to the terminal."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Looks pins up in results. It runs nothing, and calls a version clear only where a run did."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import defaultdict
@@ -15,8 +13,9 @@ from packaging.version import Version
 from distrepro.audit.pins import read_pins
 from distrepro.audit.pins.combining import effective_pins
 from distrepro.audit.pins.model import Pin
-from distrepro.cases.model import CaseFile
+from distrepro.cases.model import CaseFile, case_file
 from distrepro.errors import UserError
+from distrepro.ranks.limits import DEFAULT_RANKS
 from distrepro.results import ranges
 from distrepro.results.model import FixOutcome, Result
 from distrepro.results.ranges import Release
@@ -27,7 +26,6 @@ Status = Literal["affected", "may be affected", "not tested", "clear where teste
 # A label such as +cu121 names a build of the release. Any other, such as a commit's hash, is other code:
 # DeepSpeed's main calls itself 0.19.6+<hash> before 0.19.6 is out.
 _HARDWARE_WORDS = {"cpu", "cu", "cuda", "cudnn", "rocm", "xpu", "tpu", "torch", "pt", "cxx", "abi"}
-_DEFAULT_WORLD_SIZE = 2
 
 
 @dataclass(frozen=True)
@@ -84,15 +82,9 @@ class Finding:
             "when": self.bug.file and self.bug.file.case.when,
             "harm": self.bug.file and self.bug.file.case.harm,
         }
-        result = self.result or Result(
-            case=self.bug.id,
-            package=self.pin.package,
-            version=str(exact) if exact else None,
-            world_size=_DEFAULT_WORLD_SIZE,
-            verdict="inconclusive",
-            fix="none",
-            detail=f"{self.status}: {self.reason}",
-        )
+        version, detail = str(exact) if exact else None, f"{self.status}: {self.reason}"
+        blank = Result(self.bug.id, self.pin.package, version, DEFAULT_RANKS, "inconclusive", "none", detail)
+        result = self.result or blank
         return replace(result, extra={**result.extra, "audit": facts})
 
     def _later(self) -> list[Release]:
@@ -137,9 +129,8 @@ def _bugs(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> dict[str,
         groups.setdefault((case.package, case.id), [])
     bugs = defaultdict(list)
     for (package, case_id), group in sorted(groups.items()):
-        file = cases.get(case_id)
-        own_file = file if file and file.package == package else None
-        bugs[package].append(Bug(case_id, own_file, ranges.releases(group, known[package])))
+        releases = ranges.releases(group, known[package])
+        bugs[package].append(Bug(case_id, case_file(cases, package, case_id), releases))
     return dict(bugs)
 
 
@@ -157,9 +148,8 @@ def _look_up_version(pin: Pin, bug: Bug, version: Version) -> Finding:
         return Finding(pin, bug, unsure, reason, affected)
     result = release.results[0]
     if release.inferred:
-        return Finding(
-            pin, bug, unsure, f"{seen} by inference from its neighbours, not run", affected, result
-        )
+        reason = f"{seen} by inference from its neighbours, not run"
+        return Finding(pin, bug, unsure, reason, affected, result)
     if release.verdict == "inconclusive":
         return Finding(pin, bug, "not tested", f"inconclusive: {one_line(result.detail, 200)}", (), result)
     return Finding(pin, bug, "affected" if affected else "clear", "", affected, result)

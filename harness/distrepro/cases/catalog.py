@@ -1,7 +1,5 @@
 """The cases that a command can choose from: the bundled ones, and a team's own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,18 +1,16 @@
 """Looks at the Python under test from inside it: what is installed, and what imports."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.metadata
 import importlib.util
-import pkgutil
 import platform
 import sys
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from distrepro import frameworks
 from distrepro.ranks.worker.channel import Message
@@ -22,39 +20,44 @@ class Missing(Exception):
     """No candidate for the component exists."""
 
 
-def answer(question: Message) -> dict[str, Any]:
-    if "shadowed_by" in question:
-        names = {module.name for module in pkgutil.iter_modules(question["shadowed_by"])}
-        return {"shadowed": sorted(names & sys.modules.keys())}
-    return _examine(question) if "package" in question else {}
+class Examine(Message):
+    package: str
+    distributions: Sequence[str]  # whose versions to give
+    component: Sequence[str] = ()
+    imports: Sequence[str] = ()
 
 
-def _examine(question: Message) -> dict[str, Any]:
-    """`state` is "ready", "absent", "not-installed" or "import"."""
-    package = question["package"]
-    facts: dict[str, Any] = {
-        "python": platform.python_version(),
-        "platform": f"{sys.platform}-{platform.machine()}",
-        "versions": {name: _installed_version(name) for name in question["distributions"]},
-        "version": _installed_version(package),
-        "state": "ready",
-    }
-    if facts["version"] is None and not any(map(_is_importable, _module_names(package))):
-        return facts | {"state": "not-installed"}
+class Installation(Message):
+    state: Literal["ready", "absent", "not-installed", "import"]
+    version: str | None
+    versions: dict[str, str | None]
+    python: str
+    platform: str
+    error: str = ""  # why an import failed
+    evidence: str = ""
+
+
+def examine(question: Examine) -> Installation:
+    package, machine = question.package, f"{sys.platform}-{platform.machine()}"
+    versions = {name: _installed_version(name) for name in question.distributions}
+    found = Installation("ready", _installed_version(package), versions, platform.python_version(), machine)
+    if found.version is None and not any(map(_is_importable, _module_names(package))):
+        return replace(found, state="not-installed")
     try:
-        facts["version"] = _imported_version(package, import_package(package))
-        if question["component"]:
-            find_component(package, question["component"])
-        for module in question["imports"]:
+        found = replace(found, version=_imported_version(package, import_package(package)))
+        if question.component:
+            find_component(package, question.component)
+        for module in question.imports:
             importlib.import_module(module)
     except Missing:
-        facts["state"] = "absent"
+        return replace(found, state="absent")
     except BaseException as error:
-        summary = traceback.format_exception_only(error)[-1].strip()
-        own = {module.partition(".")[0] for module in question["imports"]}
-        in_case = isinstance(error, ModuleNotFoundError) and error.name in own
-        facts |= {"state": "import", "error": summary, "evidence": traceback.format_exc(), "in_case": in_case}
-    return facts
+        summary = f"an import failed: {traceback.format_exception_only(error)[-1].strip()}"
+        own = {module.partition(".")[0] for module in question.imports}
+        if isinstance(error, ModuleNotFoundError) and error.name in own:
+            summary += ". If the case itself imports that, name it in `requires`"
+        return replace(found, state="import", error=summary, evidence=traceback.format_exc())
+    return found
 
 
 def import_package(package: str) -> ModuleType:
@@ -81,7 +84,7 @@ def find_component(package: str, candidates: Sequence[str]) -> Any:
 
 
 def _module_names(package: str) -> list[str]:
-    if declared := frameworks.setting(package, "MODULES", None):
+    if declared := frameworks.package(package).modules:
         return list(declared)
     usual = package.replace("-", "_")
     if _is_importable(usual) or _installed_version(package) is None:

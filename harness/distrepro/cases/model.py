@@ -1,13 +1,12 @@
 """What a case file declares."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+MAX_REPEAT = 1000
 # What `control` and `trigger` may ask for by parameter name, beside the case's variants.
 STEP_ARGUMENTS = ("rank", "world_size", "rank_device", "shared_tmp_path", "component")
 
@@ -49,6 +48,7 @@ class CaseFile:
     fix: Literal["bundled", "own"] | None  # "own": the file defines `fix()`
     digest: str  # changes with the code of the case, its helpers or its fix
     control_arguments: tuple[str, ...] = ()
+    trigger_arguments: tuple[str, ...] = ()
     has_replacement: bool = False  # the bundled fix can stand in for the whole component
 
     @property
@@ -73,3 +73,9 @@ class CaseFile:
     def variants(self) -> list[dict[str, Any]]:
         axes = self.case.variants
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def case_file(cases: Mapping[str, CaseFile], package: str, case_id: str) -> CaseFile | None:
+    """A script may have the name of another package's case."""
+    file = cases.get(case_id)
+    return file if file and file.package == package else None

@@ -1,7 +1,5 @@
 """Reads and checks a case file without running it, so that no framework is needed."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import hashlib
@@ -15,10 +13,10 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidName, canonicalize_name
 
 import distrepro_fixes
-from distrepro.cases.model import STEP_ARGUMENTS, Case, CaseFile
+from distrepro.cases.model import MAX_REPEAT, STEP_ARGUMENTS, Case, CaseFile
 from distrepro.errors import UserError, suggestion
 from distrepro.files import read_bounded
-from distrepro.ranks.limits import MAX_DEVICES, MAX_RANKS, MAX_REPEAT
+from distrepro.ranks.limits import MAX_DEVICES, MAX_RANKS
 
 MAX_CASE_BYTES = 2**20
 ID_PATTERN = re.compile(r"[a-z0-9][a-z0-9_.]*(-[a-z0-9_.]+)+")
@@ -59,6 +57,7 @@ def read_case(path: Path) -> CaseFile:
         fix="own" if "fix" in functions else "bundled" if bundled else None,
         digest=_digest(tree, values, fix_module, path.parent),
         control_arguments=tuple(_parameters(functions["control"])),
+        trigger_arguments=tuple(_parameters(functions["trigger"])),
         has_replacement=any(map(_defines_replacement, fix_module)),
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from distrepro.errors import UserError
@@ -12,9 +13,21 @@ from distrepro.files import read_bounded
 MAX_SCRIPT_BYTES = 2**20
 
 
-def script_digest(script: Path, symptom: str) -> str:
-    source = read_bounded(script, MAX_SCRIPT_BYTES)
-    return hashlib.sha256(source + b"\0" + symptom.encode(errors="replace")).hexdigest()[:16]
+@dataclass(frozen=True)
+class Script:
+    path: Path
+    symptom: str
+    digest: str
+
+    @classmethod
+    def read(cls, path: Path, symptom: str) -> Script:
+        compile_symptom(symptom)
+        content = read_bounded(path, MAX_SCRIPT_BYTES) + b"\0" + symptom.encode(errors="replace")
+        return cls(path.absolute(), symptom, hashlib.sha256(content).hexdigest()[:16])
+
+    @property
+    def id(self) -> str:
+        return self.path.stem
 
 
 def compile_symptom(symptom: str) -> re.Pattern[str]:

@@ -1,7 +1,5 @@
 """The file that `distrepro new` writes."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from string import Template

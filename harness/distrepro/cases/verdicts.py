@@ -1,7 +1,5 @@
 """From what the steps did to a verdict. Pure functions: whatever is not proven is inconclusive."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from distrepro.results.model import Verdict
 
 
 @dataclass(frozen=True)
-class Step:
+class StepRun:
     """One run of a control or a trigger."""
 
     causes: Sequence[Cause] = ()
@@ -33,7 +31,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Judgement:
     verdict: Verdict
     detail: str
     evidence: str = ""
@@ -53,14 +51,14 @@ class Symptom:
         return eligible and bool(self.pattern.search(cause.facts))
 
 
-def judge_control(control: Step) -> Finding | None:
+def judge_control(control: StepRun) -> Judgement | None:
     """None when the trigger is worth running."""
     if control.causes:
-        return Finding("inconclusive", f"the control failed: {control.headline}", control.evidence)
-    return None if control.passed else Finding("absent", f"not offered: {control.not_offered}")
+        return Judgement("inconclusive", f"the control failed: {control.headline}", control.evidence)
+    return None if control.passed else Judgement("absent", f"not offered: {control.not_offered}")
 
 
-def judge_triggers(runs: Sequence[Step], symptom: Symptom) -> Finding:
+def judge_triggers(runs: Sequence[StepRun], symptom: Symptom) -> Judgement:
     """One run with the symptom proves the bug, however many pass."""
     showing = [(run, cause) for run in runs if (cause := symptom.shown_in(run.causes))]
     others = [run for run in runs if not run.passed]
@@ -69,31 +67,31 @@ def judge_triggers(runs: Sequence[Step], symptom: Symptom) -> Finding:
     if showing:
         run, cause = showing[0]
         ordered = [cause, *(other for other in run.causes if other is not cause)]
-        return Finding("affected", disagree + cause.headline, full_text(ordered))
+        return Judgement("affected", disagree + cause.headline, full_text(ordered))
     if others:
         detail = f"{disagree}the trigger failed without the symptom: {others[0].headline}"
-        return Finding("inconclusive", detail, others[0].evidence)
-    return Finding("not-affected", "the control and the trigger pass")
+        return Judgement("inconclusive", detail, others[0].evidence)
+    return Judgement("not-affected", "the control and the trigger pass")
 
 
-def combine(by_variant: Sequence[tuple[Mapping[str, Any], Finding]]) -> Finding:
+def combine(by_variant: Sequence[tuple[Mapping[str, Any], Judgement]]) -> Judgement:
     for verdict in ("affected", "inconclusive", "not-affected", "absent"):
-        for variant, finding in by_variant:
-            if finding.verdict == verdict:
-                return finding if len(by_variant) == 1 else _among(by_variant, variant, finding)
+        for variant, judgement in by_variant:
+            if judgement.verdict == verdict:
+                return judgement if len(by_variant) == 1 else _among(by_variant, variant, judgement)
     raise ValueError("a case has at least one variant")
 
 
 def _among(
-    by_variant: Sequence[tuple[Mapping[str, Any], Finding]], variant: Mapping[str, Any], chosen: Finding
-) -> Finding:
-    listing = "\n".join(f"{label(each)}: {finding.verdict}" for each, finding in by_variant)
-    alike = all(finding.verdict == chosen.verdict for _, finding in by_variant)
+    by_variant: Sequence[tuple[Mapping[str, Any], Judgement]], variant: Mapping[str, Any], chosen: Judgement
+) -> Judgement:
+    listing = "\n".join(f"{label(each)}: {judgement.verdict}" for each, judgement in by_variant)
+    alike = all(judgement.verdict == chosen.verdict for _, judgement in by_variant)
     detail = (
         chosen.detail if alike or chosen.verdict == "not-affected" else f"{chosen.detail} [{label(variant)}]"
     )
     plain = alike and not chosen.evidence
-    return Finding(chosen.verdict, detail, "" if plain else f"{chosen.evidence}\n\n{listing}".strip())
+    return Judgement(chosen.verdict, detail, "" if plain else f"{chosen.evidence}\n\n{listing}".strip())
 
 
 def label(variant: Mapping[str, Any]) -> str:

@@ -1,18 +1,18 @@
-"""The `distrepro` command: parses arguments and calls the rest."""
+"""The `distrepro` command: parses arguments and calls the rest. A subcommand is a module's `command`."""
 
-from __future__ import annotations
-
-import signal
+import importlib
+import pkgutil
 import sys
 from typing import Any
 
 import click
 
-from distrepro.cli import cases, reports, versions
-from distrepro.cli.common import UNDECIDED, note
+from distrepro.cli.status import ExitStatus, note
 from distrepro.errors import UserError
 
 __all__ = ["main"]
+
+_MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 
 
 class _Commands(click.Group):
@@ -23,13 +23,13 @@ class _Commands(click.Group):
             raise
         except (UserError, OSError) as error:
             note(f"error: {error}")
-            sys.exit(UNDECIDED)
+            sys.exit(ExitStatus.UNDECIDED)
         except KeyboardInterrupt:
             note("interrupted")
-            sys.exit(128 + signal.SIGINT)
+            sys.exit(ExitStatus.INTERRUPTED)
 
 
-@click.group(cls=_Commands, commands=[*cases.COMMANDS, *versions.COMMANDS, *reports.COMMANDS])
+@click.group(cls=_Commands, commands=[module.command for module in _MODULES if hasattr(module, "command")])
 @click.version_option(package_name="distrepro")
 def main() -> None:
     """Find which releases have which distributed-training bug, by running them on real ranks.

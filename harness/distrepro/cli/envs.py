@@ -1,39 +1,32 @@
-"""`envs list` and `envs prune`."""
-
-from __future__ import annotations
-
 import datetime
 
 import click
 
 from distrepro.environments import pruning
-from distrepro.environments.cache import Cache
-from distrepro.reports.terminal import count
-from distrepro.text import one_line, printable
+from distrepro.environments.cache import Cache, size_of
+from distrepro.text import count, one_line, printable
 
 
-@click.group()
-def envs() -> None:
+@click.group("envs")
+def command() -> None:
     """List and prune the environments that were built."""
 
 
-@envs.command("list")
+@command.command("list")
 def list_() -> None:
     """Show each layer with its size and the day it was last used."""
     cache, total = Cache(), 0
-    entries = pruning.entries(cache)
-    if entries:
+    if layers := cache.layers():
         click.echo(f"{'layer':<14}{'python':<9}{'size':>9}  {'last used':<12}contents")
-    for entry in entries:
-        size, day = entry.size, datetime.date.fromtimestamp(entry.last_used)
+    for layer in layers:
+        size, day = size_of(layer.folder), datetime.date.fromtimestamp(layer.last_used)
+        python, label = layer.facts.get("python", ""), one_line(layer.facts["label"], 70)
         total += size
-        click.echo(
-            f"{entry.kind:<14}{entry.python:<9}{_megabytes(size):>9}  {day}  {one_line(entry.label, 70)}"
-        )
-    click.echo(printable(f"{count(len(entries), 'layer')}, {_megabytes(total)} in {cache.root}"))
+        click.echo(f"{layer.kind:<14}{python:<9}{_megabytes(size):>9}  {day}  {label}")
+    click.echo(printable(f"{count(len(layers), 'layer')}, {_megabytes(total)} in {cache.root}"))
 
 
-@envs.command()
+@command.command()
 @click.option(
     "--older-than", "days", type=click.IntRange(0, 10**5), default=30, show_default=True, metavar="DAYS"
 )

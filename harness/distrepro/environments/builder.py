@@ -4,8 +4,6 @@ torch is shared by all. The other dependencies are a small venv, shared by the r
 the same pins. The release itself is a folder that goes in front of both.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -19,16 +17,18 @@ from typing import Any, Literal
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from distrepro.environments import requirements as needs
-from distrepro.environments.cache import Cache, Layer, key_of, mark_used, read_record
+from distrepro.environments import requirements
+from distrepro.environments.cache import Cache, Layer, key_of, mark_used, read_json
 from distrepro.environments.index import Index, Listed
 from distrepro.environments.installer import Installer, Pins
 from distrepro.environments.pythons import Python, python_for, running_python
 from distrepro.environments.repository import Commit
-from distrepro.environments.subprocesses import ProgramFailed, redacted
+from distrepro.environments.requirements import name_of
+from distrepro.environments.subprocesses import CommandFailed
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.ranks.interpreter import Interpreter
+from distrepro.text import redacted
 
 # Today's dependencies; all that a release declares, where a short list came first; those of its day.
 Dependencies = Literal["usual", "wide", "dated"]
@@ -80,7 +80,7 @@ class Environments:
 
     def built(self, target: Target, recipe: Recipe, kind: Dependencies = "usual") -> Environment | None:
         """The environment if it is ready. Needs neither the resolver nor the network."""
-        manifest = read_record(self._manifest_path(target, recipe, kind)) or {}
+        manifest = read_json(self._manifest_path(target, recipe, kind)) or {}
         layers = [layer for name, key in manifest.get("layers", ()) if (layer := self.cache.find(name, key))]
         if not layers or [layer.folder.name for layer in layers] != manifest["folders"]:
             return None
@@ -104,15 +104,15 @@ class Environments:
 
     def fallback(self, target: Target) -> Dependencies:
         """What to try where the target does not install or import with its usual dependencies."""
-        lists = needs.lists_of(target.package)
+        lists = requirements.short_lists(target.package)
         outgrown = lists and (target.commit or Version(target.version) not in lists)
         return "wide" if outgrown else "dated"
 
     def _manifest_path(self, target: Target, recipe: Recipe, kind: Dependencies) -> Path:
-        lists = list(needs.lists_of(target.package).values())
-        lists += [[line] for line in needs.undeclared(target.package, target.version or "0")]
-        torch = needs.TORCH_VERSION, os.environ.get("UV_TORCH_BACKEND")
-        contents = self._identity(target), asdict(recipe), needs.file_stamps(recipe.chosen)
+        lists = list(requirements.short_lists(target.package).values())
+        lists += [[line] for line in requirements.undeclared(target.package, target.version or "0")]
+        torch = requirements.TORCH_VERSION, os.environ.get("UV_TORCH_BACKEND")
+        contents = self._identity(target), asdict(recipe), requirements.file_stamps(recipe.chosen)
         key = key_of(*contents, kind, running_python(), lists, torch)
         return self.cache.root / "manifests" / f"{key}.json"
 
@@ -143,17 +143,17 @@ class Environments:
         else:
             python, release = self._release(target, python)
             version, declared = release.facts["version"], _applicable(release.facts["requires"], python)
-            own = needs.dependencies(target.package, version, declared, widely=kind == "wide")
+            own = requirements.dependencies(target.package, version, declared, widely=kind == "wide")
         required = _applicable(recipe.required, python)
         framework = [Requirement("jax")] if recipe.framework == "jax" else []
-        wanted = needs.overridden([*own, *required, *framework], chosen)
+        wanted = requirements.overridden([*own, *required, *framework], chosen)
         torch = None
-        if recipe.framework == "torch" or any(needs.name_of(r) == "torch" for r in wanted):
-            torch = self._torch(python, needs.torch_requirements(wanted, chosen))
-        undated = [needs.name_of(requirement) for requirement in (*required, *chosen)]
+        if recipe.framework == "torch" or any(name_of(r) == "torch" for r in wanted):
+            torch = self._torch(python, requirements.torch_requirements(wanted, chosen))
+        undated = [name_of(requirement) for requirement in (*required, *chosen)]
         pins = self._resolve(python, target.package, wanted, torch, before, undated)
         if "torch" in pins and not torch:  # it came in through another package: share it all the same
-            torch = self._torch(python, needs.torch_requirements((), ()))
+            torch = self._torch(python, requirements.torch_requirements((), ()))
             pins = self._resolve(python, target.package, wanted, torch, before, undated)
         if torch and not release:
             version = torch.facts["pins"]["torch"].partition("==")[2]  # with its "+cpu"
@@ -163,7 +163,7 @@ class Environments:
     def _release(self, target: Target, python: Python) -> tuple[Python, Layer]:
         try:
             return python, self._release_on(target, python)
-        except ProgramFailed as error:
+        except CommandFailed as error:
             # A setup.py or a find-links folder tells which Python it needs only when it is installed.
             if not (needed := _NEEDS_PYTHON.search(str(error))) or python_for(needed[1]) == python:
                 raise
@@ -177,7 +177,7 @@ class Environments:
                 if target.commit:
                     target.commit.check_out(Path(scratch, "source"))
                     pin = f"{target.package} @ {Path(scratch, 'source').as_uri()}"
-                variables = needs.build_variables(target.package)
+                variables = requirements.build_variables(target.package)
                 self.installer.install(python.path, [pin], folder, variables, refresh=target.package)
             for installed in metadata.distributions(name=target.package, path=[str(folder)]):
                 facts = {"version": installed.version, "requires": installed.requires or []}
@@ -186,20 +186,19 @@ class Environments:
 
         return self.cache.obtain("release", key_of(self._identity(target), python), build)
 
-    def _torch(self, python: Python, requirements: list[str]) -> Layer:
-        stamps = needs.file_stamps(requirements)
+    def _torch(self, python: Python, lines: list[str]) -> Layer:
+        stamps = requirements.file_stamps(lines)
 
         def build(folder: Path) -> dict[str, Any]:
-            pins = self.installer.resolve(python.path, [*requirements, "numpy"])
+            pins = self.installer.resolve(python.path, [*lines, "numpy"])
             label = redacted(pins["torch"]).replace("==", " ")
             self.note(f"installing {label} for Python {python.version}, once for all releases")
             self.installer.install(python.path, pins.values(), folder)
             stored = {name: redacted(pin) for name, pin in pins.items()}
             return {"label": label, "python": python.version, "pins": stored, "stamps": stamps or None}
 
-        return self.cache.obtain(
-            "torch", key_of(python, requirements, os.environ.get("UV_TORCH_BACKEND"), *stamps), build
-        )
+        key = key_of(python, lines, os.environ.get("UV_TORCH_BACKEND"), *stamps)
+        return self.cache.obtain("torch", key, build)
 
     def _resolve(
         self,
@@ -212,9 +211,7 @@ class Environments:
     ) -> Pins:
         """The pins that the torch layer lacks. They go in front of it, so another numpy wins."""
         shared: Pins = torch.facts["pins"] if torch else {}
-        wanted = [
-            requirement for requirement in wanted if needs.name_of(requirement) not in ("torch", package)
-        ]
+        wanted = [each for each in wanted if name_of(each) not in ("torch", package)]
         if not wanted:
             return {}
         lines, leave_out = [str(requirement) for requirement in wanted], [package]
@@ -228,7 +225,7 @@ class Environments:
         return {name: pin for name, pin in pins.items() if shared.get(name) != redacted(pin)}
 
     def _venv(self, python: Python, pins: Pins, torch: Layer | None) -> Layer:
-        stamps = needs.file_stamps(pins.values())
+        stamps = requirements.file_stamps(pins.values())
 
         def build(folder: Path) -> dict[str, Any]:
             self.installer.make_venv(python.path, folder)
@@ -240,31 +237,24 @@ class Environments:
                 # addsitedir, since torch's dependencies have .pth files of their own.
                 line = f"import site; site.addsitedir({str(torch.folder)!a})\n"
                 (packages / "distrepro-torch.pth").write_text(line)
-            label = ", ".join(pins) or "none"
-            return {
-                "label": label,
-                "python": python.version,
-                "pins": [redacted(pin) for pin in pins.values()],
-                "stamps": stamps or None,
-            }
+            label, stored = ", ".join(pins) or "none", [redacted(pin) for pin in pins.values()]
+            return {"label": label, "python": python.version, "pins": stored, "stamps": stamps or None}
 
         return self.cache.obtain("dependencies", key_of(python, pins, torch and torch.folder, *stamps), build)
 
 
-def interpreter_for(package: str, version: str, requirements: Iterable[str] = ()) -> Interpreter:
-    """The interpreter of one release, with `requirements` beside it. Built on first use."""
-    name = needs.package_name(package)
-    recipe = Recipe(needs.framework_of(name), chosen=tuple(requirements))
+def interpreter_for(package: str, version: str, chosen: Iterable[str] = ()) -> Interpreter:
+    """The interpreter of one release, with `chosen` beside it. Built on first use."""
+    name = requirements.package_name(package)
+    recipe = Recipe(requirements.framework_of(name), chosen=tuple(chosen))
     return Environments().build(Target(name, version), recipe).interpreter
 
 
-def _applicable(requirements: Iterable[str], python: Python) -> list[Requirement]:
+def _applicable(lines: Iterable[str], python: Python) -> list[Requirement]:
     minor = ".".join(python.version.split(".")[:2])
     facts = {"extra": "", "python_version": minor, "python_full_version": python.version}
-    parsed = [needs.parse_requirement(requirement) for requirement in requirements]
-    return [
-        requirement for requirement in parsed if not requirement.marker or requirement.marker.evaluate(facts)
-    ]
+    parsed = [requirements.parse_requirement(line) for line in lines]
+    return [each for each in parsed if not each.marker or each.marker.evaluate(facts)]
 
 
 def _assemble(layers: list[Layer], version: str, note: str) -> Environment:

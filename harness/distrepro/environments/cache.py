@@ -1,7 +1,5 @@
 """The cache folder, and the layers in it from which environments are put together."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import json
@@ -20,7 +18,7 @@ from filelock import FileLock
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 
-LAYER_KINDS = ("torch", "dependencies", "release")
+KINDS = ("torch", "dependencies", "release", "git")  # a repository's copy is listed and pruned as a layer
 
 
 def cache_folder() -> Path:
@@ -33,13 +31,13 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
-    """A missing or damaged record is simply made again."""
+def read_json(path: Path) -> dict[str, Any] | None:
+    """A missing or damaged file is simply made again."""
     try:
-        record = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return None
-    return record if isinstance(record, dict) else None
+    return content if isinstance(content, dict) else None
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,10 @@ class Layer:
     @property
     def marker(self) -> Path:
         return self.folder.with_name(f"{self.key}.json")
+
+    @property
+    def last_used(self) -> float:
+        return self.marker.stat().st_mtime
 
 
 class Cache:
@@ -71,8 +73,8 @@ class Cache:
         fcntl.flock(self._users, fcntl.LOCK_SH)  # shared by all runs; filelock has only exclusive locks
 
     def find(self, kind: str, key: str) -> Layer | None:
-        facts = read_record(self.root / kind / f"{key}.json") or {}
-        folder = self.root / kind / str(facts.get("folder"))
+        facts = read_json(self.root / kind / f"{key}.json") or {}
+        folder = self.root / kind / str(facts.get("folder", key))
         return Layer(kind, key, folder, facts) if "label" in facts and folder.is_dir() else None
 
     def obtain(self, kind: str, key: str, build: Callable[[Path], dict[str, Any]]) -> Layer:
@@ -107,8 +109,8 @@ class Cache:
             fcntl.flock(self._users, fcntl.LOCK_SH)
 
     def layers(self) -> list[Layer]:
-        markers = [path for kind in LAYER_KINDS for path in (self.root / kind).glob("*.json")]
-        return [layer for path in markers if (layer := self.find(path.parent.name, path.stem))]
+        found = [self.find(kind, path.stem) for kind in KINDS for path in (self.root / kind).glob("*.json")]
+        return sorted(filter(None, found), key=lambda layer: (KINDS.index(layer.kind), layer.facts["label"]))
 
     def _build(self, kind: str, key: str, build: Callable[[Path], dict[str, Any]]) -> Layer:
         for leftover in (self.root / kind).glob(f"{key}-*"):
@@ -129,3 +131,7 @@ class Cache:
 def mark_used(layer: Layer) -> None:
     with suppress(OSError):
         os.utime(layer.marker)
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())

@@ -1,7 +1,5 @@
 """Lists a package's releases from the configured indexes and find-links."""
 
-from __future__ import annotations
-
 import base64
 import http.client
 import json
@@ -23,8 +21,8 @@ from packaging.version import Version
 
 from distrepro.environments.installer import Installer
 from distrepro.environments.requirements import local_path
-from distrepro.environments.subprocesses import redacted
 from distrepro.errors import UserError
+from distrepro.text import redacted
 
 MAX_PAGE_BYTES = 64 * 2**20
 TIMEOUT = 30.0
@@ -117,10 +115,9 @@ def parse_specifier(text: str) -> SpecifierSet:
 
 
 def _version_of(filename: str, package: str) -> Version | None:
+    parse = parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename
     try:
-        name, version, *_ = (parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename)(
-            filename
-        )
+        name, version, *_ = parse(filename)
     except ValueError:
         return None
     return version if name == canonicalize_name(package) else None
@@ -142,11 +139,8 @@ def _files_at(address: str, pip: Mapping[str, str]) -> list[_File]:
         reason = str(getattr(error, "reason", error))
     except (ValueError, KeyError, TypeError) as error:
         reason = f"it is not a package index ({error})"
-    raise UserError(
-        redacted(
-            f"cannot read the index at {address} ({reason}). Check the network and pip's or uv's settings."
-        )
-    )
+    advice = "Check the network and pip's or uv's settings."
+    raise UserError(redacted(f"cannot read the index at {address} ({reason}). {advice}"))
 
 
 def _local_files(path: Path) -> list[_File]:

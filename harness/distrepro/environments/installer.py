@@ -1,7 +1,5 @@
 """uv, set up with the user's pip settings as well as its own."""
 
-from __future__ import annotations
-
 import configparser
 import os
 import sys
@@ -164,7 +162,7 @@ def _uv_settings(variables: Mapping[str, str]) -> dict[str, list[str]]:
     command = [find_uv_bin(), "pip", "compile", "-", "--no-header", "--python", sys.executable, "--offline"]
     try:
         output = subprocesses.run([*command, "--emit-index-url", "--emit-find-links"], variables)
-    except subprocesses.ProgramFailed as error:
+    except subprocesses.CommandFailed as error:
         raise UserError(f"uv cannot use its settings: {error}") from None
     settings: dict[str, list[str]] = {}
     for line in output.splitlines():

@@ -1,7 +1,5 @@
 """Finds a Python that a release can run on."""
 
-from __future__ import annotations
-
 import os
 import platform
 import shutil
@@ -47,7 +45,7 @@ def python_for(requires_python: str) -> Python:
     minors = [f"3.{n}" for n in _MINORS if f"3.{n}.0" in wanted or f"3.{n}.99" in wanted]
     for minor in minors:
         for path in _candidates(minor):
-            with suppress(subprocesses.ProgramFailed, ValueError):  # such as an unselected pyenv shim
+            with suppress(subprocesses.CommandFailed, ValueError):  # such as an unselected pyenv shim
                 version, real_path = subprocesses.run([path, "-I", "-c", _DESCRIBE]).splitlines()
                 if version in wanted:
                     return Python(real_path, version)
@@ -59,9 +57,9 @@ def python_for(requires_python: str) -> Python:
 def _candidates(minor: str) -> Iterator[str | Path]:
     if on_path := shutil.which(f"python{minor}"):
         yield on_path
-    with suppress(subprocesses.ProgramFailed):
+    with suppress(subprocesses.CommandFailed):
         yield subprocesses.run([find_uv_bin(), "python", "find", "--system", "--no-project", minor]).strip()
     root = os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv"
-    with suppress(subprocesses.ProgramFailed):
+    with suppress(subprocesses.CommandFailed):
         root = subprocesses.run(["pyenv", "root"]).strip()
     yield from sorted(Path(root).glob(f"versions/{minor}.*/bin/python"), reverse=True)

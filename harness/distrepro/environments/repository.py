@@ -12,10 +12,10 @@ from pathlib import Path
 
 from distrepro.environments import subprocesses
 from distrepro.environments.cache import Cache, key_of
-from distrepro.environments.subprocesses import ProgramFailed, redacted
+from distrepro.environments.subprocesses import CommandFailed
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
-from distrepro.text import one_line
+from distrepro.text import one_line, redacted
 
 _ADDRESS = re.compile(r"\w[\w+.-]*://[^/]*|[^/@:]+@[^/:]+:")  # up to here, an @ belongs to a login
 # Set inside a git hook, these would point every command at the user's own repository.
@@ -51,7 +51,7 @@ class Commit:
         try:
             project = tomllib.loads(self.repository.git("cat-file", "blob", f"{self.hash}:pyproject.toml"))
             return str(project["project"]["requires-python"])
-        except (ProgramFailed, tomllib.TOMLDecodeError, KeyError, TypeError):
+        except (CommandFailed, tomllib.TOMLDecodeError, KeyError, TypeError):
             return ""
 
     def check_out(self, folder: Path) -> None:
@@ -59,7 +59,7 @@ class Commit:
         _git("clone", "--quiet", "--shared", "--no-checkout", "--", self.repository.folder, folder)
         _git("-C", folder, "checkout", "--quiet", "--detach", self.hash)
         if (folder / ".gitmodules").exists():
-            with suppress(ProgramFailed):  # most builds do without; one that cannot will say so
+            with suppress(CommandFailed):  # most builds do without; one that cannot will say so
                 _git("-C", folder, "submodule", "update", "--quiet", "--init", "--recursive")
 
 
@@ -81,7 +81,7 @@ class Repository:
             _git("init", "--quiet", "--bare", self.folder)
             try:
                 self._fetch("--prune", "--", self._url, *_REFS)
-            except ProgramFailed as error:
+            except CommandFailed as error:
                 raise UserError(
                     f"cannot fetch the git repository {self.shown!r}: {one_line(str(error))}"
                 ) from None
@@ -91,7 +91,7 @@ class Repository:
     def merge_base(self, one: str, other: str) -> str | None:
         try:
             return self.git("merge-base", one, other).strip()
-        except ProgramFailed:
+        except CommandFailed:
             return None
 
     def count(self, old: str, new: str) -> int:
@@ -113,10 +113,10 @@ class Repository:
     def _resolve(self, ref: str) -> str:
         name, steps = re.split(r"(?=[~^])|$", ref, maxsplit=1)
         if name != "HEAD":
-            with suppress(ProgramFailed):
+            with suppress(CommandFailed):
                 return self._parse(ref)
         if re.fullmatch(r"\w[\w./-]*", name):  # HEAD, or a ref outside the usual, such as pull/12/head
-            with suppress(ProgramFailed):
+            with suppress(CommandFailed):
                 self._fetch("--", self._url, f"+{name}:refs/distrepro/asked")
                 return self._parse(f"refs/distrepro/asked{steps}")
         raise UserError(f"bad ref {ref!r}: {self.shown} has no such branch, tag or commit")
@@ -124,7 +124,7 @@ class Repository:
     def _parse(self, ref: str) -> str:
         found = self.git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}").strip()
         if not found.isalnum():  # "^main" parses, and names no commit
-            raise ProgramFailed(found)
+            raise CommandFailed(found)
         return found
 
 

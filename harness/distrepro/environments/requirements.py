@@ -1,10 +1,7 @@
 """What a release needs beside it, where that differs from what it declares."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Sequence
-from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -13,18 +10,12 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from distrepro.environments.subprocesses import redacted
+from distrepro import frameworks
 from distrepro.errors import UserError
+from distrepro.frameworks import jax
+from distrepro.text import redacted
 
 TORCH_VERSION = "2.13.0"
-_JAX_PACKAGES = ("flax", "jax", "jaxlib", "maxtext", "optax", "orbax-checkpoint")
-
-# `<package>-<version>.txt` replaces the declared dependencies of a release that declares gigabytes
-# that no case uses (libtpu, cuDNN), or leaves out what it imports.
-_LISTS = Path(__file__).with_name("requirements")
-# By package, and then by the releases that import it.
-_UNDECLARED = {"accelerate": {"<0.21": "setuptools<81"}, "deepspeed": {"": "setuptools"}}
-_BUILD_VARIABLES = {"deepspeed": {"DS_BUILD_OPS": "0"}}
 
 
 def parse_requirement(text: str) -> Requirement:
@@ -49,7 +40,7 @@ def package_name(text: str) -> str:
 
 def framework_of(package: str) -> str:
     """Where no case says so."""
-    return "jax" if package in _JAX_PACKAGES else "torch"
+    return "jax" if package in jax.LIBRARIES else frameworks.package(package).framework
 
 
 def checked_additions(texts: Iterable[str], package: str) -> tuple[str, ...]:
@@ -77,18 +68,17 @@ def file_stamps(requirements: Iterable[str]) -> list[tuple[int, int]]:
 
 
 def build_variables(package: str) -> dict[str, str]:
-    return {name: os.environ.get(name, value) for name, value in _BUILD_VARIABLES.get(package, {}).items()}
+    usual = frameworks.package(package).build_variables
+    return {name: os.environ.get(name, value) for name, value in usual.items()}
 
 
-@cache
-def lists_of(package: str) -> dict[Version, list[str]]:
-    named = [(*path.stem.rpartition("-"), path) for path in _LISTS.glob("*.txt")]
-    found = {Version(version): path for name, _, version, path in named if name == package}
-    return {version: found[version].read_text().splitlines() for version in sorted(found)}
+def short_lists(package: str) -> dict[Version, list[str]]:
+    lists = frameworks.package(package).short_requirements
+    return {Version(release): text.split(", ") for release, text in lists.items()}
 
 
 def undeclared(package: str, version: str) -> list[str]:
-    known = _UNDECLARED.get(package, {}).items()
+    known = frameworks.package(package).undeclared.items()
     return [line for releases, line in known if SpecifierSet(releases).contains(version, prereleases=True)]
 
 
@@ -99,7 +89,7 @@ def dependencies(
 
     `widely` is for a release that outgrew the list: all that it declares, and the list without its pins.
     """
-    lists = lists_of(package)
+    lists = short_lists(package)
     if not lists:
         return [*declared, *map(Requirement, undeclared(package, version))]
     try:

@@ -1,32 +1,18 @@
 """Runs uv and git, and keeps credentials out of what they say."""
 
-from __future__ import annotations
-
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from distrepro.errors import UserError
-from distrepro.text import printable
-
-_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
-_SSH_USER = re.compile(r"(?<=ssh://)[^/\s:]*@")
-_QUERY = re.compile(r"(https?://[^\s?]+)\?[^\s`'\")]+")
+from distrepro.text import printable, redacted
 
 _running: set[subprocess.Popen[str]] = set()
 
 
-class ProgramFailed(UserError):
+class CommandFailed(UserError):
     """The message is the program's own."""
-
-
-def redacted(text: str) -> str:
-    """Drops user names, passwords and query tokens from every URL. An ssh login name is no secret."""
-    without_user = _USER_INFO.sub(
-        lambda found: found[0] if _SSH_USER.match(text, found.start()) else "", text
-    )
-    return _QUERY.sub(r"\1", without_user)
 
 
 def summary(errors: str) -> str:
@@ -48,7 +34,7 @@ def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = N
             errors="replace",
         )
     except OSError as error:
-        raise ProgramFailed(f"cannot run {command[0]}: {error.strerror}") from None
+        raise CommandFailed(f"cannot run {command[0]}: {error.strerror}") from None
     with process:
         _running.add(process)
         try:
@@ -60,7 +46,7 @@ def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = N
             _running.discard(process)
     if process.returncode:
         silent = f"{Path(command[0]).name} ended with status {process.returncode}"
-        raise ProgramFailed(redacted(errors.strip()) or silent)
+        raise CommandFailed(redacted(errors.strip()) or silent)
     return output
 
 

@@ -1,52 +1,102 @@
-"""How each framework starts on a rank. Importing these modules imports no framework.
+"""What distrepro knows of each package. Every module here is named after one, and defines its `PACKAGE`.
 
-A module is named after its package. It may define ENVIRONMENT and CPU_ENVIRONMENT (variables for its
-cases), MODULES (import names), PRELOAD (imports worth doing before the fork), and `start()`, which a
-rank calls once its group is ready; or `before_script()`, in its place for a script. torch and JAX, which
-make the group, define `join` and `device`.
+Importing them imports no framework. A package without a module gets the defaults.
 """
-
-from __future__ import annotations
 
 import importlib
 import importlib.util
-from dataclasses import dataclass
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+
+# The frameworks and their dependencies would otherwise call model hubs and cloud metadata servers.
+_OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "JAX_PLATFORMS": "cpu",
+    "DECOUPLE_GCLOUD": "TRUE",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "NO_GCE_CHECK": "true",
+}
 
 
 @dataclass(frozen=True)
-class Place:
-    """One rank's place in its group."""
+class WorldConfig:
+    """What all the ranks of a world have in common."""
 
-    framework: str | None
-    backend: str
-    rank: int
     world_size: int
+    framework: str | None = "torch"
+    backend: str = "gloo"
+    devices: int = 1
+    record_calls: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankConfig(WorldConfig):
+    """What one rank needs to join its process group."""
+
+    rank: int
     local_rank: int
-    devices: int
     host: str
     port: int
+    variables: Mapping[str, str]  # those that torchrun would set
     store_path: str | None = None  # where all the ranks are on one machine, torch's store is a file
     listener: int | None = None  # on rank 0, a socket that already listens on the port
 
 
-def join(place: Place) -> None:
-    if place.framework:
-        importlib.import_module(f"{__name__}.{place.framework}").join(place)
+@dataclass(frozen=True)
+class Package:
+    name: str
+    framework: str = "torch"  # whose process group it uses, where no case says so
+
+    # How it starts on the ranks of a case.
+    modules: Sequence[str] = ()  # its import names, where they differ from its own
+    variables: Mapping[str, str] = field(default_factory=dict)
+    cpu_variables: Mapping[str, str] = field(default_factory=dict)
+    preload: Sequence[str] = ()  # slow imports, for the zygote to do before it forks
+    start: Callable[[], None] | None = None  # called once the group is ready
+    before_script: Callable[[], None] | None = None  # called in place of `start` for a script
+
+    # What it needs.
+    extra: Sequence[str] = ()  # what `pip install distrepro[NAME]` installs
+    undeclared: Mapping[str, str] = field(default_factory=dict)  # a requirement, by the releases that need it
+    build_variables: Mapping[str, str] = field(default_factory=dict)
+    # By release, a comma-separated list that replaces the declared dependencies. It is for a package that
+    # declares gigabytes that no case uses (libtpu, cuDNN), or leaves out what it imports.
+    short_requirements: Mapping[str, str] = field(default_factory=dict)
+
+    # What the nightly run tries.
+    repository: str = ""
+    nightly_index: str = ""  # in place of a repository, for a package that is too slow to build
+    built_with: Sequence[str] = ()  # packages whose nightly builds must be installed with its own
+    nightly_on_gpus: bool = False
+
+    def variables_for(self, backend: str) -> dict[str, str]:
+        on_cpu = {"CUDA_VISIBLE_DEVICES": "", **self.cpu_variables} if backend == "gloo" else {}
+        return {**_OFFLINE, **self.variables, **on_cpu}
 
 
-def device(place: Place) -> Any:
-    return importlib.import_module(f"{__name__}.{place.framework or 'torch'}").device(place)
+def package(name: str) -> Package:
+    module = f"{__name__}.{name.replace('-', '_').replace('.', '_')}"
+    return importlib.import_module(module).PACKAGE if importlib.util.find_spec(module) else Package(name)
 
 
-def wait_for_device(place: Place) -> None:
+def known_packages() -> list[Package]:
+    return [package(module.name) for module in pkgutil.iter_modules(__path__)]
+
+
+def join(config: RankConfig) -> None:
+    """torch and JAX make the group, so their modules also define `join` and `device`."""
+    if config.framework:
+        importlib.import_module(f"{__name__}.{config.framework}").join(config)
+
+
+def device(config: RankConfig) -> Any:
+    return importlib.import_module(f"{__name__}.{config.framework or 'torch'}").device(config)
+
+
+def wait_for_device(config: RankConfig) -> None:
     """GPU work is asynchronous: a rank has passed only once its last kernel has."""
-    if place.backend == "nccl":
+    if config.backend == "nccl":
         importlib.import_module("torch").cuda.synchronize()
-
-
-def setting(package: str, name: str, default: Any) -> Any:
-    """What the package's module defines under `name`, if it has a module."""
-    module = f"{__name__}.{package.replace('-', '_').replace('.', '_')}"
-    found = importlib.util.find_spec(module)
-    return getattr(importlib.import_module(module), name, default) if found else default

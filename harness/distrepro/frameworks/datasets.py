@@ -1,3 +1,8 @@
-"""Hugging Face datasets."""
+from distrepro.frameworks import Package
 
-ENVIRONMENT = {"HF_DATASETS_OFFLINE": "1"}
+PACKAGE = Package(
+    "datasets",
+    variables={"HF_DATASETS_OFFLINE": "1"},
+    extra=["datasets", "torch"],
+    repository="https://github.com/huggingface/datasets",
+)

@@ -6,16 +6,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-CPU_ENVIRONMENT = {"DS_ACCELERATOR": "cpu"}
-# What building an engine imports. Some are only in later releases.
-PRELOAD = (
-    "torch._dynamo",
-    "torch._inductor.compile_fx",
-    "deepspeed.module_inject.auto_ep_config",
-    "deepspeed.module_inject.auto_ep_layer",
-    "deepspeed.runtime.quantization.config",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
-)
+from distrepro.frameworks import Package
 
 # On CPU these compile shared-memory collectives as a backend starts, which works without them. That takes
 # minutes, and a killed build leaves a lock that blocks the next run.
@@ -57,3 +48,24 @@ class _BackendFinder:
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _BackendLoader(name, spec.loader.path)
         return spec
+
+
+PACKAGE = Package(
+    "deepspeed",
+    cpu_variables={"DS_ACCELERATOR": "cpu"},
+    preload=[  # what building an engine imports; some are only in later releases
+        "torch._dynamo",
+        "torch._inductor.compile_fx",
+        "deepspeed.module_inject.auto_ep_config",
+        "deepspeed.module_inject.auto_ep_layer",
+        "deepspeed.runtime.quantization.config",
+        "deepspeed.runtime.zero.muon.muon_optimizer",
+    ],
+    start=start,
+    before_script=before_script,
+    extra=["deepspeed"],
+    undeclared={"": "setuptools"},
+    build_variables={"DS_BUILD_OPS": "0"},
+    repository="https://github.com/deepspeedai/DeepSpeed",
+    nightly_on_gpus=True,
+)

@@ -1,7 +1,5 @@
 """How JAX starts on a rank: several CPU devices, and gloo between the processes."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import inspect
@@ -9,27 +7,36 @@ import os
 import re
 from typing import Any
 
-from distrepro.frameworks import Place
+from distrepro.frameworks import Package, RankConfig
+
+PACKAGE = Package(
+    "jax",
+    framework="jax",
+    extra=["jax>=0.4.34"],
+    nightly_index="https://us-python.pkg.dev/ml-oss-artifacts-published/jax/simple",
+    built_with=["jaxlib"],
+)
+LIBRARIES = ("flax", "jaxlib", "optax", "orbax-checkpoint")  # they use JAX's group, and need no module here
 
 
-def join(place: Place) -> None:
+def join(config: RankConfig) -> None:
     # The flag works in every release, and the setting, where there is one, wins over it.
     flags = re.sub(r"--xla_force_host_platform_device_count=\d+", "", os.environ.get("XLA_FLAGS", ""))
-    os.environ["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count={place.devices}".strip()
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count={config.devices}".strip()
     import jax
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     if "jax_num_cpu_devices" in jax.config.values:
-        jax.config.update("jax_num_cpu_devices", place.devices)
-    _bind_gloo_to(place.host if place.host == "127.0.0.1" else None)
-    address = f"{place.host}:{place.port}"
+        jax.config.update("jax_num_cpu_devices", config.devices)
+    _bind_gloo_to(config.host if config.host == "127.0.0.1" else None)
+    address = f"{config.host}:{config.port}"
     arguments = {
         "coordinator_address": address,
         "coordinator_bind_address": address,  # by default it listens on every interface
-        "num_processes": place.world_size,
-        "process_id": place.rank,
-        "local_device_ids": list(range(place.devices)),
+        "num_processes": config.world_size,
+        "process_id": config.rank,
+        "local_device_ids": list(range(config.devices)),
         "cluster_detection_method": "deactivate",  # detection asks cloud metadata servers
     }
     accepted = inspect.signature(jax.distributed.initialize).parameters
@@ -47,7 +54,7 @@ def _bind_gloo_to(host: str | None) -> None:
             )
 
 
-def device(place: Place) -> Any:
+def device(config: RankConfig) -> Any:
     import jax
 
     return jax.local_devices()[0]

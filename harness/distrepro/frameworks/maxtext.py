@@ -1,4 +1,35 @@
-"""MaxText. Its first release is imported as `MaxText`."""
+from distrepro.frameworks import Package
 
-MODULES = ("maxtext", "MaxText")
-ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2"}  # TensorFlow's start-up notes would bury a rank's own output
+_CONFIG = "omegaconf, pydantic, jinja2, psutil, etils[epath], absl-py, pyyaml, packaging"
+_MODELS = "aqtp==0.9.0, jaxtyping, pillow, sympy, tiktoken, sentencepiece"
+
+PACKAGE = Package(
+    "maxtext",
+    framework="jax",
+    modules=["maxtext", "MaxText"],  # the second is its first release's
+    variables={"TF_CPP_MIN_LOG_LEVEL": "2"},  # TensorFlow's start-up notes would bury a rank's own output
+    extra=["maxtext; python_version >= '3.12'"],
+    short_requirements={
+        "0.1.0": "jax==0.7.0, jaxlib==0.7.0, flax==0.11.2, orbax-checkpoint==0.11.24, optax==0.2.5, "
+        "omegaconf, psutil, aqtp==0.9.0, jaxtyping, pillow, grain==0.2.12, tensorflow-cpu==2.20.0, "
+        "tensorboardX, google-cloud-storage, qwix<=0.1.1",
+        "0.2.0": "jax==0.8.1, jaxlib==0.8.1, flax==0.12.1, orbax-checkpoint==0.11.33, "
+        f"tensorflow-cpu==2.20.0, {_CONFIG}",
+        "0.2.1": "jax==0.8.1, jaxlib==0.8.1, flax==0.12.6, orbax-checkpoint==0.11.33, "
+        f"tensorflow-cpu==2.20.0, {_CONFIG}",
+        "0.2.2": "jax==0.9.2, jaxlib==0.9.2, flax==0.12.6, orbax-checkpoint==0.11.37, optax==0.2.8, "
+        "tensorflow-cpu==2.20.0, pathwaysutils==0.1.8, qwix==0.1.6, tokamax==0.0.12, transformers==5.8.0, "
+        f"grain==0.2.16, {_CONFIG}, {_MODELS}",
+        "0.2.3": "jax==0.10.0, jaxlib==0.10.0, flax==0.12.7, orbax-checkpoint==0.11.39, optax==0.2.8, "
+        "pathwaysutils==0.1.8, qwix==0.1.6, tokamax==0.0.12, transformers==5.9.0, grain==0.2.16, "
+        f"{_CONFIG}, {_MODELS}",
+        "0.2.4": "jax==0.10.2, jaxlib==0.10.2, flax==0.12.8, orbax-checkpoint==0.12.4, optax==0.2.8, "
+        f"pathwaysutils==0.1.11, drjax==0.2.0, jaxtyping, {_CONFIG}",
+        "0.2.5": "jax==0.11.1, jaxlib==0.11.1, flax==0.12.9, orbax-checkpoint==0.12.4, "
+        f"pathwaysutils==0.1.11, drjax==0.2.1, jaxtyping, {_CONFIG}",
+        "0.2.7": "jax==0.12.0.1, jaxlib==0.12.0.1, flax==0.12.12, orbax-checkpoint==0.12.12, "
+        "pathwaysutils==0.1.14, drjax==0.2.1, jaxtyping, grain==0.2.19, transformers==5.25.1, tiktoken, "
+        f"sentencepiece, pillow, {_CONFIG}",
+    },
+    repository="https://github.com/AI-Hypercomputer/maxtext",
+)

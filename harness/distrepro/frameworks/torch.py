@@ -1,38 +1,41 @@
 """How torch starts on a rank."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from distrepro.frameworks import Place
+from distrepro.frameworks import Package, RankConfig
+
+PACKAGE = Package(
+    "torch", extra=["torch>=2.6", "numpy"], nightly_index="https://download.pytorch.org/whl/nightly/cpu"
+)
 
 _stores: list[Any] = []  # the server must outlive a test's `destroy_process_group`
 
 
-def join(place: Place) -> None:
+def join(config: RankConfig) -> None:
     import torch
     import torch.distributed as distributed
 
-    if place.backend == "nccl":
-        torch.cuda.set_device(place.local_rank)
-    store = distributed.FileStore(place.store_path) if place.store_path else _tcp_store(distributed, place)
-    distributed.init_process_group(place.backend, store=store, rank=place.rank, world_size=place.world_size)
+    if config.backend == "nccl":
+        torch.cuda.set_device(config.local_rank)
+    path, size = config.store_path, config.world_size
+    store = distributed.FileStore(path) if path else _tcp_store(distributed, config)
+    distributed.init_process_group(config.backend, store=store, rank=config.rank, world_size=size)
 
 
-def _tcp_store(distributed: Any, place: Place) -> Any:
+def _tcp_store(distributed: Any, config: RankConfig) -> Any:
     store = distributed.TCPStore(
-        place.host,
-        place.port,
-        is_master=place.rank == 0,
+        config.host,
+        config.port,
+        is_master=config.rank == 0,
         wait_for_workers=False,
         multi_tenant=True,  # a test that starts the group again, by env://, shares this server
-        master_listen_fd=place.listener,
+        master_listen_fd=config.listener,
     )
     _stores.append(store)
     return distributed.PrefixStore("distrepro", store)
 
 
-def device(place: Place) -> Any:
+def device(config: RankConfig) -> Any:
     import torch
 
-    return torch.device("cuda", place.local_rank) if place.backend == "nccl" else torch.device("cpu")
+    return torch.device("cuda", config.local_rank) if config.backend == "nccl" else torch.device("cpu")

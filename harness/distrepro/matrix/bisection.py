@@ -1,16 +1,14 @@
 """Finds the commit at which a verdict changes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distrepro.environments.builder import Target
-from distrepro.environments.repository import Commit
+from distrepro.environments.repository import Commit, Repository
 from distrepro.errors import UserError
-from distrepro.matrix.jobs import Subject, jobs_for
-from distrepro.matrix.scheduler import Trials
-from distrepro.matrix.suspects import Narrowing
+from distrepro.matrix.jobs import Selection
+from distrepro.matrix.scheduler import Scheduler
+from distrepro.matrix.suspects import Suspects
 from distrepro.results.model import Result
 from distrepro.text import one_line
 
@@ -27,9 +25,7 @@ class Bisection:
     finished: bool  # false where it gave up with commits still untried
 
 
-def bisect(
-    trials: Trials, package: str, ends: Sequence[Commit], subjects: Sequence[Subject], chosen: Sequence[str]
-) -> Bisection:
+def bisect(scheduler: Scheduler, ends: Sequence[Commit], selection: Selection) -> Bisection:
     """The ends may come in either order, and from different branches."""
     one, other = ends
     repository = one.repository
@@ -42,13 +38,11 @@ def bisect(
         )
     if max(repository.count(base, end.hash) for end in ends) > MAX_COMMITS:
         raise UserError(f"the ends are more than the limit of {MAX_COMMITS:,} commits apart")
-    jobs = [job for end in ends for job in jobs_for(Target(package, commit=end), subjects, chosen)]
-    results = trials.run(jobs, counted=False)
-    at_one, at_other = _differing(results[: len(subjects)], results[len(subjects) :])
-    subject = next(subject for subject in subjects if subject.id == at_one.case)
-    return _Search(trials, package, subject, chosen, one, [at_one, at_other]).between(
-        one.hash, other.hash, base
-    )
+    jobs = [job for end in ends for job in selection.jobs(Target(selection.package, commit=end))]
+    results, subjects = scheduler.run(jobs, counted=False), selection.subjects
+    at_ends = _differing(results[: len(subjects)], results[len(subjects) :])
+    changing = replace(selection, subjects=[each for each in subjects if each.id == at_ends[0].case])
+    return _Search(scheduler, changing, repository, at_ends).between(one.hash, other.hash, base)
 
 
 def _differing(at_one: Sequence[Result], at_other: Sequence[Result]) -> tuple[Result, Result]:
@@ -73,16 +67,9 @@ def _differing(at_one: Sequence[Result], at_other: Sequence[Result]) -> tuple[Re
 
 class _Search:
     def __init__(
-        self,
-        trials: Trials,
-        package: str,
-        subject: Subject,
-        chosen: Sequence[str],
-        any_commit: Commit,
-        ends: Sequence[Result],
+        self, scheduler: Scheduler, selection: Selection, repository: Repository, ends: Sequence[Result]
     ) -> None:
-        self._trials, self._package, self._subject, self._chosen = trials, package, subject, chosen
-        self._repository = any_commit.repository
+        self._scheduler, self._selection, self._repository = scheduler, selection, repository
         self._results = {result.commit: result for result in ends}
         # Where the bug comes or goes, `absent` and `not-affected` are one side.
         self._telling = "affected" if any(end.verdict == "affected" for end in ends) else "absent"
@@ -102,16 +89,16 @@ class _Search:
 
     def _narrow(self, old: str, new: str) -> tuple[list[str], bool]:
         history = self._repository.history(old, new)
-        narrowing, undecided = Narrowing(history), 0
-        while commit := narrowing.next_commit():
+        suspects, undecided = Suspects(history), 0
+        while commit := suspects.next_commit():
             if undecided == MAX_UNDECIDED_IN_A_ROW:
-                return narrowing.suspects(), False
-            self._trials.note(f"{len(narrowing.suspects())} commits left")
+                return suspects.remaining(), False
+            self._scheduler.note(f"{len(suspects.remaining())} commits left")
             side = self._side(commit)
             undecided = undecided + 1 if side is None else 0
-            narrowing.learn(commit, None if side is None else side == self._side(new))
+            suspects.learn(commit, None if side is None else side == self._side(new))
         found, finished = [], True
-        for suspect in narrowing.suspects():
+        for suspect in suspects.remaining():
             brought = [parent for parent in history[suspect] if parent not in history]
             inner, complete = self._within_merge(suspect, brought, old, new)
             found += inner
@@ -134,8 +121,7 @@ class _Search:
 
     def _side(self, commit: str) -> bool | None:
         if commit not in self._results:
-            target = Target(self._package, commit=Commit(self._repository, commit))
-            jobs = jobs_for(target, [self._subject], self._chosen)
-            (self._results[commit],) = self._trials.run(jobs, counted=False)
+            target = Target(self._selection.package, commit=Commit(self._repository, commit))
+            (self._results[commit],) = self._scheduler.run(self._selection.jobs(target), counted=False)
         verdict = self._results[commit].verdict
         return None if verdict == "inconclusive" else verdict == self._telling

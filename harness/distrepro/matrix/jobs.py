@@ -1,32 +1,17 @@
 """What is to be run on what."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from distrepro.cases.catalog import BUNDLED
 from distrepro.cases.model import CaseFile
 from distrepro.cases.runner import RunOptions
-from distrepro.environments import requirements as needs
+from distrepro.cases.script import Script
 from distrepro.environments.builder import Recipe, Target
-from distrepro.environments.subprocesses import redacted
-
-
-@dataclass(frozen=True)
-class Script:
-    """A bug report's torchrun script, in the place of a case."""
-
-    path: Path
-    symptom: str
-    digest: str
-
-    @property
-    def id(self) -> str:
-        return self.path.stem
-
+from distrepro.environments.requirements import framework_of
+from distrepro.grouping import grouped
+from distrepro.text import redacted
 
 Subject = CaseFile | Script
 
@@ -66,18 +51,29 @@ class Job:
         return (f"PIP_EXTRA_INDEX_URL={indexes} " if self.indexes else "") + shlex.join([*words, "--rerun"])
 
 
-def jobs_for(
-    target: Target, subjects: Iterable[Subject], chosen: Sequence[str] = (), indexes: Sequence[str] = ()
-) -> list[Job]:
-    """A subject's environment never depends on what else was asked for, so its saved result stays valid."""
-    groups: dict[Recipe, list[Subject]] = {}
-    for subject in subjects:
-        if isinstance(subject, Script):
-            recipe = Recipe(needs.framework_of(target.package), (), tuple(chosen))
-        else:
-            recipe = Recipe(subject.case.framework, tuple(sorted(subject.case.requires)), tuple(chosen))
-        groups.setdefault(recipe, []).append(subject)
-    return [Job(target, recipe, tuple(group), tuple(indexes)) for recipe, group in groups.items()]
+@dataclass(frozen=True)
+class Selection:
+    """What the user asked to run on each version of a package."""
+
+    package: str
+    subjects: Sequence[Subject]
+    chosen: Sequence[str]  # requirements that go beside it
+
+    def jobs(self, target: Target, only: Sequence[Subject] = ()) -> list[Job]:
+        return jobs_for((target, subject, self.chosen) for subject in only or self.subjects)
+
+
+def jobs_for(runs: Iterable[tuple[Target, Subject, Sequence[str]]], indexes: Sequence[str] = ()) -> list[Job]:
+    """Each run is a target, a subject, and the requirements that the user chose to go beside them."""
+    groups = grouped(runs, lambda run: (run[0], _recipe(*run)))
+    return [Job(*key, tuple(run[1] for run in group), tuple(indexes)) for key, group in groups.items()]
+
+
+def _recipe(target: Target, subject: Subject, chosen: Sequence[str]) -> Recipe:
+    """It never depends on what else was asked for, so the subject's saved result stays valid."""
+    if isinstance(subject, Script):
+        return Recipe(framework_of(target.package), (), tuple(chosen))
+    return Recipe(subject.case.framework, tuple(sorted(subject.case.requires)), tuple(chosen))
 
 
 def is_bundled(case: CaseFile) -> bool:

@@ -1,36 +1,24 @@
 """The parts of the nightly run, and the jobs that each comes to."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from distrepro import frameworks
 from distrepro.cases.model import CaseFile
 from distrepro.environments.builder import Environments, Target
 from distrepro.environments.repository import Repository, split_ref
-from distrepro.environments.subprocesses import redacted
 from distrepro.errors import UserError, suggestion
 from distrepro.matrix.jobs import Job, jobs_for
 from distrepro.results import ranges
 from distrepro.results.model import Result
+from distrepro.text import redacted
 
-MAINS = {
-    "accelerate": "https://github.com/huggingface/accelerate",
-    "datasets": "https://github.com/huggingface/datasets",
-    "deepspeed": "https://github.com/deepspeedai/DeepSpeed",
-    "maxtext": "https://github.com/AI-Hypercomputer/maxtext",
-    "torchmetrics": "https://github.com/Lightning-AI/torchmetrics",
-    "torchtitan": "https://github.com/pytorch/torchtitan",
-}
-NIGHTLY_INDEXES = {
-    "torch": "https://download.pytorch.org/whl/nightly/cpu",
-    "jax": "https://us-python.pkg.dev/ml-oss-artifacts-published/jax/simple",
-}
+_PACKAGES = frameworks.known_packages()
+MAINS = {each.name: each.repository for each in _PACKAGES if each.repository}
+NIGHTLY_INDEXES = {each.name: each.nightly_index for each in _PACKAGES if each.nightly_index}
 NEW_RELEASES, FULL_MATRIX = "releases", "recorded"
-
-_BUILT_TOGETHER = {"torch": ("torch",), "jax": ("jax", "jaxlib")}
 
 
 def parse_sources(overrides: Iterable[str], packages: Iterable[str]) -> dict[str, str]:
@@ -66,18 +54,15 @@ class Planner:
         self, environments: Environments, cases: Sequence[CaseFile], recorded: Sequence[Result]
     ) -> None:
         self._environments, self._cases = environments, cases
-        by_case = ranges.by_case(recorded)
-        self._recorded = {
-            case.id: ranges.releases(by_case.get((case.package, case.id), ())) for case in cases
-        }
+        self._recorded = {case.id: ranges.releases_of(recorded, case.package, case.id) for case in cases}
 
     def jobs(self, part: str, sources: Mapping[str, str]) -> list[Job]:
         if part in NIGHTLY_INDEXES:
             return self._nightly_build(part, sources[part])
         if part == NEW_RELEASES:
-            return _grouped((case, version) for case in self._cases for version in self._unrecorded(case))
+            return _on_releases((case, new) for case in self._cases for new in self._unrecorded(case))
         if part == FULL_MATRIX:
-            return _grouped((case, r.version) for case in self._cases for r in self._recorded[case.id])
+            return _on_releases((case, r.version) for case in self._cases for r in self._recorded[case.id])
         return self._main(part, sources[part])
 
     def _main(self, package: str, location: str) -> list[Job]:
@@ -85,22 +70,20 @@ class Planner:
             return []
         url, ref = split_ref(location)
         (commit,) = Repository(url, self._environments.cache).commits(ref)
-        return jobs_for(Target(package, commit=commit), cases)
+        return jobs_for((Target(package, commit=commit), case, ()) for case in cases)
 
     def _nightly_build(self, framework: str, index: str) -> list[Job]:
         """Each case on the newest release that decided it, so that the framework is all that differs."""
         if not (cases := [case for case in self._cases if case.case.framework == framework]):
             return []
-        newest = {name: self._newest_at(index, name) for name in _BUILT_TOGETHER[framework]}
-        groups: dict[Target, list[CaseFile]] = {}
+        names = [framework, *frameworks.package(framework).built_with]
+        newest = {name: self._newest_at(index, name) for name in names}
+        runs = []
         for case in cases:
             version = newest.get(case.package) or self._newest_decided(case)
-            groups.setdefault(Target(case.package, str(version)), []).append(case)
-        jobs = []
-        for target, group in groups.items():
-            pins = [f"{name}=={version}" for name, version in newest.items() if name != target.package]
-            jobs += jobs_for(target, group, pins, [index])
-        return jobs
+            pins = [f"{name}=={build}" for name, build in newest.items() if name != case.package]
+            runs.append((Target(case.package, str(version)), case, pins))
+        return jobs_for(runs, [index])
 
     def _newest_at(self, index: str, name: str) -> Version:
         listed = self._environments.index.listed_at(name, [f"{index.rstrip('/')}/{name}/"])
@@ -109,9 +92,7 @@ class Planner:
         return max(versions)
 
     def _newest_decided(self, case: CaseFile) -> Version:
-        decided = [
-            release.version for release in self._recorded[case.id] if release.affected or release.clear
-        ]
+        decided = [each.version for each in self._recorded[case.id] if each.affected or each.clear]
         return (decided or self._published(case.package))[-1]
 
     def _unrecorded(self, case: CaseFile) -> list[Version]:
@@ -125,12 +106,6 @@ class Planner:
         return [Version(version) for version in self._environments.index.select(package)]
 
 
-def _grouped(pairs: Iterable[tuple[CaseFile, Version]]) -> list[Job]:
-    groups: dict[tuple[str, Version], list[CaseFile]] = {}
-    for case, version in pairs:
-        groups.setdefault((case.package, version), []).append(case)
-    return [
-        job
-        for (name, version), cases in sorted(groups.items())
-        for job in jobs_for(Target(name, str(version)), cases)
-    ]
+def _on_releases(pairs: Iterable[tuple[CaseFile, Version]]) -> list[Job]:
+    ordered = sorted(pairs, key=lambda pair: (pair[0].package, pair[1]))
+    return jobs_for((Target(case.package, str(version)), case, ()) for case, version in ordered)

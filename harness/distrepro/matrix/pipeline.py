@@ -1,45 +1,38 @@
 """Threads that build environments while others run what is built already."""
 
-from __future__ import annotations
-
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
+
+from distrepro.cases.runner import CaseRunner
 
 BUILDERS = 3  # they mostly wait for a download, or for each other's layers
 _PATIENCE = 10.0  # seconds that a runner gets to end its ranks
 
-
-class Cancellable(Protocol):
-    def cancel(self) -> None: ...
-
-
-Runner = TypeVar("Runner", bound=Cancellable)
 Output = TypeVar("Output")
 
-# The Python that a task will use, and the task.
-Ready = tuple[str, Callable[[Runner], Iterator[Output]]]
+# The Python that the work will use, and the work.
+Ready = tuple[str, Callable[[CaseRunner], Iterator[Output]]]
 
 
-class Pipeline(Generic[Runner, Output]):
+class Pipeline(Generic[Output]):
     """Each running thread has one runner for life. No thread starts before there is work for it."""
 
-    def __init__(self, open_runner: Callable[[], AbstractContextManager[Runner]], width: int) -> None:
+    def __init__(self, open_runner: Callable[[], CaseRunner], width: int) -> None:
         self._open_runner, self._width = open_runner, width
         self._changed = threading.Condition()
-        self._unbuilt: list[Callable[[], Ready[Runner, Output]]] = []
-        self._ready: list[Ready[Runner, Output]] = []
+        self._unbuilt: list[Callable[[], Ready[Output]]] = []
+        self._ready: list[Ready[Output]] = []
         self._warm: set[str] = set()
         self._outputs: queue.SimpleQueue[Output | BaseException] = queue.SimpleQueue()
         self._builders: list[threading.Thread] = []
         self._running: list[threading.Thread] = []
-        self._runners: list[Runner] = []
+        self._runners: list[CaseRunner] = []
         self._idle = 0
         self.closed = False
 
-    def submit(self, build: Callable[[], Ready[Runner, Output]]) -> None:
+    def submit(self, build: Callable[[], Ready[Output]]) -> None:
         with self._changed:
             self._unbuilt.append(build)
             if len(self._builders) < BUILDERS:
@@ -93,11 +86,11 @@ class Pipeline(Generic[Runner, Output]):
         with self._open_runner() as runner:
             with self._changed:
                 self._runners.append(runner)
-            while task := self._take(own):
-                for output in task(runner):
+            while work := self._take(own):
+                for output in work(runner):
                     self._outputs.put(output)
 
-    def _take(self, own: set[str]) -> Callable[[Runner], Iterator[Output]] | None:
+    def _take(self, own: set[str]) -> Callable[[CaseRunner], Iterator[Output]] | None:
         """Importing torch takes seconds, so a thread keeps to its Pythons and leaves the others theirs."""
         with self._changed:
             self._idle += 1
@@ -105,8 +98,8 @@ class Pipeline(Generic[Runner, Output]):
             self._idle -= 1
             if self.closed:
                 return None
-            python, task = min(self._ready, key=lambda ready: (ready[0] not in own, ready[0] in self._warm))
-            self._ready.remove((python, task))
+            python, work = min(self._ready, key=lambda ready: (ready[0] not in own, ready[0] in self._warm))
+            self._ready.remove((python, work))
             own.add(python)
             self._warm.add(python)
-            return task
+            return work

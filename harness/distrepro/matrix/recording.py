@@ -1,26 +1,21 @@
 """Adds the matrix's results to the recorded ones, with nothing in them of the machine that ran them."""
 
-from __future__ import annotations
-
 import re
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from packaging.version import Version
-
 from distrepro.cases.catalog import BUNDLED
 from distrepro.environments.builder import Environments
 from distrepro.environments.cache import key_of
-from distrepro.results import model as results
+from distrepro.results import storage
+from distrepro.results.merging import update_recorded
 from distrepro.results.model import Result
-from distrepro.results.ranges import release_version
 
 MAX_EVIDENCE = 1500  # characters; the recorded results ship in the wheel
 
-_SAYS_NOTHING = ("world-size", "no-gpu")
 _URL = re.compile(r"\b(?:https?|file)://[^\s`'\")>]*")
 _PATH = re.compile(r"(?:(?<![\w./>)\]-])|(?<=-[IL]))(?:/[\w.+@~%=-]+){2,}")
 _IMPORT_ROOT = re.compile(
@@ -35,19 +30,8 @@ def record(folder: Path, package: str, fresh: Sequence[Result], environments: En
     public = [without_machine(result, [*hosts, socket.gethostname()], folders) for result in fresh]
     path = folder / f"{package}.json"
     with environments.cache.locked("results", key_of(path.resolve())):
-        results.save(path, merged(results.load(path) if path.exists() else [], public))
+        storage.save(path, update_recorded(storage.load(path) if path.exists() else [], public))
     return path
-
-
-def merged(earlier: Iterable[Result], fresh: Iterable[Result]) -> list[Result]:
-    """A fresh result replaces the earlier one, unless it knows less about the same case."""
-    kept = {_place(result): result for result in earlier}
-    for result in fresh:
-        before = kept.get(_place(result))
-        knows_less = before and before.digest == result.digest and _certainty(result) < _certainty(before)
-        if result.obstacle not in _SAYS_NOTHING and not knows_less:
-            kept[_place(result)] = result
-    return [kept[place] for place in sorted(kept)]
 
 
 def without_machine(result: Result, hosts: Sequence[str], folders: Sequence[str] = ()) -> Result:
@@ -81,13 +65,3 @@ def _shortened(path: re.Match[str]) -> str:
     root = _IMPORT_ROOT.match(path[0])
     inner = path[0][root.end() :] if root else ""
     return inner if inner.endswith((".py", ".so")) else f".../{path[0].rpartition('/')[2]}"
-
-
-def _place(result: Result) -> tuple[str, Version, int, bool]:
-    on_gpus = result.environment.get("backend") == "nccl"
-    return result.case, release_version(result) or Version("0"), result.world_size, on_gpus
-
-
-def _certainty(result: Result) -> int:
-    """An inconclusive run outweighs a guess."""
-    return 0 if result.inferred else 1 if result.verdict == "inconclusive" else 2

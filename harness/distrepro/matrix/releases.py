@@ -1,15 +1,15 @@
 """Runs subjects over many releases: on every one, or only on enough to find the boundaries."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from distrepro.cases.runner import RunOptions
 from distrepro.environments.builder import Target
 from distrepro.errors import UserError
-from distrepro.matrix.jobs import Subject, jobs_for
-from distrepro.matrix.scheduler import Trials
+from distrepro.matrix.jobs import Job, Selection, Subject
+from distrepro.matrix.scheduler import Scheduler
 from distrepro.results.model import Result
 
 WIDEST_GAP = 8  # a bug may come and go between two releases that agree, so those are never far apart
@@ -22,20 +22,17 @@ def parse_shard(text: str) -> slice:
     return slice(int(found[1]) - 1, None, int(found[2]))
 
 
-def run_all(
-    trials: Trials, targets: Sequence[Target], subjects: Sequence[Subject], chosen: Sequence[str]
-) -> list[Result]:
-    return trials.run([job for target in targets for job in jobs_for(target, subjects, chosen)])
+def run_all(scheduler: Scheduler, targets: Sequence[Target], selection: Selection) -> list[Result]:
+    return scheduler.run([job for target in targets for job in selection.jobs(target)])
 
 
-def search(
-    trials: Trials, targets: Sequence[Target], subjects: Sequence[Subject], chosen: Sequence[str]
-) -> list[Result]:
+def search(scheduler: Scheduler, targets: Sequence[Target], selection: Selection) -> list[Result]:
     """A result for each subject and release, marked `inferred` where it was not run."""
+    subjects = selection.subjects
     known: dict[str, dict[int, Result]] = {subject.id: {} for subject in subjects}
     for place, target in enumerate(targets):
-        for job in jobs_for(target, subjects, chosen):
-            for name, result in trials.saved(job).items():
+        for job in selection.jobs(target):
+            for name, result in scheduler.saved(job).items():
                 known[name][place] = result
     while True:
         wanted: dict[int, list[Subject]] = {}
@@ -45,15 +42,16 @@ def search(
                 wanted.setdefault(place, []).append(subject)
         if not wanted:
             break
-        jobs = [(at, job) for at in sorted(wanted) for job in jobs_for(targets[at], wanted[at], chosen)]
+        jobs = [(at, job) for at in sorted(wanted) for job in selection.jobs(targets[at], wanted[at])]
         places = [place for place, job in jobs for _ in job.subjects]
-        for place, result in zip(places, trials.run([job for _, job in jobs]), strict=True):
+        for place, result in zip(places, scheduler.run([job for _, job in jobs]), strict=True):
             known[result.case][place] = result
-    return [
-        known[subject.id].get(place) or _inferred(trials, subject, target, chosen, known[subject.id], place)
-        for place, target in enumerate(targets)
-        for subject in subjects
-    ]
+    for subject in subjects:
+        for low, high in itertools.pairwise(sorted(found := known[subject.id])):
+            for place in range(low + 1, high):
+                (job,) = selection.jobs(targets[place], [subject])
+                found[place] = _inferred(job, found[low], found[high], scheduler.options)
+    return [known[subject.id][place] for place in range(len(targets)) for subject in subjects]
 
 
 def next_places(verdicts: Mapping[int, str], count: int) -> list[int]:
@@ -69,25 +67,9 @@ def next_places(verdicts: Mapping[int, str], count: int) -> list[int]:
     ]
 
 
-def _inferred(
-    trials: Trials,
-    subject: Subject,
-    target: Target,
-    chosen: Sequence[str],
-    known: Mapping[int, Result],
-    place: int,
-) -> Result:
-    before, after = known[max(p for p in known if p < place)], known[min(p for p in known if p > place)]
-    return Result(
-        case=subject.id,
-        package=target.package,
-        version=target.version,
-        world_size=before.world_size,
-        verdict=before.verdict,
-        fix="none",
-        detail=f"not run: {before.version} and {after.version} are both {before.verdict}",
-        inferred=True,
-        date=max(before.date, after.date),
-        digest=subject.digest,
-        command=jobs_for(target, [subject], chosen)[0].command(subject, trials.options),
-    )
+def _inferred(job: Job, before: Result, after: Result, options: RunOptions) -> Result:
+    (subject,) = job.subjects
+    blank = Result.blank(subject.id, job.target.package, before.world_size, subject.digest)
+    detail = f"not run: {before.version} and {after.version} are both {before.verdict}"
+    guess = replace(blank, version=job.target.version, verdict=before.verdict, detail=detail, inferred=True)
+    return replace(guess, date=max(before.date, after.date), command=job.command(subject, options))

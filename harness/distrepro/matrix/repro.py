@@ -1,7 +1,5 @@
 """Shows each bug from both sides: on its last affected release, and on the next one."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
@@ -15,19 +13,18 @@ from distrepro.results.model import Result
 
 def both_sides(case: CaseFile, recorded: Iterable[Result]) -> list[Result]:
     """The recorded runs to repeat. Releases on which the case could not be decided are passed over."""
-    own = (result for result in recorded if (result.package, result.case) == (case.package, case.id))
-    decided = [release for release in ranges.releases(own) if release.affected or release.clear]
+    releases = ranges.releases_of(recorded, case.package, case.id)
+    decided = [release for release in releases if release.affected or release.clear]
     affected = [place for place, release in enumerate(decided) if release.affected]
     return [release.results[0] for release in decided[affected[-1] :][:2]] if affected else []
 
 
 def jobs_repeating(runs: Iterable[tuple[CaseFile, Result]]) -> list[Job]:
     """The frameworks take turns, so that JAX's environments are built while torch is."""
-    groups: dict[tuple[Target, tuple[str, ...]], list[CaseFile]] = {}
-    for case, result in runs:
-        chosen = tuple(shlex.split(result.environment.get("with", "")))
-        groups.setdefault((Target(case.package, result.version or ""), chosen), []).append(case)
-    jobs = [job for (target, chosen), cases in groups.items() for job in jobs_for(target, cases, chosen)]
+    jobs = jobs_for(
+        (Target(case.package, result.version or ""), case, shlex.split(result.environment.get("with", "")))
+        for case, result in runs
+    )
     by_framework = [[job for job in jobs if job.recipe.framework == name] for name in ("torch", "jax")]
     return [job for job in chain.from_iterable(zip_longest(*by_framework)) if job]
 

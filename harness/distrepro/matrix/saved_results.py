@@ -1,7 +1,5 @@
 """Results kept from earlier runs, one file each, so that runs side by side lose none."""
 
-from __future__ import annotations
-
 import os
 from importlib import metadata
 from pathlib import Path
@@ -12,7 +10,7 @@ from distrepro.environments.cache import Cache, key_of
 from distrepro.errors import UserError
 from distrepro.matrix.jobs import Subject
 from distrepro.ranks.cluster.gpus import backend_for
-from distrepro.results import model as results
+from distrepro.results import storage
 from distrepro.results.model import Result
 
 
@@ -32,13 +30,13 @@ class SavedResults:
     def find(self, subject: Subject, environment: Environment) -> Result | None:
         """Never an inconclusive one: its cause may have passed."""
         try:
-            (result,) = results.load(self._path(subject, environment))
+            (result,) = storage.load(self._path(subject, environment))
         except (UserError, ValueError):  # missing or damaged, so it is run again
             return None
         return None if result.verdict == "inconclusive" else result
 
     def keep(self, subject: Subject, environment: Environment, result: Result) -> None:
-        results.save(self._path(subject, environment), [result])
+        storage.save(self._path(subject, environment), [result])
 
     def _path(self, subject: Subject, environment: Environment) -> Path:
         options = self._options

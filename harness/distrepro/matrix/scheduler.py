@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import datetime
 import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from types import TracebackType
 
 from distrepro.cases.model import CaseFile
 from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.cases.script import Script
 from distrepro.environments import subprocesses
 from distrepro.environments.builder import Environment, Environments
 from distrepro.errors import UserError
-from distrepro.matrix.jobs import Job, Script, Subject
+from distrepro.matrix.jobs import Job, Subject
 from distrepro.matrix.pipeline import Pipeline, Ready
 from distrepro.matrix.saved_results import SavedResults
-from distrepro.results.model import Result
+from distrepro.results.model import Obstacle, Result
 from distrepro.results.ranges import parse_version
-from distrepro.text import one_line
+from distrepro.text import one_line, redacted
 
 MAX_JOBS = 64
 
@@ -33,7 +32,7 @@ def default_width(world_size: int) -> int:
     return min(cores, max(2, cores // world_size), 8)
 
 
-class Trials:
+class Scheduler:
     """A context manager: its runners stay warm from one `run` to the next."""
 
     def __init__(
@@ -49,14 +48,14 @@ class Trials:
         self._rerun, self._with_fix = rerun, with_fix
         self._by_indexes: dict[tuple[str, ...], Environments] = {}
         self._saved = SavedResults(self.environments().cache, options, with_fix)
-        self._pipeline: Pipeline[CaseRunner, _Arrival] = Pipeline(
+        self._pipeline: Pipeline[_Arrival] = Pipeline(
             lambda: CaseRunner(options, note), width or default_width(options.world_size)
         )
 
-    def __enter__(self) -> Trials:
+    def __enter__(self) -> Scheduler:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         self._pipeline.closed = True
         subprocesses.end_running()
         self._pipeline.close(cancel=kind is not None)
@@ -105,7 +104,7 @@ class Trials:
             show(jobs[number], result, was_saved)
         return [found[number][subject.id] for number, job in enumerate(jobs) for subject in job.subjects]
 
-    def _build(self, number: int, job: Job) -> Ready[CaseRunner, _Arrival]:
+    def _build(self, number: int, job: Job) -> Ready[_Arrival]:
         try:
             environment = self.environments(job.indexes).build(job.target, job.recipe)
         except UserError as error:
@@ -121,7 +120,7 @@ class Trials:
         job = replace(job, subjects=tuple(subject for subject in job.subjects if subject.id not in saved))
         unimported: dict[str, Result] = {}
         for result in self._results(job, environment, runner):
-            if result.obstacle == "import":
+            if result.obstacle is Obstacle.IMPORT:
                 unimported[result.case] = result
             else:
                 yield number, result, False
@@ -130,7 +129,7 @@ class Trials:
             self.note(f"an import fails on {job.target}; trying the dependencies {other.note}")
             again = replace(job, subjects=tuple(s for s in job.subjects if s.id in unimported))
             for result in self._results(again, other, runner):
-                if result.obstacle != "import":
+                if result.obstacle is not Obstacle.IMPORT:
                     del unimported[result.case]
                     yield number, result, False
         yield from ((number, result, False) for result in unimported.values())
@@ -158,28 +157,18 @@ class Trials:
         if cases := [subject for subject in job.subjects if isinstance(subject, CaseFile)]:
             yield from runner.run(cases, environment.interpreter, with_fix=self._with_fix)
         for script in (subject for subject in job.subjects if isinstance(subject, Script)):
-            yield runner.run_script(script.path, job.target.package, script.symptom, environment.interpreter)
+            yield runner.run_script(script, job.target.package, environment.interpreter)
 
     def _not_built(self, job: Job, subject: Subject, error: UserError) -> Result:
-        result = Result(
-            case=subject.id,
-            package=job.target.package,
-            version=None,
-            world_size=self.options.world_size,
-            verdict="inconclusive",
-            fix="none",
-            detail=f"cannot install {job.target}: {subprocesses.summary(str(error))}",
-            evidence=str(error),
-            obstacle="build",
-            date=datetime.datetime.now(datetime.UTC).date().isoformat(),
-            digest=subject.digest,
-        )
+        blank = Result.blank(subject.id, job.target.package, self.options.world_size, subject.digest)
+        detail = f"cannot install {job.target}: {subprocesses.summary(str(error))}"
+        result = replace(blank, detail=detail, evidence=str(error), obstacle=Obstacle.BUILD)
         return self._placed(result, job, subject, None)
 
     def _placed(self, result: Result, job: Job, subject: Subject, environment: Environment | None) -> Result:
         facts = {
             "dependencies": environment.note if environment else "",
-            "with": shlex.join(map(subprocesses.redacted, job.recipe.chosen)),
+            "with": shlex.join(map(redacted, job.recipe.chosen)),
         }
         return replace(
             result,
@@ -192,14 +181,9 @@ class Trials:
 
 def _confirmed(result: Result, environment: Environment) -> Result:
     """A verdict counts only if the ranks imported the version that was installed for them."""
-    imported, installed = parse_version(result.version), parse_version(environment.version)
-    same = result.version == environment.version or (
-        imported is not None and installed is not None and imported == installed
-    )
-    if same or result.verdict == "inconclusive":
+    imported, installed = (parse_version(text) or text for text in (result.version, environment.version))
+    if imported == installed or result.verdict == "inconclusive":
         return result
-    detail = (
-        f"the ranks imported {result.package} {result.version or 'of no version'}, "
-        f"not {environment.version}: check PYTHONPATH"
-    )
-    return replace(result, verdict="inconclusive", fix="none", detail=detail, obstacle="import")
+    seen = f"{result.package} {result.version or 'of no version'}"
+    detail = f"the ranks imported {seen}, not {environment.version}: check PYTHONPATH"
+    return replace(result, verdict="inconclusive", fix="none", detail=detail, obstacle=Obstacle.IMPORT)

@@ -1,14 +1,12 @@
 """The arithmetic of bisecting: which commit to try next, given what is known. Runs nothing."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 
 _REACH = 24  # a commit that cannot be decided casts doubt on about this fraction (1/n) of the suspects
 
 
-class Narrowing:
+class Suspects:
     """Finds the first changed commit of a history whose last commit is known to be changed."""
 
     def __init__(self, history: Mapping[str, Sequence[str]]) -> None:
@@ -25,7 +23,7 @@ class Narrowing:
         self._suspects = self._ancestors[-1]
         self._undecided: set[int] = set()
 
-    def suspects(self) -> list[str]:
+    def remaining(self) -> list[str]:
         """The commits that may be the first changed one, oldest first."""
         return [self._commits[place] for place in self._suspect_places()]
 

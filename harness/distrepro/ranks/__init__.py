@@ -1,1 +1,1 @@
-"""Runs any test or script on N ranks. Knows nothing of cases."""
+"""Runs anything on N ranks. Knows nothing of pytest or of cases."""

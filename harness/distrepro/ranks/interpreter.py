@@ -26,17 +26,8 @@ class Interpreter:
                 f"there is no Python at {given}. Give an environment's folder, or its bin/python."
             )
         try:
-            answer = (
-                subprocess.run(
-                    [found, "-c", _PROBE],
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    timeout=60,
-                    check=False,
-                )
-                .stdout.decode(errors="replace")
-                .strip()
-            )
+            probe = subprocess.run([found, "-c", _PROBE], input=b"", capture_output=True, timeout=60)
+            answer = probe.stdout.decode(errors="replace").strip()
         except (OSError, subprocess.TimeoutExpired):
             answer = ""
         if not answer.endswith("new enough"):

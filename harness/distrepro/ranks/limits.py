@@ -8,8 +8,8 @@ MAX_RANKS = 64
 MAX_DEVICES = 64
 MAX_KEPT_OUTPUT = 256 * 1024  # bytes of each stream, for each rank and test
 MAX_UNPAIRED_CALLS = 100_000  # how far one rank may run ahead before its group goes unchecked
-MAX_REPEAT = 1000
 MAX_RESTARTS = 20
+DEFAULT_RANKS = 2
 DEFAULT_TIMEOUT = 120.0
 START_TIMEOUT = 600.0  # imports, collection and joining the group
 

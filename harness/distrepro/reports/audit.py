@@ -1,7 +1,5 @@
 """An audit's findings for a terminal."""
 
-from __future__ import annotations
-
 import itertools
 import textwrap
 from collections import Counter, defaultdict
@@ -12,8 +10,8 @@ from rich.text import Text
 
 from distrepro.audit.findings import Audit, Finding, Status
 from distrepro.audit.pins.model import Pin
-from distrepro.reports.terminal import count, print_lines, styled
-from distrepro.text import one_line
+from distrepro.reports.terminal import print_lines, styled
+from distrepro.text import count, one_line
 
 
 def print_audit(audit: Audit) -> None:

@@ -1,40 +1,25 @@
 """Arranges results as cases by versions: what the Markdown and HTML reports both show."""
 
-from __future__ import annotations
-
 import shlex
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from distrepro.cases.model import Case, CaseFile
+from distrepro.cases.model import Case, CaseFile, case_file
 from distrepro.errors import UserError
-from distrepro.reports.terminal import count, fix_summary
+from distrepro.grouping import grouped
+from distrepro.reports.terminal import fix_summary
 from distrepro.results import ranges
-from distrepro.results.model import FixOutcome, Result, Verdict
+from distrepro.results.model import Result, Verdict
+from distrepro.text import count
 
 MAX_CELLS = 200_000
 
 
 @dataclass(frozen=True)
-class Cell:
-    """One case on one version or commit."""
-
-    column: str
-    results: Sequence[Result]  # the deciding one first; none where it was not run
-
-    @property
-    def verdict(self) -> str:
-        return self.results[0].verdict if self.results else ranges.NOT_RUN
-
-    @property
-    def inferred(self) -> bool:
-        return bool(self.results) and self.results[0].inferred
-
-    @property
-    def fix(self) -> FixOutcome:
-        return ranges.fix_outcome(self.results)
+class Cell(ranges.Runs):
+    column: str  # a version or a commit
 
     @property
     def label(self) -> str:
@@ -63,18 +48,11 @@ class Grid:
 
 
 def grids(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> list[Grid]:
-    packages = defaultdict(list)
-    for result in results:
-        packages[result.package].append(result)
+    packages = grouped(results, lambda result: result.package)
     sizes = [len({r.case for r in group}) * len(set(map(_place, group))) for group in packages.values()]
     if sum(sizes) > MAX_CELLS:
         raise UserError(f"the report would pass the limit of {MAX_CELLS} cells; report on fewer results")
     return [_grid(package, packages[package], cases) for package in sorted(packages)]
-
-
-def case_file(cases: Mapping[str, CaseFile], package: str, case_id: str) -> CaseFile | None:
-    file = cases.get(case_id)
-    return file if file and file.package == package else None
 
 
 def repeat_command(result: Result) -> str:
@@ -114,8 +92,8 @@ def _grid(package: str, results: Sequence[Result], cases: Mapping[str, CaseFile]
         labels.setdefault(_place(result), unordered)
     rows = []
     for (_, case_id), group in ranges.by_case(results).items():
-        places = _by_place(group)
-        cells = [Cell(label, ranges.deciding_first(places.get(place, ()))) for place, label in labels.items()]
+        places = grouped(group, _place)
+        cells = [Cell(ranges.deciding_first(places.get(place, ())), label) for place, label in labels.items()]
         history, fix = ranges.describe(group, released), fix_summary(group)
         rows.append(Row(case_id, case_file(cases, package, case_id), history, fix, cells))
     return Grid(package, list(labels.values()), rows)
@@ -123,10 +101,3 @@ def _grid(package: str, results: Sequence[Result], cases: Mapping[str, CaseFile]
 
 def _place(result: Result) -> object:
     return ranges.release_version(result) or (result.commit, "" if result.commit else result.version)
-
-
-def _by_place(results: Iterable[Result]) -> dict[object, list[Result]]:
-    places = defaultdict(list)
-    for result in results:
-        places[_place(result)].append(result)
-    return places

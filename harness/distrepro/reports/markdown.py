@@ -1,7 +1,5 @@
 """Results as Markdown, short enough for a CI job's summary: one line a range of releases."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence

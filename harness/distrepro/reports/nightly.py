@@ -1,14 +1,12 @@
 """What a nightly run found, for a terminal and for a job summary."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from distrepro.reports import markdown
-from distrepro.reports.terminal import count, version_label
+from distrepro.reports.terminal import version_label
 from distrepro.results.changes import Change, changes_in
 from distrepro.results.model import Result
-from distrepro.text import one_line
+from distrepro.text import count, one_line
 
 
 class Summary:

@@ -1,7 +1,5 @@
 """Results as OSV records (https://ossf.github.io/osv-schema/), one file a case."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json
@@ -17,11 +15,10 @@ from urllib.parse import quote
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from distrepro.cases.model import CaseFile
+from distrepro.cases.model import CaseFile, case_file
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.reports import markdown
-from distrepro.reports.grid import case_file
 from distrepro.results import ranges
 from distrepro.results.model import Result
 from distrepro.results.ranges import Release

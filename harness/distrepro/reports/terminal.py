@@ -1,7 +1,5 @@
 """Results as tables for a terminal, or for a log."""
 
-from __future__ import annotations
-
 import io
 import os
 import shutil
@@ -18,7 +16,7 @@ from rich.text import Text
 
 from distrepro.results import ranges
 from distrepro.results.model import Result, Verdict
-from distrepro.text import one_line
+from distrepro.text import count, one_line
 
 _HEADINGS = ("case", "package", "verdict", "fix", "evidence")
 _GAP = "  "
@@ -82,10 +80,6 @@ def output_width() -> int:
 
 def styled(word: str) -> Text:
     return Text.assemble((word, _STYLES.get(word, "")))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def version_label(result: Result) -> str:

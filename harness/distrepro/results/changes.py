@@ -1,7 +1,5 @@
 """What a fresh result says that the recorded ones did not."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -23,31 +21,22 @@ class Change:
 
 
 def changes_in(result: Result, recorded: Iterable[Result]) -> list[Change]:
-    if result.obstacle in ("world-size", "no-gpu"):
+    if result.obstacle.says_nothing_of_the_release:
         return []
-    own = (other for other in recorded if (other.package, other.case) == (result.package, result.case))
-    earlier = _up_to(result, ranges.releases(own))
+    version = ranges.release_version(result)  # a commit has none, and counts as later than every release
+    releases = ranges.releases_of(recorded, result.package, result.case)
+    earlier = [release for release in releases if version is None or release.version <= version]
     last = earlier[-1].results[0] if earlier else None
     # A release that could not be decided must not hide a regression, nor excuse a later failure.
     decided = next((r.results[0] for r in reversed(earlier) if r.verdict != "inconclusive"), None)
     if result.verdict == "inconclusive":
-        known = (
-            bool(earlier) and earlier[-1].version == ranges.release_version(result) and last is not decided
-        )
+        known = bool(earlier) and earlier[-1].version == version and last is not decided
         return [] if known else [Change("newly inconclusive", result, decided)]
     kinds = [_turn(decided, result)]
-    unproven = result.verdict == "affected" and result.fix == "none" and decided is not None
-    if result.fix == "broken" or (
-        unproven and decided and decided.verdict == "affected" and decided.fix == "holds"
-    ):
+    held = decided is not None and (decided.verdict, decided.fix) == ("affected", "holds")
+    if result.fix == "broken" or (held and (result.verdict, result.fix) == ("affected", "none")):
         kinds.append("our fix broken")
     return [Change(kind, result, decided) for kind in kinds if kind]
-
-
-def _up_to(result: Result, releases: list[ranges.Release]) -> list[ranges.Release]:
-    """A commit counts as later than every release."""
-    version = ranges.release_version(result)
-    return [release for release in releases if version is None or release.version <= version]
 
 
 def _turn(before: Result | None, now: Result) -> str:

@@ -1,6 +1,4 @@
-"""Joins results files, such as the shards of one matrix."""
-
-from __future__ import annotations
+"""Joins results files, such as the shards of one matrix, and adds fresh results to recorded ones."""
 
 import json
 from collections import defaultdict
@@ -12,7 +10,7 @@ from typing import Any
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import Version
 
-from distrepro.results import model as results_file
+from distrepro.results import storage
 from distrepro.results.model import Result
 from distrepro.results.ranges import release_version
 
@@ -23,7 +21,7 @@ def merge_files(paths: Sequence[Path], note: Callable[[str], None]) -> tuple[lis
     fields: dict[str, Any] = {}
     disputed = set()
     for path in paths:
-        found, others = results_file.load_document(path)
+        found, others = storage.load_document(path)
         results += found
         disputed |= {name for name, value in others.items() if fields.setdefault(name, value) != value}
     for name in sorted(disputed):
@@ -45,6 +43,17 @@ def merge(results: Iterable[Result]) -> list[Result]:
         kept += [result for _, result in sorted(group.items()) if not _is_settled(result, runs)]
     # Commits have no order that results tell, so they keep the one they came in.
     return sorted(kept, key=_order)
+
+
+def update_recorded(earlier: Iterable[Result], fresh: Iterable[Result]) -> list[Result]:
+    """A fresh result replaces the earlier one, unless it knows less about the same case."""
+    kept = {_place(result): result for result in earlier}
+    for result in fresh:
+        before = kept.get(_place(result))
+        knows_less = before and before.digest == result.digest and _certainty(result) < _certainty(before)
+        if not (result.obstacle.says_nothing_of_the_release or knows_less):
+            kept[_place(result)] = result
+    return [kept[place] for place in sorted(kept)]
 
 
 def _with_canonical_package(result: Result) -> Result:
@@ -73,3 +82,13 @@ def _is_retry(run: Result, failed: Result) -> bool:
 def _order(result: Result) -> tuple[str, str, bool, Version, int]:
     version = release_version(result)
     return result.package, result.case, version is None, version or Version("0"), result.world_size
+
+
+def _place(result: Result) -> tuple[str, Version, int, bool]:
+    on_gpus = result.environment.get("backend") == "nccl"
+    return result.case, release_version(result) or Version("0"), result.world_size, on_gpus
+
+
+def _certainty(result: Result) -> int:
+    """An inconclusive run outweighs a guess."""
+    return 0 if result.inferred else 1 if result.verdict == "inconclusive" else 2

@@ -1,7 +1,5 @@
 """Turns one case's results into ranges of releases, claiming no more than was run."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,22 +7,19 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from distrepro.results.model import FixOutcome, Result
+from distrepro.grouping import grouped
+from distrepro.results.model import FixOutcome, Obstacle, Result
 from distrepro.text import one_line
 
 NOT_RUN = "not-run"
 CLEAR_VERDICTS = ("not-affected", "absent")
 
-# These say nothing of the release: the case cannot use that many ranks, or that machine.
-_SKIPS = ("world-size", "no-gpu")
-
 
 @dataclass(frozen=True)
-class Release:
-    """One case on one release, over every world size and environment."""
+class Runs:
+    """One case's results on one version, over every world size and environment."""
 
-    version: Version
-    results: tuple[Result, ...]  # the deciding one first; none where the release was left out
+    results: tuple[Result, ...]  # the deciding one first; none where the version was left out
 
     @property
     def verdict(self) -> str:
@@ -47,6 +42,11 @@ class Release:
     @property
     def fix(self) -> FixOutcome:
         return fix_outcome(self.results)
+
+
+@dataclass(frozen=True)
+class Release(Runs):
+    version: Version
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,7 @@ def release_version(result: Result) -> Version | None:
 
 def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
     """Results by package and case, sorted. A script's name is unique only within its package."""
-    groups = defaultdict(list)
-    for result in results:
-        groups[result.package, result.case].append(result)
-    return dict(sorted(groups.items()))
+    return dict(sorted(grouped(results, lambda result: (result.package, result.case)).items()))
 
 
 def versions_by_package(results: Iterable[Result]) -> dict[str, set[Version]]:
@@ -96,7 +93,7 @@ def deciding_first(results: Iterable[Result]) -> tuple[Result, ...]:
     run_sizes = {r.world_size for r in given if not r.inferred and r.verdict != "inconclusive"}
 
     def weight(result: Result) -> tuple[bool, bool, int, bool]:
-        skipped = result.verdict == "inconclusive" and result.obstacle in _SKIPS
+        skipped = result.verdict == "inconclusive" and result.obstacle.says_nothing_of_the_release
         overruled = result.inferred and result.world_size in run_sizes
         doubt = ("affected", "inconclusive", *CLEAR_VERDICTS).index(result.verdict)
         return skipped, overruled, doubt, result.inferred
@@ -116,21 +113,22 @@ def fix_outcome(results: Sequence[Result]) -> FixOutcome:
 
 def releases(results: Iterable[Result], published: Iterable[Version] = ()) -> list[Release]:
     """One case's releases, oldest first, with those of `published` that were left out between them."""
-    groups: dict[Version, list[Result]] = defaultdict(list)
-    for result in results:
-        if version := release_version(result):
-            groups[version].append(result)
+    groups = {version: group for version, group in grouped(results, release_version).items() if version}
     if groups:
         oldest, newest = min(groups), max(groups)
         for version in published:
             if oldest < version < newest and not (version.is_prerelease or version.local):
                 groups.setdefault(version, [])
-    return [Release(version, deciding_first(groups[version])) for version in sorted(groups)]
+    return [Release(deciding_first(groups[version]), version) for version in sorted(groups)]
+
+
+def releases_of(results: Iterable[Result], package: str, case: str) -> list[Release]:
+    return releases(result for result in results if (result.package, result.case) == (package, case))
 
 
 def ranges(results: Iterable[Result], published: Iterable[Version] = ()) -> list[Range]:
-    grouped = itertools.groupby(releases(results, published), lambda release: release.verdict)
-    return [Range(verdict, tuple(members)) for verdict, members in grouped]
+    spans = itertools.groupby(releases(results, published), lambda release: release.verdict)
+    return [Range(verdict, tuple(members)) for verdict, members in spans]
 
 
 def describe(results: Iterable[Result], published: Iterable[Version] = ()) -> str:
@@ -168,9 +166,7 @@ def _history(found: Sequence[Range]) -> list[str]:
 
 
 def _beside_releases(results: Iterable[Result]) -> list[str]:
-    places = defaultdict(list)
-    for result in results:
-        places[result.commit, "" if result.commit else result.version].append(result)
+    places = grouped(results, lambda result: (result.commit, "" if result.commit else result.version))
     commits, phrases = defaultdict(list), []
     for (commit, version), group in places.items():
         result = deciding_first(group)[0]
@@ -180,9 +176,9 @@ def _beside_releases(results: Iterable[Result]) -> list[str]:
         elif version:
             phrases.append(f"{label} on {one_line(version, 60)}")
         else:
-            phrases.append("not installed" if result.obstacle == "not-installed" else f"{label}, no version")
+            is_missing = result.obstacle is Obstacle.NOT_INSTALLED
+            phrases.append("not installed" if is_missing else f"{label}, no version")
     for label, names in commits.items():
-        phrases.append(
-            f"{label} at commit {names[0]}" if len(names) == 1 else f"{label} at {len(names)} commits"
-        )
+        where = f"commit {names[0]}" if len(names) == 1 else f"{len(names)} commits"
+        phrases.append(f"{label} at {where}")
     return phrases

@@ -1,10 +1,8 @@
 """The results that ship in the package."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
-from distrepro.results import model as results
+from distrepro.results import storage
 from distrepro.results.model import Result
 
 RECORDED = Path(__file__).with_name("recorded")
@@ -12,4 +10,4 @@ RECORDED = Path(__file__).with_name("recorded")
 
 def load_recorded(folder: Path | None = None) -> list[Result]:
     """Every package's results, from `<package>.json` in `folder`, by default the package's own."""
-    return [result for path in sorted((folder or RECORDED).glob("*.json")) for result in results.load(path)]
+    return [result for path in sorted((folder or RECORDED).glob("*.json")) for result in storage.load(path)]

@@ -1,5 +1,6 @@
 """Leasing, against a stand-in for nvidia-smi. No test here touches a GPU."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -7,9 +8,12 @@ import textwrap
 
 import pytest
 
+from distrepro.frameworks import WorldConfig
 from distrepro.ranks.cluster import gpus
-from distrepro.ranks.supervisor.world import Shape, start_crew
-from distrepro.ranks.supervisor.zygote_handle import BARE_PROGRAM, Program, Zygote
+from distrepro.ranks.cluster.local import start_world
+from distrepro.ranks.supervisor.supervision import Rules, supervise
+from distrepro.ranks.supervisor.zygote_handle import Program
+from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 
 DEVICES = ["GPU-aa", "GPU-bb", "GPU-cc"]
 
@@ -103,27 +107,18 @@ def test_a_killed_run_frees_its_devices():
         assert held == DEVICES
 
 
-def test_a_crew_sees_only_its_leased_devices_and_gives_them_back(tmp_path):
+def test_a_world_sees_only_its_leased_devices_and_gives_them_back(tmp_path):
     (tmp_path / "telling.py").write_text(
         "import os\n"
-        "def rank(seat, start):\n"
-        "    seat.tell('seen', devices=os.environ['CUDA_VISIBLE_DEVICES'], index=seat.place.local_rank)\n"
-        "    seat.wait_to_be_ended()\n"
+        "def run_rank(process):\n"
+        "    print(os.environ['CUDA_VISIBLE_DEVICES'], process.config.local_rank)\n"
     )
-    zygote = Zygote(Program(sys.executable, BARE_PROGRAM))
-    try:
+    with contextlib.closing(ZygotePool("spawn", never)) as pool:
+        starter = pool.spawner(Program(sys.executable, "telling", [str(tmp_path)]))
         with gpus.lease(DEVICES, 1, never):
-            crew = start_crew(
-                zygote, Program(sys.executable, "telling", [str(tmp_path)]), Shape(2, None, "nccl"), never
-            )
-        seen = {}
-        while len(seen) < 2:
-            events = crew.events(100)
-            assert not [message for _, message in events if message["kind"] in ("exit", "lost")]
-            seen |= {rank: (m["devices"], m["index"]) for rank, m in events if m["kind"] == "seen"}
-        assert seen == {0: ("GPU-bb,GPU-cc", 0), 1: ("GPU-bb,GPU-cc", 1)}
-        crew.close()
-        with gpus.lease(DEVICES, 3, never):
-            pass
-    finally:
-        zygote.close()
+            world = start_world(starter, WorldConfig(2, None, "nccl"), never)
+        with contextlib.closing(world):
+            ranks = supervise(world, Rules(must_exit=True)).transcript.ranks
+        assert [rank.streams["stdout"].text() for rank in ranks] == ["GPU-bb,GPU-cc 0\n", "GPU-bb,GPU-cc 1\n"]
+        with gpus.lease(DEVICES, 3, never) as held:
+            assert held == DEVICES

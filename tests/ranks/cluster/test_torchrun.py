@@ -4,6 +4,10 @@ import socket
 
 import pytest
 
+from distrepro.ranks.cluster.torchrun import Greeting, TorchrunCluster
+from distrepro.ranks.worker.channel import Channel
+from distrepro.ranks.worker.messages import Hello
+
 TESTS = """
     import os, time
     import pytest, torch, torch.distributed as dist
@@ -76,7 +80,11 @@ def test_two_agents_give_one_merged_report(project, agent):
     project.write("test_it.py", TESTS)
     agents = [agent(2, 0, 1), agent(2, 1, 2)]
     first, second = map(project.finish, agents)
-    assert {name: test.text.partition(":")[0] or test.outcome for name, test in first.tests.items()} == {
+    ends = {
+        name: test.text.partition(":")[0] if test.outcome == "failed" else test.outcome
+        for name, test in first.tests.items()
+    }
+    assert ends == {
         "test_places": "passed",
         "test_fails": "rank 2 failed",
         "test_kept_apart": "passed",
@@ -85,7 +93,7 @@ def test_two_agents_give_one_merged_report(project, agent):
         "test_mismatch": "mismatch",
         "test_fewer[0]": "passed",
         "test_fewer[1]": "passed",
-        "test_more": first.tests["test_more"].text.partition(":")[0],
+        "test_more": "skipped",
     }
     assert "it needs 4 ranks, and torchrun started 3" in first.tests["test_more"].text
     assert first.tests["test_fails"].sections["Captured stdout rank 2"] == "from 2\n"
@@ -110,3 +118,19 @@ def test_a_suite_without_the_marker_runs_as_it_did(project, agent):
     )
     run = project.finish(agent(1, 0, 2))
     assert (run.status, run.output.count("1 passed"), run.output.count("test session starts")) == (0, 2, 2)
+
+
+def test_the_leader_drops_whoever_lacks_the_token_whatever_they_send():
+    leader = TorchrunCluster.__new__(TorchrunCluster)  # without torchrun's store
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        vars(leader).update(_server=server, _token="right", _followers={})
+        callers = [socket.create_connection(server.getsockname()) for _ in range(5)]
+        callers[0].sendall(b"5\n")
+        callers[1].sendall(b'{"#kind": "other"}\n')
+        for caller, message in zip(
+            callers[2:], [Hello(1), Greeting(1, "wrong"), Greeting(1, "right")], strict=True
+        ):
+            Channel(caller).send(message)
+        (link,) = leader._accept(2).values()
+    link.send(Hello(7))
+    assert [Channel(caller).receive(Hello) for caller in callers] == [None, None, None, None, Hello(7)]

@@ -6,29 +6,30 @@ from hypothesis import strategies as st
 
 from distrepro.ranks.supervisor.diagnosis import diagnose
 from distrepro.ranks.supervisor.output import KeptOutput
-from distrepro.ranks.supervisor.transcript import Record
+from distrepro.ranks.supervisor.transcript import Transcript
 from distrepro.ranks.supervisor.wording import name_ranks
+from distrepro.ranks.worker.messages import Called, Done, Exited, Failed, Started
 
-STARTED, DONE = {"kind": "started"}, {"kind": "done", "outcome": "passed"}
+STARTED, DONE = Started(), Done("passed")
 RESET = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4"
 
 
-def failed(summary, place="here"):
-    return {"kind": "failed", "phase": "call", "summary": summary, "detail": "", "place": place}
+def failed(summary, line="here"):
+    return Failed("call", summary, line=line)
 
 
 def call(text, members=(0, 1)):
-    return {"kind": "call", "text": text, "place": "", "must_match": text, "group": "0", "members": members}
+    return Called(text, "", group="0", members=members, must_match=text)
 
 
 def headlines(events, size=2, **options):
-    record = Record(size)
+    transcript = Transcript(size)
     for rank, message in [*((rank, STARTED) for rank in range(size)), *events]:
-        record.add(rank, message)
-    return [cause.headline for cause in diagnose(record, **options)]
+        transcript.add(rank, message)
+    return [cause.headline for cause in diagnose(transcript, **options)]
 
 
-@given(st.permutations([(0, failed(RESET)), (1, {"kind": "exit", "code": -9}), (2, failed(RESET))]))
+@given(st.permutations([(0, failed(RESET)), (1, Exited(-9)), (2, failed(RESET))]))
 def test_a_lost_connection_is_never_the_cause_when_there_is_another(events):
     assert headlines(events, 3) == ["rank 1 died: SIGKILL (Killed)"]
 
@@ -61,8 +62,8 @@ ENDINGS = [
     [DONE],
     [],
     [failed("x"), DONE],
-    [{"kind": "exit", "code": 0}],
-    [DONE, {"kind": "exit", "code": -11}],
+    [Exited(0)],
+    [DONE, Exited(-11)],
 ]
 
 

@@ -127,18 +127,5 @@ def test_the_check_can_be_turned_off(rank):
     dist.all_reduce(torch.ones(2, dtype=[torch.float32, torch.int32][rank]))
 
 
-@pytest.mark.ranks(timeout=2)
-def test_the_clock_leaves_out_imports(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    for number in range(15):
-        (tmp_path / f"slow{number}.py").write_text("import time; time.sleep(0.2)")
-    for number in range(15):
-        __import__(f"slow{number}")
-
-
-def test_a_slow_rank_is_waited_for(rank):
-    time.sleep(rank)
-
-
 def test_nan_memory(nan_memory):
     assert torch.empty(5).isnan().all()

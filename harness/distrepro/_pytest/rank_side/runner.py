@@ -1,7 +1,5 @@
 """Runs tests on a rank through pytest's own protocol, and tells the supervisor how they go."""
 
-from __future__ import annotations
-
 import importlib
 import io
 import os
@@ -14,13 +12,14 @@ from typing import Any, NoReturn
 import pytest
 
 from distrepro import frameworks
+from distrepro._pytest import messages
 from distrepro._pytest.addresses import AddressBook
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
 from distrepro.ranks.worker import collectives
-from distrepro.ranks.worker.channel import Message
-from distrepro.ranks.worker.rank import MAX_MESSAGE_TEXT, Seat
+from distrepro.ranks.worker.messages import Debugging, Failed, Started, Task, TearingDown, TimeLimit, Withdrew
+from distrepro.ranks.worker.rank import MAX_MESSAGE_TEXT, RankProcess
 
 # Slow imports that torch does on first use. Once a rank has needed one, the zygote does it for the rest.
 _LAZY_IMPORTS = (
@@ -42,7 +41,7 @@ def warm_up() -> None:
 
 
 class RankTestRunner:
-    _seat: Seat
+    _process: RankProcess
 
     def __init__(self, session: pytest.Session, addresses: AddressBook) -> None:
         self._session, self._config, self._addresses = session, session.config, addresses
@@ -55,94 +54,90 @@ class RankTestRunner:
                     caller._remove_plugin(implementation.plugin)
         manager.register(self, "distrepro-rank-tests")
 
-    def work(self, seat: Seat, coverage_settings: dict[str, Any] | None) -> NoReturn:
-        self._seat = seat
-        sys.stdin = _SupervisorsInput(seat)
-        for number, job in enumerate(seat.jobs()):
+    def work(self, process: RankProcess, coverage_settings: dict[str, Any] | None) -> NoReturn:
+        self._process = process
+        sys.stdin = _SupervisorsInput(process)
+        for number, task in enumerate(process.tasks()):
             if number == 0:
-                self._use_own_temporary_folder(job)
+                self._use_own_temporary_folder(task)
                 if coverage_settings:
-                    _start_coverage(seat, coverage_settings)
+                    _start_coverage(process, coverage_settings)
             try:
-                self._run(job)
+                task.dispatch(self)
             except pytest.exit.Exception as request:
                 summary = f"pytest.exit: {request.msg}"
-                seat.tell("quit", summary=summary, reason=request.msg, returncode=request.returncode)
-                seat.tell("failed", phase="call", summary=summary, detail="", place="")
+                process.tell(messages.Quit(summary, request.msg, request.returncode))
+                process.tell(Failed("call", summary))
             except UserError as error:
                 summary, _, detail = str(error).partition("\n\n")
-                seat.tell("failed", phase="start", summary=summary, detail=detail, place="")
+                process.tell(Failed("start", summary, detail))
             except BaseException as error:
-                seat.report_exception(error, "call")
+                process.report_exception(error, "call")
             imported = [module for module in _LAZY_IMPORTS if module in sys.modules]
-            holds = bool(self._session._setupstate.stack)
-            seat.finish("passed", imported=imported, has_group=self._has_group(), holds_fixtures=holds)
+            holds_fixtures = bool(self._session._setupstate.stack)
+            process.finish(messages.TestDone("passed", holds_fixtures, imported, self._has_group()))
         os._exit(0)
 
-    def _run(self, job: Message) -> None:
-        item = job["address"] and self._addresses.find(job["address"])
-        following = self._addresses.find(job["next"]) if job.get("next") else None
-        self._seat.tell("started")
+    def on_run_test(self, task: messages.RunTest) -> None:
+        item = self._addresses.find(task.address)
+        following = task.next_address and self._addresses.find(task.next_address)
+        self._process.tell(Started())
         self._session._setupstate.teardown_exact(item)  # the test that was to come next may not have
-        if item:
-            self._is_testing = True
-            self._share_seeds(job)
-            # unittest runs tearDown before pytest reports the failure.
-            collectives.failure_so_far = lambda: next(
-                (e.value for e in getattr(item, "_excinfo", None) or ()), None
-            )
-            vars(item)["location"] = tuple(job["location"])  # slow to work out in a new fork
-            item.config.hook.pytest_runtest_protocol(
-                item=item, nextitem=None if following is item else following
-            )
+        self._is_testing = True
+        self._share_seeds(task)
+        # unittest runs tearDown before pytest reports the failure.
+        collectives.failure_so_far = lambda: next((e.value for e in vars(item).get("_excinfo") or ()), None)
+        vars(item)["location"] = tuple(task.location)  # slow to work out in a new fork
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=None if following is item else following)
 
-    def _share_seeds(self, job: Message) -> None:
+    def on_tear_down(self, task: messages.TearDown) -> None:
+        self._process.tell(Started())
+        self._session._setupstate.teardown_exact(None)
+
+    def _share_seeds(self, task: messages.RunTest) -> None:
         """Ranks that drew different examples would call different collectives."""
         hypothesis: Any = sys.modules.get("hypothesis.core")
         if hypothesis and getattr(hypothesis, "global_force_seed", 0) is None:
-            hypothesis.global_force_seed = job["seed"]
-        if job["randomly_seed"] is not None:
-            self._config.option.randomly_seed = job["randomly_seed"]
+            hypothesis.global_force_seed = task.seed
+        if task.randomly_seed is not None:
+            self._config.option.randomly_seed = task.randomly_seed
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
         yield
-        frameworks.wait_for_device(self._seat.place)
+        frameworks.wait_for_device(self._process.config)
 
-    def _use_own_temporary_folder(self, job: Message) -> None:
+    def _use_own_temporary_folder(self, task: Task) -> None:
         factory: Any = getattr(self._config, "_tmp_path_factory", None)
-        folder = Path(f"{job['folder']}-rank{self._seat.place.rank}-{job['restarts']}")
+        folder = Path(f"{task.folder}-rank{self._process.config.rank}-{task.restarts}")
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # on another machine it is not there yet
         factory._given_basetemp, factory._basetemp = folder, None
 
     def _has_group(self) -> bool:
-        return self._seat.place.framework != "torch" or bool(
-            sys.modules["torch.distributed"].is_initialized()
-        )
+        is_torch = self._process.config.framework == "torch"
+        return not is_torch or bool(sys.modules["torch.distributed"].is_initialized())
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         failed = not (report.passed or report.skipped)  # plugins invent outcomes, such as "rerun"
-        seat, text = self._seat, report.longreprtext[-MAX_MESSAGE_TEXT:] if failed else ""
+        process, text = self._process, report.longreprtext[-MAX_MESSAGE_TEXT:] if failed else ""
         crash = getattr(report.longrepr, "reprcrash", None)
         summary = crash.message if crash else getattr(report.longrepr, "errorstring", text)
         is_subtest = hasattr(report, "context")
         if not is_subtest:
-            seat.tell("report", report=self._serialised(report))
+            process.tell(messages.Reported(self._serialised(report)))
         if failed or (report.skipped and hasattr(report, "wasxfail")):
             self._session.shouldstop = "these ranks will be replaced"  # so pytest tears down every fixture
         if failed:
             self._before_post_mortem(summary)
             summary = f"{report.head_line}: {summary}" if is_subtest else summary
-            place = f"{crash.path}:{crash.lineno}" if crash else ""
-            seat.tell(
-                "failed", phase=report.when, summary=summary[:MAX_MESSAGE_TEXT], detail=text, place=place
-            )
+            line = f"{crash.path}:{crash.lineno}" if crash else ""
+            process.tell(Failed(report.when, summary[:MAX_MESSAGE_TEXT], text, line))
         elif report.skipped and not is_subtest:
             if hasattr(report, "wasxfail"):
-                seat.tell("withdrew", outcome="xfailed", reason=report.wasxfail)
+                process.tell(Withdrew("xfailed", report.wasxfail))
             else:
                 reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
-                seat.tell("withdrew", outcome="skipped", reason=reason.removeprefix("Skipped").lstrip(": "))
+                process.tell(Withdrew("skipped", reason.removeprefix("Skipped").lstrip(": ")))
 
     def _serialised(self, report: pytest.TestReport) -> dict[str, Any]:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
@@ -155,40 +150,35 @@ class RankTestRunner:
             if blames_a_peer(summary):
                 manager.unregister(name="pdbinvoke")
             else:
-                self._seat.tell("debugger", active=True)
+                self._process.tell(Debugging(True))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self) -> None:
-        self._seat.tell("teardown")
+        self._process.tell(TearingDown())
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         if self._is_testing:  # the supervisor has those of the collection already
-            self._seat.tell(
-                "warning",
-                text=str(warning_message.message)[:10_000],
-                module=warning_message.category.__module__,
-                category=warning_message.category.__name__,
-                file=warning_message.filename,
-                line=warning_message.lineno,
-            )
+            text, kind = str(warning_message.message)[:10_000], warning_message.category
+            file, line = warning_message.filename, warning_message.lineno
+            self._process.tell(messages.Warned(text, kind.__module__, kind.__name__, file, line))
 
     def pytest_enter_pdb(self) -> None:
-        self._seat.tell("debugger", active=True)
+        self._process.tell(Debugging(True))
 
     def pytest_leave_pdb(self) -> None:
-        self._seat.tell("debugger", active=False)
+        self._process.tell(Debugging(False))
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, settings: Any) -> bool:
-        self._seat.tell("limit", seconds=settings.timeout)
+        self._process.tell(TimeLimit(settings.timeout))
         return True
 
 
 class _SupervisorsInput(io.TextIOBase):
     """Standard input, for the debugger alone: anything else that reads it would stall every rank."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
+    def __init__(self, process: RankProcess) -> None:
+        self._process = process
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
         frame: Any = sys._getframe()
@@ -196,9 +186,10 @@ class _SupervisorsInput(io.TextIOBase):
             frame = frame.f_back
         if not frame:
             return ""
-        self._seat.tell("debugger", active=True)
-        self._seat.tell("input")
-        return str((self._seat.channel.receive() or {}).get("text", ""))
+        self._process.tell(Debugging(True))
+        self._process.tell(messages.WantsLine())
+        line = self._process.channel.receive(messages.TypedLine)
+        return line.text if line else ""
 
     def read(self, size: int | None = -1, /) -> str:
         return ""
@@ -210,7 +201,7 @@ def _capped(text: str) -> str:
     return kept.text()
 
 
-def _start_coverage(seat: Seat, settings: dict[str, Any]) -> None:
+def _start_coverage(process: RankProcess, settings: dict[str, Any]) -> None:
     import coverage
 
     with warnings.catch_warnings():
@@ -220,4 +211,4 @@ def _start_coverage(seat: Seat, settings: dict[str, Any]) -> None:
             "run:disable_warnings", ["module-not-measured", "module-not-imported", "no-data-collected"]
         )
         measured.start()
-    seat.before_done.append(measured.save)  # ranks end by a kill
+    process.before_done.append(measured.save)  # ranks end by a kill

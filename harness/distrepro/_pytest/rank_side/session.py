@@ -1,7 +1,5 @@
 """pytest as the zygote and the ranks run it: the user's own arguments, with everything that reports off."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Generator
@@ -10,11 +8,12 @@ from typing import Any
 import pytest
 
 from distrepro._pytest.addresses import AddressBook
+from distrepro._pytest.messages import Settings
 from distrepro._pytest.rank_side.runner import RankTestRunner, warm_up
 from distrepro._pytest.silence import silence
 from distrepro.ranks.worker import fork_safety
-from distrepro.ranks.worker.channel import Channel, Message
-from distrepro.ranks.worker.rank import Seat
+from distrepro.ranks.worker.channel import Channel
+from distrepro.ranks.worker.rank import RankProcess
 from distrepro.ranks.worker.zygote import serve
 
 # The supervisor selects the tests and writes the reports.
@@ -31,34 +30,35 @@ _OVERRIDES: dict[str, Any] = {
 }
 
 
-def zygote(channel: Channel, start: Message) -> None:
-    def take_seat() -> Seat:
+def run_zygote(channel: Channel, lifeline: int) -> None:
+    def become_rank() -> RankProcess:
         warm_up()
-        return serve(channel, start, lambda question: {})
+        return serve(channel, lifeline)
 
     fork_safety.watch_imports()
-    _run_pytest(start, take_seat)
+    _run_pytest(channel, become_rank)
 
 
-def rank(seat: Seat, start: Message) -> None:
-    if seat.place.framework == "jax":
-        seat.join()  # before any import can start a backend
-    _run_pytest(start, lambda: seat)
+def run_rank(process: RankProcess) -> None:
+    if process.config.framework == "jax":
+        process.join()  # before any import can start a backend
+    _run_pytest(process.channel, lambda: process)
 
 
-def _run_pytest(start: Message, take_seat: Callable[[], Seat]) -> None:
-    os.environ["DISTREPRO_RANK_SIDE"] = "1"
-    sys.path[:] = start["sys_path"]
-    sys.argv = ["pytest", *start["arguments"]]
-    os._exit(pytest.main(start["arguments"], [*start["plugins"], RankSide(start, take_seat)]) or 1)
+def _run_pytest(channel: Channel, become_rank: Callable[[], RankProcess]) -> None:
+    if settings := channel.receive(Settings):
+        os.environ["DISTREPRO_RANK_SIDE"] = "1"
+        sys.path[:] = settings.sys_path
+        sys.argv = ["pytest", *settings.arguments]
+        os._exit(pytest.main(sys.argv[1:], [*settings.plugins, RankSide(settings, become_rank)]) or 1)
 
 
 class RankSide:
     __name__ = "distrepro-rank-side"
-    seat: Seat
+    process: RankProcess
 
-    def __init__(self, start: Message, take_seat: Callable[[], Seat]) -> None:
-        self._start, self._take_seat = start, take_seat
+    def __init__(self, settings: Settings, become_rank: Callable[[], RankProcess]) -> None:
+        self._settings, self._become_rank = settings, become_rank
         self._addresses = AddressBook()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -74,7 +74,7 @@ class RankSide:
             config.pluginmanager.unregister(name="rerunfailures")
             config.addinivalue_line("markers", "flaky: has no effect on ranks")
         whole_files = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
-        config.args = self._start.get("files") or list(whole_files)
+        config.args = list(self._settings.files or whole_files)
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
@@ -90,11 +90,11 @@ class RankSide:
         """Never returns, so that no plugin writes its report from here."""
         config = session.config
         self._end_silence()
-        if self._start["worker"]:
-            vars(config)["workerinput"] = self._start["worker"]  # for the `worker_id` fixture
+        if self._settings.xdist_worker:
+            vars(config)["workerinput"] = self._settings.xdist_worker  # for the `worker_id` fixture
         runner = RankTestRunner(session, self._addresses)
-        self.seat = self._take_seat()
-        runner.work(self.seat, self._start["coverage"])
+        self.process = self._become_rank()
+        runner.work(self.process, self._settings.coverage)
         yield
 
 

@@ -8,10 +8,12 @@ from collections import defaultdict
 
 import pytest
 
+from distrepro._pytest.messages import TypedLine, WantsLine
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.supervision import Watcher
-from distrepro.ranks.supervisor.world import Crew
+from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.worker.channel import Message
+from distrepro.ranks.worker.messages import Output
 
 _LONGEST_LINE = 2**16
 _SAME_RANK_SECONDS = 1.0  # the prompt stays with a rank that asks again this soon
@@ -34,15 +36,15 @@ class Console(Watcher):
             if rest:
                 _write(stream, _labelled(rank, rest.decode(errors="replace")) + "\n")
 
-    def see(self, crew: Crew, rank: int, message: Message) -> None:
-        if message["kind"] == "input":
+    def see(self, world: World, rank: int, message: Message) -> None:
+        if isinstance(message, WantsLine):
             self._asking.append(rank)
-        elif message["kind"] != "output" or message["stream"] == "stack":
+        elif not isinstance(message, Output) or message.stream == "stack":
             return
         elif self._is_live:
-            self._echo(rank, message["stream"], message["data"])
+            self._echo(rank, message.stream, message.data)
         else:
-            self._unshown[rank].add(message["data"])
+            self._unshown[rank].add(message.data)
 
     def _echo(self, rank: int, stream: str, data: bytes) -> None:
         whole, newline, rest = (self._partial[rank, stream] + data).rpartition(b"\n")
@@ -52,14 +54,14 @@ class Console(Watcher):
         if newline:
             _write(stream, _labelled(rank, whole.decode(errors="replace")) + "\n")
 
-    def idle(self, crew: Crew) -> None:
+    def idle(self, world: World) -> None:
         last, when = self._answered
         if last in self._asking:
-            self._prompt(crew, last)
+            self._prompt(world, last)
         elif self._asking and time.monotonic() - when > _SAME_RANK_SECONDS:
-            self._prompt(crew, self._asking[0])
+            self._prompt(world, self._asking[0])
 
-    def _prompt(self, crew: Crew, rank: int) -> None:
+    def _prompt(self, world: World, rank: int) -> None:
         self._asking.remove(rank)
         text = self._unshown.pop(rank, KeptOutput()).text()
         text += self._partial.pop((rank, "stdout"), b"").decode(errors="replace")
@@ -75,7 +77,7 @@ class Console(Watcher):
             if capture:  # back to how it is between tests: only the input captured
                 capture.resume_global_capture()
                 capture.suspend_global_capture()
-        crew.members[rank].channel.send("line", text=line)
+        world.handles[rank].channel.send(TypedLine(line))
         self._answered = (rank, time.monotonic())
 
 

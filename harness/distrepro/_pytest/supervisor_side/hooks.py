@@ -45,7 +45,7 @@ class RankTests:
         option = self._config.option
         wanted = not (self._launcher or option.collectonly or "not ranks" in option.markexpr)
         if wanted and isinstance(collector, pytest.Module) and self._is_marked(collector.path):
-            self.launcher.warm_up()
+            self.launcher.program.warm_up()
 
     def _is_marked(self, path: Path) -> bool:
         if self._config.stash[KEY].mark_all:
@@ -60,7 +60,7 @@ class RankTests:
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         if not marker.is_marked(item):
             if self._launcher and hasattr(item, "case_file"):
-                self._launcher.crews.free_gpus()
+                self._launcher.worlds.free_gpus()
             return None
         self.launcher.run(item, nextitem)
         return True

@@ -1,38 +1,38 @@
 """Makes one set of pytest reports out of every rank's."""
 
-from __future__ import annotations
-
 import sys
 import time
 import warnings
 from collections import defaultdict
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pytest
 from _pytest.skipping import evaluate_skip_marks
 
+from distrepro._pytest.messages import Reported, Warned
 from distrepro.ranks.supervisor.diagnosis import full_text
 from distrepro.ranks.supervisor.supervision import Outcome
 from distrepro.ranks.supervisor.transcript import blames_a_peer
 from distrepro.ranks.supervisor.wording import name_ranks
-from distrepro.ranks.worker.channel import Message
+from distrepro.ranks.worker.messages import Note
 
 Phase = Literal["setup", "call", "teardown"]
+Kind = TypeVar("Kind", bound=Note)
 Reports = list[pytest.TestReport]
 _PHASES: list[Phase] = ["setup", "call", "teardown"]
 
 
-def notes_of(outcome: Outcome, kind: str) -> list[tuple[int, Message]]:
-    ranks = enumerate(outcome.record.ranks)
-    return [(number, note) for number, rank in ranks for note in rank.notes if note["kind"] == kind]
+def notes_of(outcome: Outcome, kind: type[Kind]) -> list[tuple[int, Kind]]:
+    ranks = outcome.transcript.ranks
+    return [(rank.number, note) for rank in ranks for note in rank.notes if isinstance(note, kind)]
 
 
-def merged_reports(item: pytest.Item, outcome: Outcome, began: float, captured: bool) -> Reports:
+def merge_reports(item: pytest.Item, outcome: Outcome, began: float) -> Reports:
     by_phase: dict[str, list[dict[str, Any]]] = defaultdict(list)
     latest: dict[int, dict[str, Any]] = {}
-    for number, note in notes_of(outcome, "report"):
-        by_phase[note["report"]["when"]].append(note["report"])
-        latest[number] = note["report"]
+    for number, note in notes_of(outcome, Reported):
+        by_phase[note.report["when"]].append(note.report)
+        latest[number] = note.report
     if not outcome.causes:
         reports = [_restored(item, by_phase[when][0]) for when in _PHASES if by_phase[when]]
     elif _only_teardown_failed(outcome, by_phase):
@@ -40,18 +40,16 @@ def merged_reports(item: pytest.Item, outcome: Outcome, began: float, captured: 
         reports.append(_report(item, "teardown", "failed", full_text(outcome.causes), began))
     else:
         causes = sorted(outcome.causes, key=lambda cause: cause.phase == "teardown")
-        reports = failed_reports(
-            item, "setup" if causes[0].phase == "setup" else "call", full_text(causes), began
-        )
-    sections = _sections(outcome, latest, captured)
+        phase: Phase = "setup" if causes[0].phase == "setup" else "call"
+        reports = failed_reports(item, phase, full_text(causes), began)
+    sections = _sections(outcome, latest, item.config.getoption("capture") != "no")
     properties: list[Any] = []
     for number in sorted(latest):
-        properties += [
-            tuple(pair) for pair in latest[number]["user_properties"] if tuple(pair) not in properties
-        ]
+        pairs = map(tuple, latest[number]["user_properties"])
+        properties += [pair for pair in pairs if pair not in properties]
     for report in reports:
         own = by_phase[report.when or ""]
-        if own and (not report.failed or len(own) == len(outcome.record.ranks)):
+        if own and (not report.failed or len(own) == len(outcome.transcript.ranks)):
             report.duration = max(each["duration"] for each in own)
         # junitxml takes the output from the last report; pytest prints it from the call's, or a failed one.
         report.sections = sections if report.when != "setup" or not report.passed else []
@@ -61,12 +59,12 @@ def merged_reports(item: pytest.Item, outcome: Outcome, began: float, captured: 
 
 def _only_teardown_failed(outcome: Outcome, by_phase: dict[str, list[dict[str, Any]]]) -> bool:
     """Every rank got through the test itself, and with the same outcome."""
-    size = len(outcome.record.ranks)
+    size = len(outcome.transcript.ranks)
     before = [by_phase[when] for when in ("setup", "call") if by_phase[when]]
     return (
         all(cause.phase == "teardown" for cause in outcome.causes)
         and all(len(reports) == size for reports in before)
-        and len({rank.withdrawal and rank.withdrawal["outcome"] for rank in outcome.record.ranks}) == 1
+        and len({rank.withdrawal and rank.withdrawal.outcome for rank in outcome.transcript.ranks}) == 1
     )
 
 
@@ -80,7 +78,7 @@ def _restored(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
 
 def _sections(outcome: Outcome, latest: dict[int, dict[str, Any]], captured: bool) -> list[tuple[str, str]]:
     sections = []
-    for number, rank in enumerate(outcome.record.ranks):
+    for number, rank in enumerate(outcome.transcript.ranks):
         for stream in ("stdout", "stderr"):
             if captured and rank.streams[stream].size:
                 sections.append((f"Captured {stream} rank {number}", rank.streams[stream].text()))
@@ -114,20 +112,12 @@ def skip_reason(item: pytest.Item) -> str | None:
 def _report(
     item: pytest.Item, when: Phase, outcome: Any, longrepr: Any = None, began: float | None = None
 ) -> pytest.TestReport:
-    now = time.time()
     keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
-    start = began or now
-    return pytest.TestReport(
-        item.nodeid,
-        item.location,
-        keywords,
-        outcome,
-        longrepr,
-        when,
-        duration=now - start,
-        start=start,
-        stop=now,
-    )
+    report = pytest.TestReport(item.nodeid, item.location, keywords, outcome, longrepr, when)
+    report.stop = time.time()
+    report.start = began or report.stop
+    report.duration = report.stop - report.start
+    return report
 
 
 def tear_down_local_fixtures(item: pytest.Item, nextitem: pytest.Item | None, reports: Reports) -> None:
@@ -142,12 +132,12 @@ def tear_down_local_fixtures(item: pytest.Item, nextitem: pytest.Item | None, re
 
 
 def repeat_warnings(item: pytest.Item, outcome: Outcome) -> None:
-    ranks: dict[tuple[Any, ...], set[int]] = defaultdict(set)
-    for number, note in notes_of(outcome, "warning"):
-        ranks[note["text"], note["module"], note["category"], note["file"], note["line"]].add(number)
-    for (text, module, name, file, line), numbers in ranks.items():
-        category = getattr(sys.modules.get(module), name, None)
-        label = f"[{name_ranks(numbers)}] {'' if category else f'{name}: '}{text}"
-        message = warnings.WarningMessage(label, category or UserWarning, file, line)
+    ranks: dict[Warned, set[int]] = defaultdict(set)
+    for number, warned in notes_of(outcome, Warned):
+        ranks[warned].add(number)
+    for warned, numbers in ranks.items():
+        category = getattr(sys.modules.get(warned.module), warned.category, None)
+        label = f"[{name_ranks(numbers)}] {'' if category else f'{warned.category}: '}{warned.text}"
+        message = warnings.WarningMessage(label, category or UserWarning, warned.file, warned.line)
         arguments = {"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
         item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)

@@ -1,7 +1,5 @@
 """Reads the pins in requirements files, lock files and package lists."""
 
-from __future__ import annotations
-
 import re
 import tomllib
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Joins what one file says about a package in several places, as an installer would."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace

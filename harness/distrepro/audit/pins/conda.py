@@ -1,7 +1,5 @@
 """conda's environment.yml, with its `pip:` list."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Poetry's and conda's ways to write versions, as PEP 440 specifiers. Each raises ValueError on bad input."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """What `pip list` and `uv pip list` print: columns, or JSON."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """uv.lock, poetry.lock and pylock.toml. Each may hold a package at several versions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any

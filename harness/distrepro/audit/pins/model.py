@@ -1,7 +1,5 @@
 """What a file says about one package."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

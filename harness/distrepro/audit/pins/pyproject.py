@@ -1,7 +1,5 @@
 """pyproject.toml: the standard tables, and those of setuptools, uv, Poetry and PDM."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """pip's requirements files, of which `pip freeze` writes one."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,16 +1,13 @@
 """Reads a file of pins as text, and checks the shape of what a parser made of it."""
 
-from __future__ import annotations
-
 import json
 import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distrepro.environments.subprocesses import redacted
 from distrepro.errors import UserError
 from distrepro.files import read_bounded
-from distrepro.text import one_line
+from distrepro.text import one_line, redacted
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_ENTRY_LENGTH = 10_000

@@ -1,7 +1,5 @@
 """Joins a few modules into one script, with only those definitions of ours that they use."""
 
-from __future__ import annotations
-
 import ast
 import importlib.util
 import re

@@ -1,7 +1,5 @@
 """Which of a module's names a statement binds, and which it uses."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 from typing import Any

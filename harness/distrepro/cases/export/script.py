@@ -1,7 +1,5 @@
 """Turns a case into a stand-alone script for an upstream report."""
 
-from __future__ import annotations
-
 import ast
 import importlib.util
 import math
@@ -12,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from distrepro import frameworks
 from distrepro.cases.export.inlining import Inliner
@@ -20,8 +18,8 @@ from distrepro.cases.model import Case, CaseFile
 from distrepro.cases.reading import MAX_CASE_BYTES
 from distrepro.errors import UserError
 from distrepro.files import read_bounded
-from distrepro.ranks.supervisor.zygote_pool import environment_for
 from distrepro.results.model import Result
+from distrepro.results.ranges import parse_version
 from distrepro.text import one_line, printable
 
 _WIDTH = 110
@@ -53,7 +51,7 @@ def export_case(case: CaseFile, versions_run: Sequence[Result], file_name: str |
         inliner.replace("distrepro.invariants", "_gather", by=f"{_CONTEXT_MODULE}.gather")
     try:
         inliner.add_whole(_CASE_MODULE, source, unless_used=("CASE", "fix"))
-        main = inliner.add("distrepro.exported_main", _main_source(case, source, inliner), "main")
+        main = inliner.add("distrepro.exported_main", _main_source(case, inliner), "main")
     except (UserError, SyntaxError) as error:
         raise UserError(f"{case.id} cannot be exported: {error}") from error
     parts = inliner.parts()
@@ -63,10 +61,8 @@ def export_case(case: CaseFile, versions_run: Sequence[Result], file_name: str |
         "\n".join(_settings(case.case)),
         "\n".join(parts.other_imports),
     ]
-    return (
-        "\n\n".join(filter(None, head))
-        + f'\n\n\n{parts.code}\n\n\nif __name__ == "__main__":\n    {main}()\n'
-    )
+    guard = f'if __name__ == "__main__":\n    {main}()\n'
+    return "\n\n\n".join(["\n\n".join(filter(None, head)), parts.code, guard])
 
 
 def _render(template: str, **values: Any) -> str:
@@ -91,26 +87,20 @@ def _command(case: Case) -> str:
     return "python" if case.framework == "jax" else f"torchrun --nproc-per-node {_world_size(case)}"
 
 
-def _main_source(file: CaseFile, source: str, inliner: Inliner) -> str:
+def _main_source(file: CaseFile, inliner: Inliner) -> str:
     case = file.case
-    asked = {
-        node.name: [argument.arg for argument in (*node.args.args, *node.args.kwonlyargs)]
-        for node in ast.parse(source).body
-        if isinstance(node, ast.FunctionDef)
-    }
     values = _ARGUMENTS | ({"rank_device": "jax.local_devices()[0]"} if case.framework == "jax" else {})
-    given = [
-        f"{name}={value}" for name, value in values.items() if name in asked["control"] + asked["trigger"]
-    ]
+    asked = file.control_arguments + file.trigger_arguments
+    given = [f"{name}={value}" for name, value in values.items() if name in asked]
     places = [tuple(place.split(":")) for place in case.component]
-    start = frameworks.setting(case.package, "start", None)
+    start = frameworks.package(case.package).start
     least = _LEAST_HANG_SECONDS if case.kind == "hang" else _LEAST_SECONDS
     seconds = math.ceil(min(case.timeout, _MOST_SECONDS))
     return _render(
         "exported",
         case=case,
         is_jax=case.framework == "jax",
-        start_module=start and start.__module__,
+        start=start,
         may_skip=inliner.uses("distrepro.cases.model", "NotOffered"),
         restarts=inliner.uses(_CONTEXT_MODULE, "next_restart"),
         steps=[(step, _literal(variant)) for step, variant in _steps(file)],
@@ -139,8 +129,7 @@ def _steps(case: CaseFile) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _settings(case: Case) -> Iterator[str]:
-    settings = environment_for(case.package, "gloo")
-    settings.pop("PYTHONOPTIMIZE", None)  # it is read before a script starts
+    settings = frameworks.package(case.package).variables_for("gloo")
     yield "os.environ.update(  # stay on the CPU, and on this machine"
     if case.framework == "jax":
         settings["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={case.devices}"
@@ -180,7 +169,7 @@ def _versions(case: Case, results: Sequence[Result]) -> Iterator[str]:
     if not run:
         return
     yield f"Versions of {case.package} that were run, on {size} ranks:"
-    run.sort(key=_release_order)
+    run.sort(key=lambda result: (bool(result.commit), parse_version(result.version) or Version("0")))
     for verdict in ("affected", "not-affected", "absent", "inconclusive"):
         labels = [
             f"commit {r.commit[:10]}" if r.commit else str(r.version) for r in run if r.verdict == verdict
@@ -193,10 +182,3 @@ def _versions(case: Case, results: Sequence[Result]) -> Iterator[str]:
         place = f"commit {shown.commit[:10]}" if shown.commit else shown.version
         yield "\n" + _wrapped(one_line(f"Seen on {place}{f' ({facts})' if facts else ''}:"))
         yield _wrapped(one_line(shown.detail), "  ")
-
-
-def _release_order(result: Result) -> tuple[bool, Version]:
-    try:
-        return bool(result.commit), Version(str(result.version))
-    except InvalidVersion:
-        return bool(result.commit), Version("0")

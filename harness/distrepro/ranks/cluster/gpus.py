@@ -1,7 +1,5 @@
 """Which GPUs there are, and leases on them that hold between processes."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,17 +1,39 @@
 """A rank on another machine: the leader's end of it, and the follower's loop that passes things on."""
 
-from __future__ import annotations
-
 import base64
 import select
 from collections.abc import Callable
+from typing import Any
 
-from distrepro.ranks.supervisor.rank_handle import LocalMember
+from distrepro.frameworks import RankConfig
+from distrepro.ranks.supervisor.rank_handle import LocalHandle
 from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
+from distrepro.ranks.supervisor.zygote_pool import RankStarter
 from distrepro.ranks.worker.channel import Channel, Message
+from distrepro.ranks.worker.messages import Exited, Lost, Output
 
 
-class RemoteMember:
+class StartRank(Message):
+    config: RankConfig
+    request: Message
+
+
+class Dismiss(Message):
+    status: int
+
+
+class AskForStack(Message): ...
+
+
+class Kill(Message): ...
+
+
+class EncodedOutput(Message):
+    stream: str
+    base64: str
+
+
+class RemoteHandle:
     def __init__(self, rank: int, link: Channel) -> None:
         self.channel = link
         self._rank = rank
@@ -22,23 +44,22 @@ class RemoteMember:
 
     def read(self, ready: set[int]) -> list[Message]:
         is_open = self.channel.read()
-        messages = list(self.channel.inbox)
-        self.channel.inbox.clear()
-        for message in messages:
-            if message["kind"] == "output":
-                message["data"] = base64.b64decode(message["data"])
-            self._gone |= message["kind"] in ("exit", "lost")
+        messages = [
+            Output(each.stream, base64.b64decode(each.base64)) if isinstance(each, EncodedOutput) else each
+            for each in self.channel.messages()
+        ]
+        self._gone |= any(isinstance(message, Exited | Lost) for message in messages)
         if not (is_open or self._gone):
             self._gone = True
-            messages.append({"kind": "lost", "cause": f"rank {self._rank} died: its pytest process has gone"})
+            messages.append(Lost(f"rank {self._rank} died: its torchrun worker has gone"))
         return messages
 
     def ask_for_stack(self) -> None:
-        self.channel.send("stack")
+        self.channel.send(AskForStack())
 
     def kill(self) -> None:
         if not self._gone:
-            self.channel.send("kill")
+            self.channel.send(Kill())
 
     def close(self) -> None:
         self._gone = True
@@ -46,53 +67,51 @@ class RemoteMember:
 
 
 def serve_leader(
-    orders: Channel, connect: Callable[[], Channel], seat: Callable[[Message], LocalMember]
+    orders: Channel, connect: Callable[[], Channel], starter_for: Callable[[Any], RankStarter]
 ) -> int:
     """Start ranks as the leader asks. Returns the leader's exit status."""
-    relayed: dict[Channel, LocalMember] = {}
+    relayed: dict[Channel, LocalHandle] = {}
     try:
         while True:
             poll = select.poll()
-            for fd in {orders.fileno()}.union(
-                *([link.fileno(), *rank.fds()] for link, rank in relayed.items())
-            ):
+            links = [[link.fileno(), *handle.fds()] for link, handle in relayed.items()]
+            for fd in {orders.fileno()}.union(*links):
                 poll.register(fd, select.POLLIN)
             ready = {fd for fd, _ in poll.poll()}
-            for link, member in list(relayed.items()):
-                if not _pass_on(link, member, ready):
+            for link, handle in list(relayed.items()):
+                if not _pass_on(link, handle, ready):
                     relayed.pop(link).close()
                     link.close()
             if orders.fileno() in ready and not orders.read():
                 return 1
-            while orders.inbox:
-                order = orders.inbox.popleft()
-                if order["kind"] == "dismiss":
-                    return int(order["status"])
+            while orders.unread and (order := orders.receive(StartRank, Dismiss)):
+                if isinstance(order, Dismiss):
+                    return order.status
+                assert isinstance(order, StartRank)
                 link = connect()
                 try:
-                    relayed[link] = seat(order)
+                    relayed[link] = LocalHandle(starter_for(order.request), order.config)
                 except ZygoteLost as error:
-                    link.send("lost", cause=str(error))
+                    link.send(Lost(str(error)))
                     link.close()
     finally:
-        for member in relayed.values():
-            member.close()
+        for handle in relayed.values():
+            handle.close()
 
 
-def _pass_on(link: Channel, member: LocalMember, ready: set[int]) -> bool:
+def _pass_on(link: Channel, handle: LocalHandle, ready: set[int]) -> bool:
     """False once the leader has let the rank go."""
-    for message in member.read(ready) if ready.intersection(member.fds()) else ():
-        if message["kind"] == "output":
-            message["data"] = base64.b64encode(message["data"]).decode()
-        link.send(message["kind"], **message)
+    for message in handle.read(ready) if ready.intersection(handle.fds()) else ():
+        if isinstance(message, Output):
+            message = EncodedOutput(message.stream, base64.b64encode(message.data).decode())
+        link.send(message)
     if link.fileno() in ready and not link.read():
         return False
-    while link.inbox:
-        message = link.inbox.popleft()
-        if message["kind"] == "stack":
-            member.ask_for_stack()
-        elif message["kind"] == "kill":
-            member.kill()
+    for message in link.messages():
+        if isinstance(message, AskForStack):
+            handle.ask_for_stack()
+        elif isinstance(message, Kill):
+            handle.kill()
         else:
-            member.channel.send(message["kind"], **message)
+            handle.channel.send(message)
     return True

@@ -1,4 +1,4 @@
-"""torchrun's workers find each other through its store, and rank 0's then starts crews across them all."""
+"""torchrun's workers find each other through its store, and rank 0's then starts worlds across them all."""
 
 from __future__ import annotations
 
@@ -14,20 +14,29 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from distrepro.errors import UserError
-from distrepro.ranks.cluster.relay import RemoteMember
+from distrepro.frameworks import WorldConfig
+from distrepro.ranks.cluster.gpus import NoGpus
+from distrepro.ranks.cluster.relay import Dismiss, RemoteHandle, StartRank, serve_leader
+from distrepro.ranks.cluster.rendezvous import LOOPBACK, rank_config, reserved_port
 from distrepro.ranks.limits import START_TIMEOUT
-from distrepro.ranks.supervisor.rank_handle import LocalMember, Member
+from distrepro.ranks.supervisor.rank_handle import LocalHandle
 from distrepro.ranks.supervisor.wording import name_ranks
-from distrepro.ranks.supervisor.world import LOOPBACK, Crew, Shape, describe_seat, reserved_port
+from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
+from distrepro.ranks.supervisor.zygote_pool import RankStarter
 from distrepro.ranks.worker import processes
-from distrepro.ranks.worker.channel import Channel, Message
+from distrepro.ranks.worker.channel import Channel, Message, UnknownMessage
 
 _GREETING_SECONDS = 5
 
 
+class Greeting(Message):
+    rank: int
+    token: str
+
+
 @dataclass(frozen=True)
-class Worker:
+class TorchrunWorker:
     rank: int
     world_size: int
     machine: int
@@ -38,79 +47,84 @@ class Worker:
     backend: str = "gloo"
 
     @classmethod
-    def from_environment(cls) -> Worker:
+    def from_environment(cls) -> TorchrunWorker:
         names = {"RANK": 0, "WORLD_SIZE": 1, "GROUP_RANK": 0, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
         rank, size, machine, local_rank, local_size = (int(os.environ.get(*entry)) for entry in names.items())
         return cls(rank, size, machine, local_rank, local_size, socket.gethostname())
 
 
-class Leader:
-    def __init__(self, own: Worker, backend: str) -> None:
+class TorchrunCluster:
+    """What rank 0's worker, the leader, holds. The others are its followers."""
+
+    def __init__(self, own: TorchrunWorker, backend: str, starter_for: Callable[[Any], RankStarter]) -> None:
+        self.size: int | None = own.world_size
+        self._starter_for = starter_for
         self._token = secrets.token_hex(16)
         self._followers: dict[int, Channel] = {}
         with _meeting(own, backend) as store:
-            self.workers = [
-                Worker(**json.loads(store.get(f"worker{rank}"))) for rank in range(own.world_size)
-            ]
-            distant = next((worker for worker in self.workers if worker.hostname != own.hostname), None)
+            stored = [store.get(f"worker{rank}") for rank in range(own.world_size)]
+            self._workers = [TorchrunWorker(**json.loads(text)) for text in stored]
+            distant = next((worker for worker in self._workers if worker.hostname != own.hostname), None)
             self._host = _address_toward(distant.address) if distant else LOOPBACK
             family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
             self._server = socket.create_server((self._host, 0), family=family, backlog=socket.SOMAXCONN)
             store.set("leader", json.dumps([self._host, self._server.getsockname()[1], self._token]))
             self._followers = self._accept(own.world_size)
 
-    def start_crew(
-        self, shape: Shape, request: Message, seat_own_rank: Callable[[Message, int | None], LocalMember]
-    ) -> Crew:
-        """A crew of the first workers' ranks. Each crew has a store of its own, so no two tests meet."""
-        workers = self.workers[: shape.world_size]
+    def backend(self, requested: str, world_size: int) -> str:
+        without = [worker.rank for worker in self._workers[:world_size] if worker.backend != "nccl"]
+        if requested == "nccl" and without:
+            raise NoGpus(f"cannot use NCCL: the machine of rank {without[0]} lacks a GPU for each rank")
+        return "gloo" if without or requested == "gloo" else "nccl"
+
+    def start_world(self, config: WorldConfig, request: Message) -> World:
+        """A rank under each of the first workers. Each world has a store of its own, so no two meet."""
+        workers = self._workers[: config.world_size]
         with contextlib.ExitStack() as held, contextlib.ExitStack() as undo:
-            port, listener = held.enter_context(reserved_port(self._host, shape.framework == "torch"))
-            requests = []
+            port, listener = held.enter_context(reserved_port(self._host, config.framework == "torch"))
+            configs = []
             for worker in workers:
                 neighbours = sum(other.machine == worker.machine for other in workers)
                 on_machine = (worker.machine, worker.local_rank, neighbours)
-                seat = describe_seat(shape, worker.rank, (self._host, port), on_machine)
-                requests.append({**request, "seat": seat})
-            for worker in workers[1:]:
-                self._followers[worker.rank].send("seat", **requests[worker.rank])
-            distant = [RemoteMember(rank, link) for rank, link in sorted(self._accept(len(workers)).items())]
-            for member in distant:
-                undo.callback(member.close)
-            members: list[Member] = [seat_own_rank(requests[0], listener), *distant]
+                configs.append(rank_config(config, worker.rank, (self._host, port), on_machine))
+            for theirs in configs[1:]:
+                self._followers[theirs.rank].send(StartRank(theirs, request))
+            distant = [RemoteHandle(rank, link) for rank, link in sorted(self._accept(len(workers)).items())]
+            for handle in distant:
+                undo.callback(handle.close)
+            own = LocalHandle(self._starter_for(request), configs[0], listener)
             undo.pop_all()
-            return Crew(shape, members, held.pop_all())
+            return World(config, [own, *distant], held.pop_all())
 
     def _accept(self, world_size: int) -> dict[int, Channel]:
         """A connection from each follower below `world_size`. Whoever lacks the token is dropped."""
         links: dict[int, Channel] = {}
         deadline = time.monotonic() + START_TIMEOUT
         while missing := set(range(1, world_size)) - links.keys():
-            followers = self._followers
-            gone = [
-                rank for rank in missing & followers.keys() if processes.is_readable(followers[rank].fileno())
-            ]
+            known = missing & self._followers.keys()
+            gone = [rank for rank in known if processes.is_readable(self._followers[rank].fileno())]
             if gone or time.monotonic() > deadline:
-                raise ZygoteLost(f"the pytest process of {name_ranks(gone or missing)} does not answer")
+                raise ZygoteLost(f"the torchrun worker of {name_ranks(gone or missing)} does not answer")
             if processes.is_readable(self._server.fileno(), 0.2):
                 link = _channel(self._server.accept()[0])
-                if processes.is_readable(link.fileno(), _GREETING_SECONDS) and link.read() and link.inbox:
-                    greeting = link.inbox.popleft()
-                    if secrets.compare_digest(ascii(greeting.get("token")), ascii(self._token)):
-                        links[greeting["rank"]] = link
+                with contextlib.suppress(UnknownMessage):  # a stranger may send anything
+                    spoke = processes.is_readable(link.fileno(), _GREETING_SECONDS) and link.read()
+                    greeting = link.receive(Greeting) if spoke and link.unread else None
+                    if greeting and secrets.compare_digest(ascii(greeting.token), ascii(self._token)):
+                        links[greeting.rank] = link
                         continue
                 link.close()
         return links
 
     def dismiss(self, status: int) -> None:
         for follower in self._followers.values():
-            follower.send("dismiss", status=status)
+            follower.send(Dismiss(status))
             follower.close()
         self._server.close()
 
 
-def join_as_follower(own: Worker, backend: str) -> tuple[Channel, Callable[[], Channel]]:
-    """The link on which the leader gives orders, and a way to open one more for each rank."""
+def follow_leader(own: TorchrunWorker, backend: str, starter_for: Callable[[Any], RankStarter]) -> int:
+    """Returns the leader's exit status. One link carries its orders, and each rank gets one more."""
     with _meeting(own, backend) as store:
         host, port, token = json.loads(store.get("leader"))
 
@@ -119,14 +133,14 @@ def join_as_follower(own: Worker, backend: str) -> tuple[Channel, Callable[[], C
             link = _channel(socket.create_connection((host, port), START_TIMEOUT))
         except OSError as error:
             raise UserError(f"rank {own.rank} cannot reach rank 0 at {host}:{port}: {error}") from error
-        link.send("greeting", rank=own.rank, token=token)
+        link.send(Greeting(own.rank, token))
         return link
 
-    return connect(), connect
+    return serve_leader(connect(), connect, starter_for)
 
 
 @contextlib.contextmanager
-def _meeting(own: Worker, backend: str) -> Any:
+def _meeting(own: TorchrunWorker, backend: str) -> Any:
     import torch.distributed as distributed
 
     try:

@@ -1,7 +1,5 @@
 """A rank's output, kept within a limit."""
 
-from __future__ import annotations
-
 from distrepro.ranks.limits import MAX_KEPT_OUTPUT
 
 _HALF = MAX_KEPT_OUTPUT // 2

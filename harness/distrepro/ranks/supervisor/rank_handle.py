@@ -1,20 +1,20 @@
 """One rank as the supervisor holds it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket
-from typing import Any, Protocol
+from typing import Protocol
 
-from distrepro.ranks.supervisor.zygote_handle import Program, Zygote
+from distrepro.frameworks import RankConfig
+from distrepro.ranks.supervisor.zygote_pool import RankStarter
 from distrepro.ranks.worker import processes
 from distrepro.ranks.worker.channel import Channel, Message
+from distrepro.ranks.worker.messages import Exited, Fork, Hello, Lost, Output, Spawn
 
 _STREAMS = ("stdout", "stderr", "stack")
 
 
-class Member(Protocol):
+class RankHandle(Protocol):
     channel: Channel
 
     def fds(self) -> list[int]:
@@ -29,13 +29,11 @@ class Member(Protocol):
     def close(self) -> None: ...
 
 
-class LocalMember:
-    """A rank on this machine: forked from the zygote, or a fresh interpreter that runs `spawned`."""
+class LocalHandle:
+    """A rank on this machine."""
 
-    def __init__(
-        self, zygote: Zygote, spawned: Program | None, seat: dict[str, Any], listener: int | None
-    ) -> None:
-        self._zygote = zygote
+    def __init__(self, starter: RankStarter, config: RankConfig, listener: int | None = None) -> None:
+        self._zygote = starter.zygote
         self._pid: int | None = None
         self._gone = False
         ours, theirs = socket.socketpair()
@@ -48,11 +46,12 @@ class LocalMember:
             os.set_blocking(fd, False)
         handed = [theirs.detach(), lifeline, *(pipe[1] for pipe in pipes)]
         fds = handed if listener is None else [*handed, listener]
-        if spawned:
-            self.channel.send("start", seat=seat, **spawned.start_message())
-            zygote.channel.send("spawn", fds, environment=spawned.full_environment() | seat["environment"])
+        if program := starter.spawned:
+            program.send_start(self.channel, config)
+            environment = {**program.full_environment(), **config.variables}
+            self._zygote.channel.send(Spawn(fds, program.package_folders(), environment))
         else:
-            zygote.channel.send("fork", fds, seat=seat)
+            self._zygote.channel.send(Fork(fds, config))
         for fd in handed:
             os.close(fd)
 
@@ -64,15 +63,15 @@ class LocalMember:
         is_open = self.channel.read() if spoke else True
         # Output is read after the messages and listed before them, so none that came first is missed.
         messages = [piece for fd in list(self._streams) if spoke or fd in ready for piece in self._output(fd)]
-        while self.channel.inbox:
-            message = self.channel.inbox.popleft()
-            if message["kind"] == "hello":
-                self._pid = message["pid"]
-            self._gone |= message["kind"] == "exit"
-            messages.append(message)
+        for message in self.channel.messages():
+            if isinstance(message, Hello):
+                self._pid = message.pid
+            else:
+                self._gone |= isinstance(message, Exited)
+                messages.append(message)
         if not self._gone and (not is_open or self._zygote.channel.fileno() in ready):
             self._gone = True
-            messages.append({"kind": "lost", "cause": self._zygote.cause_of_death()})
+            messages.append(Lost(self._zygote.cause_of_death()))
         return messages
 
     def _output(self, fd: int) -> list[Message]:
@@ -81,7 +80,7 @@ class LocalMember:
         except BlockingIOError:
             return []
         if data:
-            return [{"kind": "output", "stream": self._streams[fd], "data": data}]
+            return [Output(self._streams[fd], data)]
         del self._streams[fd]
         os.close(fd)
         return []

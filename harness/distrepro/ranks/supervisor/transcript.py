@@ -1,13 +1,15 @@
-"""What the ranks have said during one job, as plain data."""
-
-from __future__ import annotations
+"""What the ranks have said during one task, as plain data. Each kind of message has a handler."""
 
 import re
 import signal
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from distrepro.ranks.supervisor.mismatches import CallLedger
 from distrepro.ranks.supervisor.output import KeptOutput
+from distrepro.ranks.supervisor.stacks import Frame, frames_of
+from distrepro.ranks.worker import messages
 from distrepro.ranks.worker.channel import Message
 
 # What a rank says when a peer has gone.
@@ -24,93 +26,101 @@ def blames_a_peer(text: str) -> bool:
 
 
 @dataclass
-class RankRecord:
+class RankTranscript:
+    number: int
+    hidden_folders: Sequence[str]  # those whose frames are left out of its stacks
     started: bool = False
     in_teardown: bool = False
     in_debugger: bool = False
-    withdrawal: Message | None = None  # it skipped or xfailed
-    failure: Message | None = None
-    done: Message | None = None
+    withdrawal: messages.Withdrew | None = None
+    failure: messages.Failed | None = None
+    done: messages.Done | None = None
     exit_code: int | None = None
     killed: bool = False  # by the supervisor
-    last_call: Message | None = None
-    notes: list[Message] = field(default_factory=list)  # for the caller, such as pytest's reports
-    streams: dict[str, KeptOutput] = field(
-        default_factory=lambda: {name: KeptOutput() for name in ("stdout", "stderr", "stack")}
-    )
+    last_call: messages.Called | None = None
+    notes: list[messages.Note] = field(default_factory=list)
+    streams: dict[str, KeptOutput] = field(default_factory=lambda: defaultdict(KeptOutput))
 
     @property
     def settled(self) -> bool:
         return self.done is not None or self.exit_code is not None or self.killed
 
     @property
-    def holds_fixtures(self) -> bool:
-        """It is done, and has kept something for a later job that it should get the chance to end."""
-        return bool(
-            self.done and self.done.get("holds_fixtures") and self.exit_code is None and not self.killed
-        )
+    def needs_teardown(self) -> bool:
+        return bool(self.done and self.done.needs_teardown and self.exit_code is None and not self.killed)
 
     @property
     def outcome(self) -> str:
-        if self.withdrawal:
-            return str(self.withdrawal["outcome"])
-        return str(self.done["outcome"]) if self.done else "unfinished"
+        ending = self.withdrawal or self.done
+        return ending.outcome if ending else "unfinished"
 
     @property
     def only_lost_a_peer(self) -> bool:
         if self.failure:
-            return blames_a_peer(self.failure["summary"])
+            return blames_a_peer(self.failure.summary)
         last_words = "\n".join(self.streams["stderr"].last_lines(40))
         return self.exit_code in (-signal.SIGABRT, 1) and blames_a_peer(last_words)
 
+    def frames(self, crashed: bool = False) -> tuple[Frame, ...]:
+        return frames_of(self.streams["stack"].text(), self.hidden_folders, crashed)
 
-class Record:
-    def __init__(self, world_size: int, exit_ends_job: bool = False) -> None:
-        """`exit_ends_job`: exit code 0 is success, as for a script."""
-        self.ranks = [RankRecord() for _ in range(world_size)]
+
+class Transcript:
+    def __init__(self, world_size: int, must_exit: bool = False, hidden_folders: Sequence[str] = ()) -> None:
+        self.ranks = [RankTranscript(number, hidden_folders) for number in range(world_size)]
         self.calls = CallLedger()
         self.faulty: list[int] = []  # ranks that failed or died, in the order that it became known
         self.lost: str | None = None  # why the ranks can no longer be reached
         self.limit: float | None = None  # a time limit that the ranks asked for
-        self._exit_ends_job = exit_ends_job
+        self._must_exit = must_exit
 
     def add(self, number: int, message: Message) -> None:
-        rank = self.ranks[number]
-        if message["kind"] == "output":
-            rank.streams[message["stream"]].add(message["data"])
-        elif not rank.killed:
-            self._add_statement(number, rank, message)
+        if isinstance(message, messages.Output) or not self.ranks[number].killed:
+            message.dispatch(self, self.ranks[number])
 
-    def _add_statement(self, number: int, rank: RankRecord, message: Message) -> None:
-        match message["kind"]:
-            case "started":
-                rank.started = True
-            case "call" if not (rank.failure or rank.withdrawal):  # clean-up after those pairs with nothing
-                rank.last_call = message
-                self.calls.add(number, message)
-            case "failed" if not rank.failure:
-                rank.failure = message
-                self.faulty.append(number)
-            case "withdrew":
-                rank.withdrawal = rank.withdrawal or message
-            case "teardown":
-                rank.in_teardown, rank.in_debugger = True, False
-            case "debugger":
-                rank.in_debugger = message["active"]
-            case "limit":
-                self.limit = message["seconds"]
-            case "done":
-                rank.done, rank.in_debugger = message, False
-            case "exit" if self._exit_ends_job and message["code"] == 0 and not rank.failure:
-                rank.exit_code, rank.started, rank.done = 0, True, {"outcome": "passed"}
-            case "exit":
-                rank.exit_code, rank.in_debugger = message["code"], False
-                if number not in self.faulty:
-                    self.faulty.append(number)
-            case "lost":
-                self.lost = self.lost or message["cause"]
-            case "report" | "warning" | "quit":
-                rank.notes.append(message)
+    def on_output(self, output: messages.Output, rank: RankTranscript) -> None:
+        rank.streams[output.stream].add(output.data)
+
+    def on_started(self, _: messages.Started, rank: RankTranscript) -> None:
+        rank.started = True
+
+    def on_called(self, call: messages.Called, rank: RankTranscript) -> None:
+        if not (rank.failure or rank.withdrawal):  # clean-up after those pairs with nothing
+            rank.last_call = call
+            self.calls.add(rank.number, call)
+
+    def on_failed(self, failure: messages.Failed, rank: RankTranscript) -> None:
+        if not rank.failure:
+            rank.failure = failure
+            self.faulty.append(rank.number)
+
+    def on_withdrew(self, withdrawal: messages.Withdrew, rank: RankTranscript) -> None:
+        rank.withdrawal = rank.withdrawal or withdrawal
+
+    def on_tearing_down(self, _: messages.TearingDown, rank: RankTranscript) -> None:
+        rank.in_teardown, rank.in_debugger = True, False
+
+    def on_debugging(self, debugging: messages.Debugging, rank: RankTranscript) -> None:
+        rank.in_debugger = debugging.active
+
+    def on_time_limit(self, limit: messages.TimeLimit, _: RankTranscript) -> None:
+        self.limit = limit.seconds
+
+    def on_done(self, done: messages.Done, rank: RankTranscript) -> None:
+        rank.done, rank.in_debugger = done, False
+
+    def on_note(self, note: messages.Note, rank: RankTranscript) -> None:
+        rank.notes.append(note)
+
+    def on_exited(self, exited: messages.Exited, rank: RankTranscript) -> None:
+        rank.exit_code, rank.in_debugger = exited.code, False
+        if self._must_exit and exited.code == 0 and not rank.failure:
+            rank.started, rank.done = True, messages.Done("passed")
+        elif rank.number not in self.faulty:
+            self.faulty.append(rank.number)
+
+    def on_lost(self, lost: messages.Lost, _: RankTranscript) -> None:
+        self.lost = self.lost or lost.cause
 
     def culprits(self) -> list[int]:
         return [number for number in self.faulty if not self.ranks[number].only_lost_a_peer]

@@ -1,7 +1,5 @@
 """Phrases that several reports share."""
 
-from __future__ import annotations
-
 import itertools
 import signal
 from collections.abc import Iterable

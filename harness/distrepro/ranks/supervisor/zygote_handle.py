@@ -8,25 +8,22 @@ import os
 import random
 import socket
 import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from distrepro.errors import UserError
+from distrepro.frameworks import RankConfig
 from distrepro.ranks.limits import START_TIMEOUT
-from distrepro.ranks.supervisor.stacks import without_runner_frames
+from distrepro.ranks.supervisor.stacks import without_hidden_frames
 from distrepro.ranks.supervisor.wording import ending
 from distrepro.ranks.worker import entry, processes
 from distrepro.ranks.worker.channel import Channel, Message
+from distrepro.ranks.worker.messages import Answer, Ask, Exited, Nest, Start
 
-CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive a fork
-BARE_PROGRAM = "distrepro.ranks.worker.zygote"
-
-_OWN_PACKAGES = ("distrepro", "distrepro_fixes", "distrepro_repros")
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# These describe the supervisor's own process, and would mislead a rank.
+_NOT_INHERITED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_NOT_INHERITED_PREFIXES = ("TORCHELASTIC_", "PYTEST_CURRENT_TEST")
 _HASH_SEED = str(random.SystemRandom().randrange(1, 2**32))
 
 
@@ -36,24 +33,31 @@ class ZygoteLost(Exception):
 
 @dataclass(frozen=True)
 class Program:
-    """What a fresh interpreter runs: `zygote` or `rank` of a module, with `settings`."""
+    """What a fresh interpreter runs: `run_zygote` or `run_rank` of a module."""
 
     python: str
     module: str
     paths: Sequence[str] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     folder: str | None = None
+    settings: Message | None = None  # the first message that the module receives
+    packages: Sequence[str] = ()  # beside distrepro, those that it gets from the supervisor's installation
+    hidden_folders: Sequence[str] = ()  # their frames are left out of its stacks
+    name: str = ""  # keeps apart the zygotes of programs that are otherwise alike
 
-    def start_message(self) -> dict[str, Any]:
-        return {**self.settings, "program": self.module, "paths": list(self.paths)}
+    def send_start(self, channel: Channel, config: RankConfig | None = None) -> None:
+        for message in filter(None, (Start(self.module, self.paths, config), self.settings)):
+            channel.send(message)
+
+    def package_folders(self) -> dict[str, str]:
+        specs = {name: importlib.util.find_spec(name) for name in ("distrepro", *self.packages)}
+        return {name: os.path.dirname(spec.origin) for name, spec in specs.items() if spec and spec.origin}
 
     def full_environment(self) -> dict[str, str]:
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if name not in (*_LAUNCHER_VARIABLES, "PYTEST_CURRENT_TEST")
-            and not name.startswith("TORCHELASTIC_")
+            if name not in _NOT_INHERITED and not name.startswith(_NOT_INHERITED_PREFIXES)
         }
         defaults = {
             "OMP_NUM_THREADS": "1",  # as torchrun does; it also keeps a fork safe
@@ -63,23 +67,26 @@ class Program:
         return {**defaults, **inherited, **self.environment}
 
 
-class Zygote:
+class ZygoteHandle:
     """A process that has done the imports, and from which ranks start. It works until `close`."""
 
-    def __init__(self, program: Program, parent: Zygote | None = None) -> None:
-        """With a `parent`, it is a fork of that one with the program's paths put in front."""
+    def __init__(self, program: Program, parent: ZygoteHandle | None = None) -> None:
+        """With a `parent`, it is a fork of that one with the program's paths and variables added."""
         self.program = program
         self._process: subprocess.Popen[bytes] | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         lifeline, self._lifeline = os.pipe()
-        self._closed = False
+        self.closed = False
+        self.unsafe: str | None = None  # why it should not fork, as of its last answer
+        self._loaded: set[str] | None = None  # None until it has answered
         self._answered_at = 0  # in its output: what it printed before then did it no harm
         try:
             fds = [theirs.fileno(), lifeline]
             if parent:
-                parent.channel.send("nest", [*fds, *[self._output.fileno()] * 2], paths=list(program.paths))
+                fds += [self._output.fileno()] * 2
+                parent.channel.send(Nest(fds, program.paths, program.environment))
             else:
                 self._launch(fds)
         except OSError as error:
@@ -91,7 +98,7 @@ class Zygote:
 
     def _launch(self, fds: list[int]) -> None:
         self._process = subprocess.Popen(
-            entry.command(self.program.python, _package_folders(), "zygote", fds),
+            entry.command(self.program.python, self.program.package_folders(), fds),
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,
@@ -100,50 +107,50 @@ class Zygote:
             env=self.program.full_environment(),
             cwd=self.program.folder,
         )
-        self.channel.send("start", **self.program.start_message())
+        self.program.send_start(self.channel)
 
-    def ask(self, **question: Any) -> Message:
-        """Have it import (`preload`, under `environment`) and answer. `unsafe` says why not to fork."""
-        self.channel.send("ask", **question)
-        deadline = time.monotonic() + START_TIMEOUT
-        while not self.channel.inbox:
-            if not processes.is_readable(self.channel.fileno(), max(0, deadline - time.monotonic())):
-                raise ZygoteLost(f"hang: imports took more than {START_TIMEOUT:g} s{self._last_output()}")
-            if not self.channel.read():
-                break
-        if self.channel.inbox and self.channel.inbox[0]["kind"] == "answer":
+    def ask(
+        self, preload: Collection[str] = (), shadowed_by: Sequence[str] = (), question: Message | None = None
+    ) -> Answer:
+        """Waits until it has imported `preload`. One that gives no answer is closed."""
+        self.channel.send(Ask(list(preload), shadowed_by, question))
+        if not processes.is_readable(self.channel.fileno(), START_TIMEOUT):
+            cause = f"hang: imports took more than {START_TIMEOUT:g} s{self._last_output()}"
+        elif isinstance(answer := self.channel.receive(Answer, Exited), Answer):
             self._answered_at = os.fstat(self._output.fileno()).st_size
-            return self.channel.inbox.popleft()
-        raise ZygoteLost(self.cause_of_death())
+            self.unsafe, self._loaded = answer.unsafe, {*(self._loaded or ()), *preload}
+            return answer
+        else:
+            cause = self.cause_of_death(answer.code if isinstance(answer, Exited) else None)
+        self.close()
+        raise ZygoteLost(cause)
+
+    def has_loaded(self, modules: Collection[str]) -> bool:
+        return not self.closed and self._loaded is not None and self._loaded.issuperset(modules)
 
     def is_alive(self) -> bool:
         """Unless asked, it says nothing while it lives."""
-        return not (self._closed or self.channel.inbox or processes.is_readable(self.channel.fileno()))
+        return not (self.closed or self.channel.unread or processes.is_readable(self.channel.fileno()))
 
-    def cause_of_death(self) -> str:
-        code = None
+    def cause_of_death(self, code: int | None = None) -> str:
         if self._process:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 code = self._process.wait(2)
-        elif message := self.channel.receive():
-            code = message.get("code")
+        elif code is None and (exited := self.channel.receive(Exited)):
+            code = exited.code
         how = "" if code is None else f": {ending(code)}"
         return f"the zygote died{how} (it is the process that starts the ranks){self._last_output()}"
 
     def _last_output(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
         tail = os.pread(self._output.fileno(), 2**16, max(self._answered_at, size - 2**16))
-        text = without_runner_frames(tail.decode(errors="replace")).strip()[-4000:]
-        return f"\n\nIts last output:\n{text}" if text else ""
-
-    def interrupt(self) -> None:
-        """Ends it from another thread."""
-        self.channel.hang_up()
+        text = without_hidden_frames(tail.decode(errors="replace"), self.program.hidden_folders).strip()
+        return f"\n\nIts last output:\n{text[-4000:]}" if text else ""
 
     def close(self) -> None:
-        if self._closed:
+        if self.closed:
             return
-        self._closed = True
+        self.closed = True
         self.channel.close()
         os.close(self._lifeline)
         self._output.close()
@@ -153,8 +160,3 @@ class Zygote:
             except subprocess.TimeoutExpired:
                 processes.kill_group(self._process.pid)
                 self._process.wait()
-
-
-def _package_folders() -> dict[str, str]:
-    specs = {name: importlib.util.find_spec(name) for name in _OWN_PACKAGES}
-    return {name: os.path.dirname(spec.origin) for name, spec in specs.items() if spec and spec.origin}

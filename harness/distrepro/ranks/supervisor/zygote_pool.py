@@ -1,114 +1,107 @@
-"""Zygotes that have a release imported, ready to fork the ranks of its cases."""
-
-from __future__ import annotations
+"""The one policy for zygotes: which are kept running, and whether ranks are forked from them."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
-from distrepro import frameworks
 from distrepro.errors import UserError
-from distrepro.ranks.interpreter import Interpreter
-from distrepro.ranks.supervisor.zygote_handle import CAN_FORK, Program, Zygote
-from distrepro.ranks.worker.channel import Message
+from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteHandle
 
-_PROGRAM = "distrepro.cases.rank_program"
-_MOST_WARM = 2  # each holds a few hundred megabytes
-
-# The frameworks and their dependencies would otherwise call model hubs and cloud metadata servers.
-_OFFLINE = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "JAX_PLATFORMS": "cpu",
-    "DECOUPLE_GCLOUD": "TRUE",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "NO_GCE_CHECK": "true",
-    "PYTHONOPTIMIZE": "",  # it would remove the assertions that the verdict rests on
-}
+_CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive a fork
+# A base has the imports that programs share, and holds a few hundred megabytes. A bare zygote has none.
+_MOST_HELD = {"program": 1, "base": 2, "bare": 1}
+_BARE_MODULE = "distrepro.ranks.worker.zygote"
 
 
-def environment_for(package: str, backend: str) -> dict[str, str]:
-    variables = _OFFLINE | frameworks.setting(package, "ENVIRONMENT", {})
-    if backend == "gloo":
-        variables |= {"CUDA_VISIBLE_DEVICES": ""} | frameworks.setting(package, "CPU_ENVIRONMENT", {})
-    return dict(variables)
+@dataclass(frozen=True)
+class RankStarter:
+    zygote: ZygoteHandle
+    spawned: Program | None = None  # what fresh interpreters run; None where ranks are forked
 
 
-class Hosts:
-    """Keeps one zygote with torch imported for each Python, and forks one from it for each release."""
+class ZygotePool:
+    """For one thread; only `cancel` may be called from another. `start` is auto, fork or spawn."""
 
     def __init__(self, start: str, note: Callable[[str], None]) -> None:
-        self._may_fork = start == "fork" or (start == "auto" and CAN_FORK)
-        self._forced = start == "fork"
+        self._start = "spawn" if start == "auto" and not _CAN_FORK else start
         self._note = note
-        self._warm: dict[tuple[str, str], Zygote] = {}
-        self._current: tuple[object, Zygote] | None = None
-        self._cancelled = False
+        self._held: dict[str, list[ZygoteHandle]] = {role: [] for role in _MOST_HELD}  # the last used last
+        self._unsafe: Program | None = None
+        self.cancelled = False
 
-    def prepare(
-        self, interpreter: Interpreter, package: str, framework: str | None, backend: str, **question: Any
-    ) -> tuple[Zygote, Message]:
-        """A zygote that has imported the package, and what it found. It serves until the next call."""
-        if self._cancelled:
+    def zygote(
+        self, program: Program, base: Program | None = None, shared: Sequence[str] = ()
+    ) -> ZygoteHandle:
+        """The program's own. Where that is safe, it is a fork of `base`'s, which has imported `shared`."""
+
+        def parent() -> ZygoteHandle | None:
+            if not base or self._start == "spawn":
+                return None
+            zygote = self._obtain("base", base)
+            answer = zygote.ask(shared, shadowed_by=list(filter(os.path.isdir, program.paths)))
+            # A release that brings its own copy of something imported there needs an interpreter to itself.
+            return None if answer.shadowed or answer.unsafe else zygote
+
+        return self._obtain("program", program, parent)
+
+    def warm_up(self, program: Program) -> ZygoteHandle:
+        """Starts the zygote that `starter` will use, and does not wait for its imports."""
+        return self.zygote(program) if self._forks(program) else self._bare(program)
+
+    def starter(
+        self, program: Program, preload: Collection[str], spawned: Program | None = None
+    ) -> RankStarter:
+        """Forks ranks that have imported `preload`, or else starts fresh interpreters that run `spawned`."""
+        if self._forks(program):
+            zygote = self.zygote(program)
+            if not zygote.has_loaded(preload):
+                zygote.ask(preload)
+            if not zygote.unsafe or self._start == "fork":
+                return RankStarter(zygote)
+            self._note(f"ranks start as fresh interpreters, which is slower, since {zygote.unsafe}")
+            self._unsafe = program
+            zygote.close()  # it may be running a thread, or holding a GPU
+        return self.spawner(spawned or program)
+
+    def spawner(self, program: Program) -> RankStarter:
+        zygote = self._bare(program)
+        if not zygote.has_loaded(()):
+            zygote.ask()
+        return RankStarter(zygote, program)
+
+    def can_fork_at_once(self, program: Program, preload: Collection[str]) -> bool:
+        held = self._held["program"]
+        return self._forks(program) and any(z.program == program and z.has_loaded(preload) for z in held)
+
+    def _forks(self, program: Program) -> bool:
+        return self._start != "spawn" and program != self._unsafe
+
+    def _bare(self, program: Program) -> ZygoteHandle:
+        return self._obtain("bare", Program(program.python, _BARE_MODULE, folder=program.folder))
+
+    def _obtain(
+        self, role: str, program: Program, parent: Callable[[], ZygoteHandle | None] = lambda: None
+    ) -> ZygoteHandle:
+        if self.cancelled:
             raise UserError("the run was cancelled")
-        preload = list(frameworks.setting(package, "PRELOAD", ()))
-        environment = environment_for(package, backend)
-        key = (interpreter, package, backend)
-        if not self._current or self._current[0] != key or not self._current[1].is_alive():
-            self.discard()
-            program = Program(interpreter.python, _PROGRAM, interpreter.paths, environment=environment)
-            shared = ["torch", *(name for name in preload if name.startswith("torch."))]
-            parent = self._parent(program, backend, shared) if framework == "torch" else None
-            self._current = (key, Zygote(program, parent))
-        zygote = self._current[1]
-        facts = zygote.ask(environment=environment, package=package, **question)
-        if facts["state"] == "ready" and self._may_fork and framework:
-            # After the package, so that a failure here cannot change how that imports.
-            facts["unsafe"] = zygote.ask(preload=[framework, *preload, "distrepro.invariants"])["unsafe"]
-        return zygote, facts
-
-    def program_for_ranks(self, zygote: Zygote, facts: Message) -> Program | None:
-        """None where the ranks can be forked."""
-        if self._may_fork and (self._forced or not facts["unsafe"]):
-            return None
-        if self._may_fork:
-            self._note(f"starting ranks as fresh interpreters, which is slower: {facts['unsafe']}")
-        return zygote.program
-
-    def _parent(self, program: Program, backend: str, preload: Sequence[str]) -> Zygote | None:
-        if not self._may_fork:
-            return None
-        key = (program.python, backend)
-        parent = self._warm.pop(key, None)
-        if parent and not parent.is_alive():
-            parent.close()
-            parent = None
-        while len(self._warm) >= _MOST_WARM:
-            self._warm.pop(next(iter(self._warm))).close()
-        parent = parent or Zygote(replace(program, paths=(), environment=environment_for("torch", backend)))
-        self._warm[key] = parent
-        paths = [path for path in program.paths if os.path.isdir(path)]
-        answer = parent.ask(preload=preload, shadowed_by=paths)
-        # A release that brings its own copy of something imported here needs an interpreter to itself.
-        return None if answer["shadowed"] or answer["unsafe"] else parent
-
-    def discard(self) -> None:
-        """After a failed import, a second try in the same process can wrongly succeed."""
-        if self._current:
-            self._current[1].close()
-            self._current = None
+        found = next((zygote for zygote in self._held[role] if zygote.program == program), None)
+        # One that died before its first answer is kept, so that asking it reports the cause.
+        if found and found.has_loaded(()) and not found.is_alive():
+            self._note("the zygote died, and a new one was started")
+            found.close()
+        others = [zygote for zygote in self._held[role] if zygote is not found and not zygote.closed]
+        while len(others) >= _MOST_HELD[role]:
+            others.pop(0).close()
+        self._held[role] = [*others, found if found and not found.closed else ZygoteHandle(program, parent())]
+        return self._held[role][-1]
 
     def cancel(self) -> None:
-        self._cancelled = True
-        for zygote in [*self._warm.values(), *([current[1]] if (current := self._current) else [])]:
-            zygote.interrupt()
-
-    @property
-    def cancelled(self) -> bool:
-        return self._cancelled
+        self.cancelled = True
+        for zygote in [zygote for held in self._held.values() for zygote in held]:
+            zygote.channel.hang_up()
 
     def close(self) -> None:
-        self.discard()
-        while self._warm:
-            self._warm.popitem()[1].close()
+        for held in self._held.values():
+            for zygote in held:
+                zygote.close()

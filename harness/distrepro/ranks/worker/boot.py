@@ -22,4 +22,4 @@ class OwnPackages:
 
 if __name__ == "__main__":
     sys.meta_path.insert(0, OwnPackages(json.loads(sys.argv[1])))
-    importlib.import_module("distrepro.ranks.worker.entry").main(sys.argv[2], list(map(int, sys.argv[3:])))
+    importlib.import_module("distrepro.ranks.worker.entry").main(list(map(int, sys.argv[2:])))

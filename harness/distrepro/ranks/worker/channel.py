@@ -1,17 +1,47 @@
-"""Messages between processes: one JSON object a line, with file descriptors where the socket is local."""
+"""Typed messages between processes: a line of JSON each, with file descriptors where the socket is local."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
+import re
 import socket
 import threading
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
-Message = dict[str, Any]
+from distrepro.frameworks import RankConfig
+
+_KIND = "#kind"
+_KINDS: dict[str, type] = {repr(RankConfig): RankConfig}  # the only classes that a channel will build
+
+
+class UnknownMessage(Exception):
+    """Dropping it could turn a failure into a pass."""
+
+
+@dataclass_transform(frozen_default=True)
+class Message:
+    """A subclass is a frozen dataclass. Its fields are JSON values, messages, or descriptors in `fds`."""
+
+    handlers: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        _KINDS[repr(cls)] = dataclass(frozen=True)(cls)
+        cls.handlers = ("on" + re.sub("(?=[A-Z])", "_", cls.__name__).lower(), *cls.handlers)
+
+    def dispatch(self, receiver: object, *arguments: object) -> Any:
+        """Call the receiver's `on_time_limit` for a `TimeLimit`, or else its handler for a base class."""
+        for name in self.handlers:
+            if handler := getattr(receiver, name, None):
+                return handler(self, *arguments)
+        raise UnknownMessage(f"{type(receiver).__name__} has no handler for {type(self).__name__}")
+
+
+Expected = TypeVar("Expected", bound=Message)
 
 
 class Channel:
@@ -21,7 +51,7 @@ class Channel:
         self._sending = threading.RLock()
         self._partial = bytearray()
         self._fds: deque[int] = deque()
-        self.inbox: deque[Message] = deque()
+        self.unread: deque[Any] = deque()  # typed only when taken: a message may tell us what to import
 
     @classmethod
     def from_fd(cls, fd: int) -> Channel:
@@ -30,17 +60,16 @@ class Channel:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, kind: str, /, fds: Sequence[int] = (), **fields: Any) -> None:
+    def send(self, message: Message) -> None:
         """Sending to a process that has gone is no error: its end shows when reading."""
-        message = {**fields, "kind": kind, **({"fds": len(fds)} if fds else {})}
         # The leading newline ends a line that a killed writer left open.
-        line = f"\n{json.dumps(message, default=str, skipkeys=True)}\n".encode()
+        line = f"\n{json.dumps(message, default=_encoded, skipkeys=True)}\n".encode()
         with self._sending, contextlib.suppress(ConnectionError):
-            sent = socket.send_fds(self._socket, [line], fds) if fds else 0
+            sent = socket.send_fds(self._socket, [line], message.fds) if hasattr(message, "fds") else 0
             self._socket.sendall(line[sent:])
 
     def read(self) -> bool:
-        """Wait for data and put its messages in the inbox. False at the end of the stream."""
+        """Wait for data, and keep its messages for `messages`. False at the end of the stream."""
         try:
             data, fds, _, _ = socket.recv_fds(self._socket, 2**16, 16)
         except ConnectionError:
@@ -52,18 +81,36 @@ class Channel:
         if b"\n" in data:
             *lines, self._partial = self._partial.split(b"\n")
             for line in filter(None, lines):
-                with contextlib.suppress(ValueError):
-                    message = json.loads(line)
-                    if "fds" in message:
-                        message["fds"] = [self._fds.popleft() for _ in range(message["fds"])]
-                    self.inbox.append(message)
+                with contextlib.suppress(ValueError):  # its writer was killed, which is reported
+                    self.unread.append(json.loads(line))
         return bool(data)
 
-    def receive(self) -> Message | None:
-        while not self.inbox:
+    def messages(self) -> Iterator[Message]:
+        """Those that have been read, without waiting for more."""
+        while self.unread:
+            yield self._decoded(self.unread.popleft())
+
+    def receive(self, *expected: type[Expected]) -> Expected | None:
+        """Wait for the next message. None at the end of the stream."""
+        while not self.unread:
             if not self.read():
                 return None
-        return self.inbox.popleft()
+        if not isinstance(message := next(self.messages()), expected):
+            raise UnknownMessage(f"{type(message).__name__} came in place of {expected[0].__name__}")
+        return message
+
+    def _decoded(self, data: Any) -> Any:
+        try:
+            kind = _KINDS[data[_KIND]]
+            fields = {name: value for name, value in data.items() if name != _KIND}
+            for name, value in fields.items():
+                if name == "fds":
+                    fields[name] = [self._fds.popleft() for _ in value]
+                elif isinstance(value, dict) and _KIND in value:
+                    fields[name] = self._decoded(value)
+            return kind(**fields)
+        except (LookupError, TypeError) as error:
+            raise UnknownMessage(f"not a message that this process knows: {ascii(data)[:200]}") from error
 
     def hang_up(self) -> None:
         """Unlike `close`, this wakes a thread that is reading."""
@@ -74,3 +121,7 @@ class Channel:
         while self._fds:
             os.close(self._fds.pop())
         self._socket.close()
+
+
+def _encoded(value: object) -> object:
+    return {_KIND: repr(type(value)), **vars(value)} if repr(type(value)) in _KINDS else str(value)

@@ -4,8 +4,6 @@ It sits in torch's dispatcher, so it sees the calls of DDP, FSDP and DTensor as 
 torch's flight recorder lacks the reduction and the root, and is lost when a mismatch aborts the rank.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -15,6 +13,7 @@ from typing import Any
 
 from distrepro.ranks.worker.channel import Channel
 from distrepro.ranks.worker.import_hooks import when_imported
+from distrepro.ranks.worker.messages import Called
 
 # operator: (its usual name, the argument to show, how much of that must be the same on every rank)
 _OPERATORS = {
@@ -46,8 +45,7 @@ _MOST_SHOWN = 4
 @dataclass
 class _Recorder:
     channel: Channel | None = None
-    rank: int = 0
-    world_size: int = 0
+    rank_and_size: tuple[int, int] = (0, 0)
     library: Any = None
 
 
@@ -56,7 +54,7 @@ failure_so_far: Callable[[], BaseException | None] = lambda: None  # noqa: E731
 
 
 def report_to(channel: Channel | None, rank: int, world_size: int) -> None:
-    _recorder.channel, _recorder.rank, _recorder.world_size = channel, rank, world_size
+    _recorder.channel, _recorder.rank_and_size = channel, (rank, world_size)
     if channel:
         when_imported("torch", lambda torch: install())
     elif _recorder.library:
@@ -89,13 +87,13 @@ def _kernel(torch: Any, name: str, below: Any) -> Any:
         if _recorder.channel:
             with contextlib.suppress(Exception):  # a call that cannot be described still has to run
                 given = dict(zip(parameters, arguments, strict=False))
-                _recorder.channel.send("call", **_describe(torch, name, given))
+                _recorder.channel.send(_describe(torch, name, given))
         return operator.redispatch(keys & below, *arguments, **keywords)
 
     return kernel
 
 
-def _describe(torch: Any, name: str, given: dict[str, Any]) -> dict[str, Any]:
+def _describe(torch: Any, name: str, given: dict[str, Any]) -> Called:
     title, shown, compared = _OPERATORS[name]
     group = torch.distributed.ProcessGroup.unbox(given["process_group"])
     members = _members(torch.distributed, group)
@@ -107,22 +105,19 @@ def _describe(torch: Any, name: str, given: dict[str, Any]) -> dict[str, Any]:
     texts = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors]
     if len(texts) > _MOST_SHOWN:
         texts[_MOST_SHOWN:] = [f"{len(texts) - _MOST_SHOWN} more"]
-    call: dict[str, Any] = {"text": f"{title}({', '.join(texts + options)})", "place": _caller(torch)}
-    if error := sys.exception() or failure_so_far():
-        call["handling"] = f"{type(error).__name__}: {error}"[:4000]
+    text, line = f"{title}({', '.join(texts + options)})", _caller(torch)
+    error = sys.exception() or failure_so_far()
+    handling = f"{type(error).__name__}: {error}"[:4000] if error else ""
     if members and compared and not any(tensor.is_meta or hasattr(tensor, "fake_mode") for tensor in tensors):
-        call |= {"group": group.group_name, "members": members}
-        call["must_match"] = repr((title, options, _layout(tensors, compared)))
-    return call
+        must_match = repr((title, options, _layout(tensors, compared)))
+        return Called(text, line, handling, group.group_name, members, must_match)
+    return Called(text, line, handling)
 
 
 def _members(distributed: Any, group: Any) -> list[int] | None:
     """None for a group that is not made of the supervisor's ranks, such as a fake one."""
     with contextlib.suppress(KeyError, ValueError):
-        ours = (distributed.get_rank(), distributed.get_world_size()) == (
-            _recorder.rank,
-            _recorder.world_size,
-        )
+        ours = (distributed.get_rank(), distributed.get_world_size()) == _recorder.rank_and_size
         if ours and distributed.get_backend(group) not in ("fake", "threaded"):
             return list(distributed.get_process_group_ranks(group))
     return None

@@ -1,6 +1,4 @@
-"""The job that this rank is running, for code that a test calls."""
-
-from __future__ import annotations
+"""The task that this rank is running, for code that a test calls."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +7,10 @@ from typing import Literal, NoReturn
 
 
 @dataclass
-class RunningJob:
+class RunningTask:
     rank: int
     folder: Path  # the same on every rank; made on first use
-    restarts: int  # how often the job has started again
+    restarts: int  # how often the task has started again
     await_restart: Callable[[], NoReturn]
     restarts_reached: int = 0
 
@@ -32,7 +30,7 @@ class Restart:
     now: Callable[[], NoReturn]
 
 
-running: RunningJob | None = None
+running: RunningTask | None = None
 
 
 def next_restart() -> Restart:

@@ -1,7 +1,5 @@
 """Whether forked ranks would behave as fresh interpreters do."""
 
-from __future__ import annotations
-
 import os
 import random
 import signal

@@ -1,7 +1,5 @@
 """Watches what other code imports."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 import time

@@ -1,7 +1,5 @@
 """Keeps the store of a group that a test starts itself on loopback; torch's listens on every interface."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import socket

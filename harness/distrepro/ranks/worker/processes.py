@@ -1,7 +1,5 @@
 """The operating system's part in leaving no process behind."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import fcntl

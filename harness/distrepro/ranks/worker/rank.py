@@ -1,6 +1,4 @@
-"""A rank's life: take a seat, join the group, run jobs until the supervisor ends it."""
-
-from __future__ import annotations
+"""A rank's life: join the group, and run tasks until the supervisor ends it."""
 
 import contextlib
 import ctypes
@@ -9,34 +7,42 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from os import getpid  # by name: tests replace `os.getpid`
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from distrepro import frameworks
 from distrepro.ranks.worker import collectives, current_task, loopback, processes
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.import_hooks import Heartbeat
+from distrepro.ranks.worker.messages import Done, Failed, Hello, Importing, Leave, Task
 
 MAX_MESSAGE_TEXT = 2**20
 _libc = ctypes.CDLL(None)
 
 
-@dataclass
-class Seat:
-    channel: Channel
-    place: frameworks.Place
-    stack_fd: int
-    joined: bool = False
-    before_done: list[Callable[[], None]] = field(default_factory=list)
-    pid: int = field(default_factory=getpid)
+class RankProcess:
+    """Makes this process a rank. `fds` are the pipe for its stacks and, on rank 0, perhaps a listener."""
+
+    def __init__(self, channel: Channel, config: frameworks.RankConfig, fds: Sequence[int]) -> None:
+        self._stack_fd, *listener = fds
+        self.channel, self.config = channel, replace(config, listener=listener[0] if listener else None)
+        self.before_done: list[Callable[[], None]] = []
+        self._joined, self._pid = False, getpid()
+        os.environ.update(config.variables)
+        self._catch_faults()
+        processes.adopt_orphans()
+        channel.send(Hello(self._pid))
+        has_server = config.framework == "torch" and not config.store_path
+        loopback.keep_stores_local(config.port if has_server else None)
+        collectives.report_to(channel if config.record_calls else None, config.rank, config.world_size)
 
     def join(self) -> None:
-        if not self.joined:
-            self.joined = True
+        if not self._joined:
+            self._joined = True
             with self.failing_to_start():
-                frameworks.join(self.place)
+                frameworks.join(self.config)
 
     @contextlib.contextmanager
     def failing_to_start(self) -> Iterator[None]:
@@ -44,78 +50,65 @@ class Seat:
             yield
         except Exception as error:
             self.report_exception(error, "start")
-            self.finish("failed")
+            self.finish(Done("failed"))
             self.wait_to_be_ended()
 
-    def jobs(self) -> Iterator[Message]:
-        """The jobs that the supervisor sends, until it says to exit."""
+    def tasks(self) -> Iterator[Task]:
+        """The tasks that the supervisor sends, until it says to leave."""
         self.join()
         sys.meta_path.insert(0, Heartbeat(self._say_importing))
-        while (job := self.channel.receive()) and job["kind"] == "job":
-            self.catch_faults()  # again, since pytest and some imports install their own handlers
-            current_task.running = current_task.RunningJob(
-                self.place.rank, Path(job["folder"]), job["restarts"], self._await_restart
+        while isinstance(task := self.channel.receive(Task, Leave), Task):
+            self._catch_faults()  # again, since test runners and some imports install their own handlers
+            current_task.running = current_task.RunningTask(
+                self.config.rank, Path(task.folder), task.restarts, self._await_restart
             )
-            yield job
+            yield task
 
-    def catch_faults(self) -> None:
-        faulthandler.enable(self.stack_fd, all_threads=True)
-        faulthandler.register(processes.STACK_SIGNAL, self.stack_fd, all_threads=True)
+    def _catch_faults(self) -> None:
+        faulthandler.enable(self._stack_fd, all_threads=True)
+        faulthandler.register(processes.STACK_SIGNAL, self._stack_fd, all_threads=True)
 
-    def tell(self, kind: str, /, **fields: Any) -> None:
-        if getpid() != self.pid:  # a test's own fork ran on past the test; it must not speak for the rank
+    def tell(self, message: Message) -> None:
+        if getpid() != self._pid:  # a test's own fork ran on past the test; it must not speak for the rank
             os._exit(0)
-        self.channel.send(kind, **fields)
+        self.channel.send(message)
 
     def report_exception(self, error: BaseException, phase: str) -> None:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_ours(frame.filename)]
         listing = traceback.TracebackException.from_exception(error)
         listing.stack = traceback.StackSummary.from_list(frames)
         message = "".join(traceback.format_exception_only(error)).strip()
-        self.tell(
-            "failed",
+        failure = Failed(
             phase=phase,
             summary=(message if isinstance(error, SyntaxError) else _named(error))[:MAX_MESSAGE_TEXT],
             detail="".join(listing.format())[-MAX_MESSAGE_TEXT:],
-            place=f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "",
+            line=f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "",
             callers=" < ".join(frame.name for frame in reversed(frames)),
             is_import_error=isinstance(error, ImportError | SyntaxError),
         )
+        self.tell(failure)
 
-    def finish(self, outcome: str, **fields: Any) -> None:
+    def finish(self, done: Done) -> None:
         for action in self.before_done:
             action()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
         _libc.fflush(None)  # what C code printed would be lost in the kill
-        self.tell("done", outcome=outcome, **fields)
+        self.tell(done)
 
     def wait_to_be_ended(self) -> NoReturn:
-        while self.channel.receive():
+        while self.channel.read():
             pass
         os._exit(1)
 
     def _say_importing(self) -> None:
-        if getpid() == self.pid:
-            self.channel.send("importing")
+        if getpid() == self._pid:
+            self.channel.send(Importing())
 
     def _await_restart(self) -> NoReturn:
-        self.finish("restart")
+        self.finish(Done("restart"))
         self.wait_to_be_ended()
-
-
-def take_seat(channel: Channel, seat: dict[str, Any], fds: Sequence[int]) -> Seat:
-    stack_fd, *listener = fds
-    os.environ.update(seat["environment"])
-    place = frameworks.Place(**seat["place"], listener=listener[0] if listener else None)
-    taken = Seat(channel, place, stack_fd)
-    taken.catch_faults()
-    processes.adopt_orphans()
-    channel.send("hello", pid=getpid())
-    loopback.keep_stores_local(place.port if place.framework == "torch" and not place.store_path else None)
-    collectives.report_to(channel if seat["record_calls"] else None, place.rank, place.world_size)
-    return taken
 
 
 def is_ours(filename: str) -> bool:

@@ -1,29 +1,29 @@
 """The zygote's loop: it starts ranks, reports how they end, and kills whatever they leave."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import importlib
 import os
+import pkgutil
 import selectors
 import signal
 import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from distrepro.ranks.worker import collectives, entry, fork_safety, processes
 from distrepro.ranks.worker.channel import Channel, Message
-from distrepro.ranks.worker.rank import Seat, take_seat
+from distrepro.ranks.worker.messages import Answer, Ask, Exited, Fork, Nest, Spawn
+from distrepro.ranks.worker.rank import RankProcess
 
 _SWEEP_DELAY = 0.5  # reading /proc after every test would cost more than the test
 _FORKS_WORTH_TUNING = 13  # it costs about as much as it saves on this many
 
-Answer = Callable[[Message], dict[str, Any]]
+Reply = Callable[[Any], Message]  # a program's reply to a question of its own
 
 
 @dataclass
@@ -33,34 +33,34 @@ class _Child:
     process: subprocess.Popen[bytes] | None = None
 
 
-def zygote(channel: Channel, start: Message) -> None:
-    """The program of a zygote that imports nothing, and starts only fresh interpreters."""
-    serve(channel, start, lambda question: {})
+def run_zygote(channel: Channel, lifeline: int) -> None:
+    """The program of a bare zygote, which imports nothing and starts only fresh interpreters."""
+    serve(channel, lifeline)
 
 
-def serve(channel: Channel, start: Message, answer: Answer) -> Seat:
+def serve(channel: Channel, lifeline: int, reply: Reply | None = None) -> RankProcess:
     """Serve the supervisor until it goes. Returns only in a forked rank."""
-    processes.survive_closing(start["lifeline"])
+    processes.survive_closing(lifeline)
     while True:
-        request = _Loop(channel, start, answer).run()
-        control, lifeline, stdout, stderr, *rest = request["fds"]
+        request = _Loop(channel, reply).run()
+        control, lifeline, stdout, stderr, *rest = request.fds
         os.setsid()
         processes.die_when_closed(lifeline)
         for source, target in ((stdout, 1), (stderr, 2)):
             os.dup2(source, target)
             os.close(source)
         channel = Channel.from_fd(control)
-        if request["kind"] == "fork":
+        if isinstance(request, Fork):
             fork_safety.after_fork()
-            return take_seat(channel, request["seat"], rest)
-        sys.path[:0] = request["paths"]
-        start = {**start, "paths": request["paths"] + start["paths"]}
+            return RankProcess(channel, request.config, rest)
+        sys.path[:0] = request.paths
+        os.environ.update(request.environment)
         importlib.invalidate_caches()
 
 
 class _Loop:
-    def __init__(self, channel: Channel, start: Message, answer: Answer) -> None:
-        self._channel, self._start, self._answer = channel, start, answer
+    def __init__(self, channel: Channel, reply: Reply | None) -> None:
+        self._channel, self._reply = channel, reply
         self._children: dict[int, _Child] = {}
         self._not_strays = processes.children()  # what imports started
         self._forks = 0
@@ -74,12 +74,11 @@ class _Loop:
         self._selector.register(self._wake_read, selectors.EVENT_READ)
         processes.adopt_orphans()
 
-    def run(self) -> Message:
+    def run(self) -> Fork | Nest:
         """Returns in a forked child, with the request that made it."""
         while True:
-            while self._channel.inbox:
-                request = self._channel.inbox.popleft()
-                if self._handle(request):
+            for request in self._channel.messages():
+                if request.dispatch(self) and isinstance(request, Fork | Nest):
                     self._leave_to_parent()
                     return request
             for key, _ in self._selector.select(_SWEEP_DELAY if self._sweep_at else None):
@@ -94,61 +93,62 @@ class _Loop:
                 self._sweep_at = None
                 self._sweep()
 
-    def _handle(self, request: Message) -> bool:
-        if request["kind"] == "ask":
-            self._channel.send("answer", **self._prepare(request))
-            return False
-        control, lifeline, *others = request["fds"]
-        process = self._spawn(request) if request["kind"] == "spawn" else None
-        pid = process.pid if process else self._fork()
-        if not pid:
-            return True
-        self._children[pid] = _Child(Channel.from_fd(control), lifeline, process)
-        self._selector.register(lifeline, selectors.EVENT_READ, pid)
-        for fd in others:
-            os.close(fd)
-        return False
-
-    def _prepare(self, question: Message) -> dict[str, Any]:
+    def on_ask(self, ask: Ask) -> None:
         earlier = processes.children()
-        os.environ.update(question.get("environment", {}))
-        for module in question.get("preload", ()):
+        for module in ask.preload:
             with contextlib.suppress(Exception):  # a rank that needs it will say what is wrong
                 importlib.import_module(module)
-        answer = self._answer(question)
+        shadowed = any(module.name in sys.modules for module in pkgutil.iter_modules(ask.shadowed_by))
+        reply = ask.question and self._reply and self._reply(ask.question)
         collectives.install()
         self._not_strays |= processes.children() - earlier
         gc.freeze()  # a collection in a rank would copy every page that it looks at
-        return {"unsafe": fork_safety.problem(), **answer}
+        self._channel.send(Answer(fork_safety.problem(), shadowed, reply))
 
-    def _fork(self) -> int:
+    def on_fork(self, request: Fork | Nest) -> bool:
+        """True in the child."""
         self._forks += 1
         if self._forks % 100 == _FORKS_WORTH_TUNING:  # again now and then, as writes undo it
             processes.make_forks_cheaper()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python's and JAX's warnings guess; `fork_safety` has checked
-            return os.fork()
+            pid = os.fork()
+        if pid:
+            self._watch(pid, request.fds)
+        return not pid
 
-    def _spawn(self, request: Message) -> subprocess.Popen[bytes]:
-        control, lifeline, stdout, stderr, *rest = request["fds"]
+    on_nest = on_fork
+
+    def on_spawn(self, request: Spawn) -> None:
+        control, lifeline, stdout, stderr, *rest = request.fds
         kept = [control, lifeline, *rest]
-        return subprocess.Popen(
-            entry.command(sys.executable, self._start["packages"], "rank", kept),
+        process = subprocess.Popen(
+            entry.command(sys.executable, request.packages, kept),
             stdout=stdout,
             stderr=stderr,
             pass_fds=kept,
             start_new_session=True,
-            env=request["environment"],
+            env=request.environment,
         )
+        self._watch(process.pid, request.fds, process)
 
-    def _kill(self, pid: int) -> None:
-        child = self._children[pid]
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+    def _watch(self, pid: int, fds: Sequence[int], process: subprocess.Popen[bytes] | None = None) -> None:
+        control, lifeline, *others = fds
+        self._children[pid] = _Child(Channel.from_fd(control), lifeline, process)
+        self._selector.register(lifeline, selectors.EVENT_READ, pid)
+        for fd in others:
+            os.close(fd)
+
+    def _close_lifeline(self, child: _Child) -> None:
         if child.lifeline is not None:
             self._selector.unregister(child.lifeline)
             os.close(child.lifeline)
             child.lifeline = None
+
+    def _kill(self, pid: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+        self._close_lifeline(self._children[pid])
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -161,11 +161,9 @@ class _Loop:
                     if child.process:
                         child.process.returncode = code
                     # On the rank's own socket, so that it comes after all that the rank said.
-                    child.channel.send("exit", code=code)
+                    child.channel.send(Exited(code))
                     child.channel.close()
-                    if child.lifeline is not None:
-                        self._selector.unregister(child.lifeline)
-                        os.close(child.lifeline)
+                    self._close_lifeline(child)
 
     def _sweep(self) -> None:
         for pid in processes.children() - self._not_strays - self._children.keys():
@@ -191,11 +189,7 @@ class _Loop:
         signal.signal(signal.SIGCHLD, self._earlier_handler)
         os.close(self._wake_read)
         os.close(self._wake_write)
-        for request in self._channel.inbox:
-            for fd in request.get("fds", ()):
-                os.close(fd)
         self._channel.close()
         for child in self._children.values():
             child.channel.close()
-            if child.lifeline is not None:
-                os.close(child.lifeline)
+            self._close_lifeline(child)

@@ -1,0 +1,48 @@
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from distrepro.cli import options
+from distrepro.cli.status import ExitStatus
+from distrepro.files import refuse_overwriting
+from distrepro.results import storage
+from distrepro.results.merging import merge, merge_files
+from distrepro.results.recorded import load_recorded
+
+
+@click.command("audit")
+@click.argument("files", nargs=-1, required=True, type=options.PATH)
+@click.option(
+    "--results",
+    "results_paths",
+    multiple=True,
+    type=options.PATH,
+    help="A results file of your own, beside the recorded ones.",
+)
+@options.cases
+@options.json_path
+def command(
+    files: Sequence[Path], results_paths: Sequence[Path], case_folders: Sequence[Path], json_path: Path | None
+) -> None:
+    """Look a project's pins up in the recorded results. Runs nothing, and needs no network.
+
+    FILES are requirements files, the output of pip freeze or pip list, uv.lock, poetry.lock, pylock.toml,
+    pyproject.toml or environment.yml; - is standard input.
+    """
+    # Imported here, so that the other commands start without them.
+    from distrepro.audit.findings import audit as look_up_files
+    from distrepro.reports.audit import print_audit
+
+    refuse_overwriting(json_path, [*files, *results_paths])
+    known = merge([*load_recorded(), *merge_files(results_paths, lambda _: None)[0]])
+    paths = [Path("/dev/stdin") if path == options.STANDARD_STREAM else path for path in files]
+    outcome = look_up_files(paths, known, options.open_catalog(case_folders).cases)
+    print_audit(outcome)
+    if json_path:
+        storage.save(json_path, [finding.to_result() for finding in outcome.findings])
+    if any(finding.needs_action for finding in outcome.findings):
+        sys.exit(ExitStatus.FINDING)
+    untested = {finding.status for finding in outcome.findings} == {"not tested"}
+    sys.exit(ExitStatus.UNDECIDED if untested else ExitStatus.CLEAR)

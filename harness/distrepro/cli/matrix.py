@@ -1,0 +1,113 @@
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+from packaging.version import Version
+
+from distrepro.cases.model import CaseFile
+from distrepro.cli import options
+from distrepro.cli.status import ExitStatus, note
+from distrepro.environments.builder import Environments, Target
+from distrepro.environments.index import parse_specifier
+from distrepro.environments.repository import Repository, split_ref
+from distrepro.environments.requirements import parse_requirement
+from distrepro.errors import UserError
+from distrepro.files import check_writable
+from distrepro.matrix import recording
+from distrepro.matrix.jobs import Selection, is_bundled
+from distrepro.matrix.releases import parse_shard, run_all, search
+from distrepro.reports import terminal
+from distrepro.results import storage
+from distrepro.results.model import Result
+from distrepro.results.recorded import RECORDED, load_recorded
+
+
+@click.command("matrix")
+@click.argument("package")
+@click.option("--versions", metavar="SPECIFIER", help="Such as '>=0.19,<0.20'.  [default: every release]")
+@click.option("--git", "location", metavar="URL[@REF]", help="One commit, instead of releases.")
+@options.selection
+@options.running
+@click.option(
+    "--search", "searching", is_flag=True, help="Run only enough to find the boundaries; infer the rest."
+)
+@options.shard
+@options.rerun
+@click.option("--record", is_flag=True, help="Add the results to the recorded ones.")
+@options.recorded
+@options.json_path
+def command(
+    versions: str | None,
+    location: str | None,
+    selection: Selection,
+    open_scheduler: options.OpenScheduler,
+    searching: bool,
+    shard: str,
+    rerun: bool,
+    record: bool,
+    recorded_folder: Path | None,
+    json_path: Path | None,
+) -> None:
+    """Find which releases of PACKAGE have a bug."""
+    package, part = selection.package, parse_shard(shard)
+    if location is not None and versions is not None:
+        raise UserError("give either --versions or --git")
+    if searching and part.step > 1:
+        raise UserError("--search needs all the releases, so it cannot go with --shard")
+    if record:
+        _check_recordable(selection, location, recorded_folder)
+    check_writable(json_path)
+    with open_scheduler(rerun=rerun) as scheduler:
+        targets, published = _targets(scheduler.environments(), package, versions, location)
+        found = (search if searching else run_all)(scheduler, targets[part], selection)
+    _show(found, published)
+    if json_path:
+        storage.save(json_path, found)
+    if found and all(result.verdict == "inconclusive" for result in found):
+        note("error: nothing could be decided" + (", so nothing is recorded" if record else ""))
+        sys.exit(ExitStatus.UNDECIDED)
+    for case in sorted({result.case for result in found}):
+        if all(result.verdict == "absent" for result in found if result.case == case):
+            note(f"{case} is absent from all that was run; if that is unexpected, check its `component`")
+    if record and found:
+        path = recording.record(recorded_folder or RECORDED, package, found, scheduler.environments())
+        note(f"recorded in {path}")
+
+
+def _check_recordable(selection: Selection, location: str | None, folder: Path | None) -> None:
+    cases = [subject for subject in selection.subjects if isinstance(subject, CaseFile)]
+    if location is not None or not cases:
+        raise UserError("--record is for cases on releases, not for --git or --script")
+    if any(parse_requirement(requirement).url for requirement in selection.chosen):
+        raise UserError("--record cannot go with a --with that names an address: others could not repeat it")
+    if folder is None and (private := [case.id for case in cases if not is_bundled(case)]):
+        raise UserError(
+            f"{private[0]} is not a bundled case: record it in a folder of your own, with --recorded"
+        )
+    check_writable(folder or RECORDED)
+    load_recorded(folder)  # a damaged file is refused before the run
+
+
+def _targets(
+    environments: Environments, package: str, versions: str | None, location: str | None
+) -> tuple[list[Target], list[Version]]:
+    """What to run on, and the releases that exist."""
+    if location is not None:
+        url, ref = split_ref(location)
+        (commit,) = Repository(url, environments.cache).commits(ref)
+        return [Target(package, commit=commit)], []
+    selected = environments.index.select(package, parse_specifier(versions or ""))
+    published = [release.version for release in environments.index.releases(package) if not release.yanked]
+    return [Target(package, version) for version in selected], published
+
+
+def _show(found: Sequence[Result], published: Sequence[Version]) -> None:
+    """Every result where they are few; else the ones that need a look."""
+    few = len({(result.version, result.commit) for result in found}) <= 3
+    if rows := [
+        result for result in found if few or result.verdict == "inconclusive" or result.fix == "broken"
+    ]:
+        terminal.print_results(rows)
+        click.echo()
+    terminal.print_ranges(found, published)

@@ -1,0 +1,132 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from distrepro.cases.catalog import Catalog, load_catalog
+from distrepro.cases.model import MAX_REPEAT
+from distrepro.cases.runner import RunOptions
+from distrepro.cases.script import Script
+from distrepro.cli.status import note
+from distrepro.environments.requirements import checked_additions, package_name
+from distrepro.errors import UserError
+from distrepro.matrix.jobs import Selection, Subject
+from distrepro.matrix.scheduler import MAX_JOBS, Scheduler
+from distrepro.ranks.limits import DEFAULT_RANKS, MAX_RANKS, checked_seconds
+from distrepro.results.model import Result
+from distrepro.results.recorded import load_recorded
+
+Command = Callable[..., None]
+OpenScheduler = Callable[..., Scheduler]
+
+PATH = click.Path(path_type=Path)
+FILE = click.Path(dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+STANDARD_STREAM = Path("-")
+
+case = click.option("--case", "case_ids", multiple=True, metavar="ID", help="Only this case.")
+cases = click.option(
+    "--cases",
+    "case_folders",
+    multiple=True,
+    type=PATH,
+    envvar="DISTREPRO_CASES",
+    help="A folder of your own cases, beside the bundled ones.",
+)
+json_path = click.option("--json", "json_path", type=FILE, help="Write the results here.")
+nproc = click.option(
+    "--nproc",
+    type=click.IntRange(1, MAX_RANKS),
+    default=DEFAULT_RANKS,
+    show_default=True,
+    help="Number of ranks.",
+)
+backend = click.option(
+    "--backend", type=click.Choice(["auto", "gloo", "nccl"]), default="auto", show_default=True
+)
+repeat = click.option(
+    "--repeat", type=click.IntRange(1, MAX_REPEAT), help="Run each trigger this often, for a racy bug."
+)
+_with = click.option(
+    "--with",
+    "additions",
+    multiple=True,
+    metavar="REQUIREMENT",
+    help="Install or pin this too, torch included.",
+)
+rerun = click.option("--rerun", is_flag=True, help="Ignore saved results.")
+shard = click.option("--shard", default="1/1", metavar="I/N", help="Run only the Ith of N parts.")
+recorded = click.option(
+    "--recorded",
+    "recorded_folder",
+    type=FOLDER,
+    help="A folder of your own recorded results, instead of the bundled ones.",
+)
+_script = click.option("--script", type=PATH, help="A bug report's torchrun script, instead of cases.")
+_symptom = click.option("--symptom", metavar="REGEX", help="What the script's failure says of the bug.")
+_timeout = click.option(
+    "--timeout", type=float, metavar="S", help="Seconds after which a step or the script counts as hung."
+)
+_jobs = click.option(
+    "--jobs",
+    "width",
+    type=click.IntRange(1, MAX_JOBS),
+    help="How many run side by side.  [default: by cores]",
+)
+
+
+def running(command: Command) -> Command:
+    """Adds the options that say how ranks run, and passes on `open_scheduler`, which has them."""
+
+    @wraps(command)
+    def gathered(
+        nproc: int, backend: Any, timeout: float | None, repeat: int | None, width: int | None, **others: Any
+    ) -> None:
+        seconds = None if timeout is None else checked_seconds(timeout, "--timeout")
+        options = RunOptions(world_size=nproc, backend=backend, timeout=seconds, repeat=repeat)
+        command(open_scheduler=partial(Scheduler, options, note, width=width), **others)
+
+    return nproc(backend(_timeout(repeat(_jobs(gathered)))))
+
+
+def selection(command: Command) -> Command:
+    """Adds the options that say what runs, and with what beside it, and passes them on as `selection`."""
+
+    @wraps(command)
+    def gathered(package: str, additions: Sequence[str], case_folders: Sequence[Path], **others: Any) -> None:
+        package, catalog = package_name(package), open_catalog(case_folders)
+        found = _subjects_of(package, catalog, *map(others.pop, ("case_ids", "script", "symptom")))
+        command(selection=Selection(package, found, checked_additions(additions, package)), **others)
+
+    return _with(case(cases(_script(_symptom(gathered)))))
+
+
+def _subjects_of(
+    package: str, catalog: Catalog, case_ids: Sequence[str], script: Path | None, symptom: str | None
+) -> Sequence[Subject]:
+    if script is None and symptom is None:
+        return catalog.select(case_ids, package)
+    if script is None or not symptom:
+        raise UserError(
+            "--script and --symptom go together: the script, and a regex for what its failure says"
+        )
+    if case_ids:
+        raise UserError("give either --case or --script")
+    return [Script.read(script, symptom)]
+
+
+def open_catalog(folders: Sequence[Path]) -> Catalog:
+    catalog = load_catalog(folders)
+    for error in catalog.refused:
+        note(f"refused: {error}")
+    return catalog
+
+
+def open_recorded(folder: Path | None) -> list[Result]:
+    if folder and not folder.is_dir():
+        raise UserError(f"the folder of recorded results {folder} does not exist")
+    return load_recorded(folder)

@@ -1,0 +1,40 @@
+import shutil
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from distrepro.cli import options
+from distrepro.results import ranges
+from distrepro.results.recorded import load_recorded
+from distrepro.text import one_line, printable
+
+
+@click.command("show")
+@click.argument("case_id", metavar="ID")
+@options.cases
+def command(case_id: str, case_folders: Sequence[Path]) -> None:
+    """Describe a case, and say which releases have its bug."""
+    file = options.open_catalog(case_folders).get(case_id)
+    case, recorded = file.case, [result for result in load_recorded() if result.case == case_id]
+    fixes = {
+        "bundled": file.fix_line,
+        "own": "the case's own `fix()`",
+        None: "none; upgrade to a clear release",
+    }
+    facts = {
+        "kind": case.kind,
+        "when": case.when,
+        "harm": case.harm,
+        "symptom": case.symptom,
+        "needs": ", ".join([case.package, *case.requires]),
+        "releases": ranges.describe(recorded) if recorded else "none recorded; `distrepro matrix` finds them",
+        "fix": fixes[file.fix],
+        "report": case.link,
+        "file": str(file.path),
+    }
+    width = min(shutil.get_terminal_size().columns, 100)
+    paragraphs = [textwrap.fill(part, width) for part in printable(file.description).split("\n\n")]
+    rows = [f"{name:<9} {one_line(value, 2000)}" for name, value in facts.items() if value]
+    click.echo("\n\n".join([f"{case.id}: {one_line(case.title)}", *paragraphs, "\n".join(rows)]))

@@ -1,0 +1,62 @@
+"""Worlds on this machine."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from distrepro.frameworks import WorldConfig
+from distrepro.ranks.cluster import gpus
+from distrepro.ranks.cluster.rendezvous import LOOPBACK, rank_config, reserved_port
+from distrepro.ranks.supervisor.rank_handle import LocalHandle
+from distrepro.ranks.supervisor.world import World
+from distrepro.ranks.supervisor.zygote_pool import RankStarter
+from distrepro.ranks.worker.channel import Message
+
+
+@dataclass
+class LocalCluster:
+    starter_for: Callable[[Any], RankStarter]
+    note: Callable[[str], None]
+    announce: Callable[[str], None]  # for what the user must hear at once, such as a wait
+    size: int | None = None
+
+    def backend(self, requested: str, world_size: int) -> str:
+        return gpus.choose_backend(sys.executable, requested, world_size, self.note)
+
+    def start_world(self, config: WorldConfig, request: Message) -> World:
+        return start_world(self.starter_for(request), config, self.announce)
+
+
+def start_world(starter: RankStarter, config: WorldConfig, note: Callable[[str], None]) -> World:
+    """The ranks join their group while the caller goes on."""
+    with contextlib.ExitStack() as held, contextlib.ExitStack() as undo:
+        devices = {}
+        if config.backend == "nccl":
+            leased = held.enter_context(gpus.lease(gpus.visible_devices(), config.world_size, note))
+            devices["CUDA_VISIBLE_DEVICES"] = ",".join(leased)
+        port, _ = held.enter_context(reserved_port(LOOPBACK, listening=False))
+        store = held.enter_context(_store_file()) if config.framework == "torch" else None
+        handles = []
+        for rank in range(config.world_size):
+            own = rank_config(config, rank, (LOOPBACK, port), (0, rank, config.world_size))
+            own = replace(own, variables={**own.variables, **devices}, store_path=store)
+            handles.append(LocalHandle(starter, own))
+            undo.callback(handles[-1].close)
+        undo.pop_all()
+        return World(config, handles, held.pop_all())
+
+
+@contextlib.contextmanager
+def _store_file() -> Iterator[str]:
+    """Where torch's ranks meet. Its TCP store asks DNS for the loopback's name, which can take seconds."""
+    # A file without a name, so that a killed run leaves nothing. A privileged process's /proc is root's.
+    if sys.platform == "linux" and os.stat("/proc/self/fd").st_uid == os.geteuid():
+        with open(os.memfd_create("store")) as file:
+            yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    else:
+        with tempfile.TemporaryDirectory(prefix="distrepro-") as folder:
+            yield os.path.join(folder, "store")

@@ -1,0 +1,117 @@
+"""What the supervisor, the zygotes and the ranks say to each other. A program may add subclasses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
+from typing import Any, Literal
+
+from distrepro.frameworks import RankConfig
+from distrepro.ranks.worker.channel import Message
+
+
+class Start(Message):  # to a fresh interpreter; the program's settings follow
+    module: str
+    paths: Sequence[str]
+    config: RankConfig | None  # None for a zygote
+
+
+class Ask(Message):  # to a zygote, as are `Fork`, `Spawn` and `Nest`
+    preload: Sequence[str] = ()
+    shadowed_by: Sequence[str] = ()  # folders that might go in front of sys.path
+    question: Message | None = None  # for its program
+
+
+class Answer(Message):
+    unsafe: str | None  # why it should not fork
+    shadowed: bool  # those folders have a module that it has imported
+    reply: Any
+
+
+class Fork(Message):
+    fds: Sequence[int]  # the channel, the lifeline, stdout and stderr, and then a rank's own
+    config: RankConfig
+
+
+class Spawn(Message):
+    fds: Sequence[int]
+    packages: Mapping[str, str]
+    environment: Mapping[str, str]
+
+
+class Nest(Message):  # fork another zygote
+    fds: Sequence[int]
+    paths: Sequence[str]
+    environment: Mapping[str, str]
+
+
+class Task(Message):  # to a rank, as is `Leave`; the program's subclass says what to do
+    _: KW_ONLY
+    folder: str = ""
+    restarts: int = 0
+
+
+class Leave(Message): ...
+
+
+class Hello(Message):  # from a rank, as are all down to `Note`
+    pid: int
+
+
+class Started(Message): ...
+
+
+class Importing(Message): ...
+
+
+class Called(Message):  # a collective, before it starts
+    text: str
+    line: str
+    handling: str = ""  # the exception during which it was called
+    group: str = ""
+    members: Sequence[int] = ()
+    must_match: str = ""  # empty where the call is not compared
+
+
+class Failed(Message):
+    phase: str
+    summary: str
+    detail: str = ""
+    line: str = ""
+    callers: str = ""
+    is_import_error: bool = False
+
+
+class Withdrew(Message):
+    outcome: Literal["skipped", "xfailed"]
+    reason: str
+
+
+class TearingDown(Message): ...
+
+
+class Debugging(Message):
+    active: bool
+
+
+class TimeLimit(Message):
+    seconds: float
+
+
+class Done(Message):
+    outcome: Literal["passed", "failed", "restart"]
+    needs_teardown: bool = False  # it has kept something for a later task
+
+
+class Note(Message): ...  # for the supervisor's caller; only its subclasses are sent
+
+
+class Exited(Message):  # from the zygote, about a process that it started
+    code: int
+
+
+class Output(Message):  # from a rank's handle, as is `Lost`
+    stream: str
+    data: bytes
+
+
+class Lost(Message):
+    cause: str

@@ -1,0 +1,83 @@
+import os
+import socket
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distrepro.frameworks import RankConfig
+from distrepro.ranks.supervisor.transcript import Transcript
+from distrepro.ranks.worker.channel import Channel, Message, UnknownMessage
+from distrepro.ranks.worker.messages import Ask, Done, Fork, Hello, Leave, Note, Started
+
+
+class Carrying(Note):
+    value: object
+
+
+@pytest.fixture(scope="module")
+def link():
+    """A raw socket, a channel that writes to it too, and the channel that reads from them."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        yield ours, Channel(ours), Channel(theirs)
+
+
+NAMES = st.text(max_size=3) | st.sampled_from(["kind", "fds", "#kind"])
+VALUES = st.recursive(
+    st.none() | st.integers() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(VALUES)
+def test_a_users_data_arrives_as_data(link, value):
+    _, sender, receiver = link
+    sender.send(Ask(question=Carrying([value])))
+    assert receiver.receive(Ask).question == Carrying([value])
+
+
+def test_descriptors_go_with_their_own_messages(link):
+    _, sender, receiver = link
+    config = RankConfig(2, rank=1, local_rank=1, host="127.0.0.1", port=1, variables={"RANK": "1"})
+    pipes = [os.pipe(), os.pipe()]
+    for _, end in pipes:
+        sender.send(Fork([end], config))
+    forks = [receiver.receive(Fork) for _ in pipes]
+    for fork, text in zip(forks, (b"a", b"b"), strict=True):
+        os.write(fork.fds[0], text)
+    assert [os.read(end, 1) for end, _ in pipes] == [b"a", b"b"]
+    assert forks[0].config == config
+
+
+def test_a_line_that_a_killed_writer_left_does_not_hide_the_next(link):
+    raw, sender, receiver = link
+    raw.sendall(b'\n{"#kind": "cut sh')
+    sender.send(Hello(1))
+    assert receiver.receive(Hello) == Hello(1)
+
+
+@pytest.mark.parametrize(
+    "line", ["5", "{}", '{"#kind": "other"}', '{"#kind": "HELLO"}', '{"#kind": "HELLO", "pid": 1, "more": 2}']
+)
+def test_an_unknown_kind_or_field_is_an_error(link, line):
+    raw, _, receiver = link
+    raw.sendall(line.replace("HELLO", repr(Hello)).encode() + b"\n")
+    with pytest.raises(UnknownMessage, match="not a message that this process knows"):
+        receiver.receive(Message)
+
+
+def test_a_message_out_of_turn_is_an_error(link):
+    _, sender, receiver = link
+    sender.send(Started())
+    with pytest.raises(UnknownMessage, match="Started came in place of Done"):
+        receiver.receive(Done)
+
+
+def test_a_message_goes_to_its_base_classes_handler_and_one_without_is_an_error():
+    transcript = Transcript(1)
+    transcript.add(0, Carrying(1))
+    assert transcript.ranks[0].notes == [Carrying(1)]
+    with pytest.raises(UnknownMessage, match="Transcript has no handler for Leave"):
+        transcript.add(0, Leave())
