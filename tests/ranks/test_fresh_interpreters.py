@@ -125,3 +125,36 @@ def test_a_zygote_that_dies_at_import_fails_the_test_with_its_output(project):
     assert "only in the zygote" in tests["test_it"].text
     assert "pluggy" not in tests["test_it"].text
     assert tests["test_unmarked"].outcome == "passed"
+
+
+@pytest.mark.parametrize(
+    ("between", "outcome"),
+    [
+        ("os.kill(os.getppid(), signal.SIGKILL); time.sleep(1000)", "failed"),
+        ("import torch._dynamo", "passed"),
+    ],
+    ids=["it dies", "a later import makes it unsafe"],
+)
+def test_idle_shared_ranks_are_replaced_with_their_zygote(project, between, outcome):
+    project.write("torch/__init__.py", "def initial_seed(): return object()")
+    project.write("torch/_dynamo.py", "import threading; threading.Timer(1000, print).start()")
+    project.write(
+        "test_it.py",
+        f"""
+        import os, signal, time, pytest
+
+        pytestmark = pytest.mark.ranks(1, framework=None)
+
+        @pytest.mark.ranks(shared=True)
+        def test_first(): pass
+
+        def test_between(): {between}
+
+        @pytest.mark.ranks(2, shared=True)
+        def test_on_a_new_zygote(): pass
+
+        @pytest.mark.ranks(shared=True)
+        def test_last(): pass
+        """,
+    )
+    assert list(project.run().outcomes().values()) == ["passed", outcome, "passed", "passed"]

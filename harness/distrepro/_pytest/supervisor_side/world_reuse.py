@@ -6,7 +6,7 @@ from distrepro._pytest.supervisor_side.program import PytestProgram
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.cluster import Cluster
 from distrepro.ranks.supervisor.world import World
-from distrepro.ranks.worker.messages import Exited, Failed, Lost
+from distrepro.ranks.worker.messages import Failed
 
 
 class Worlds:
@@ -58,9 +58,9 @@ class Worlds:
 
 
 def _if_sound(world: World | None, config: WorldConfig) -> World | None:
-    """A world that has been idle may have lost a rank meanwhile."""
-    events = world.events(0) if world else []
-    if world and (world.config != config or any(isinstance(m, Exited | Lost | Failed) for _, m in events)):
+    """A world that has been idle may have lost a rank, or its zygote, meanwhile."""
+    failed = world and any(isinstance(message, Failed) for _, message in world.events(0))
+    if world and (world.config != config or failed or not all(handle.fds() for handle in world.handles)):
         world.close()
         return None
     return world

@@ -18,7 +18,7 @@ class RankHandle(Protocol):
     channel: Channel
 
     def fds(self) -> list[int]:
-        """What to wait on."""
+        """What to wait on; nothing once the rank, or its zygote, has gone."""
 
     def read(self, ready: set[int]) -> list[Message]: ...
 
@@ -56,7 +56,8 @@ class LocalHandle:
             os.close(fd)
 
     def fds(self) -> list[int]:
-        return [] if self._gone else [self.channel.fileno(), self._zygote.channel.fileno(), *self._streams]
+        gone = self._gone or self._zygote.closed
+        return [] if gone else [self.channel.fileno(), self._zygote.channel.fileno(), *self._streams]
 
     def read(self, ready: set[int]) -> list[Message]:
         spoke = self.channel.fileno() in ready
