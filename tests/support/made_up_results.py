@@ -1,3 +1,5 @@
+"""Made-up results, and `distrepro report` on them."""
+
 import textwrap
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""The package `toy`, and cases about it."""
+
 import textwrap
 
 import pytest

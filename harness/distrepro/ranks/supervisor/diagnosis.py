@@ -132,10 +132,8 @@ def _mismatch(transcript: Transcript, mismatch: Mismatch) -> Cause:
     lines = [f"Collective number {mismatch.number} in a group of {group}:"]
     for (text, line), ranks in callers.items():
         lines.append(f"  {name_ranks(ranks)}: {text}{f' at {line}' if line else ''}")
-    if (
-        any(rank.streams["stack"].size and not rank.done for rank in transcript.ranks)
-        and not transcript.faulty
-    ):
+    has_stacks = any(rank.streams["stack"].size and not rank.done for rank in transcript.ranks)
+    if has_stacks and not transcript.faulty:
         lines += ["", *_whereabouts(transcript)]
     headline = f"mismatch: {summary}"
     for number, call in sorted(mismatch.calls.items()):

@@ -46,14 +46,11 @@ class World:
         handles = [self.handles[rank] for rank in ranks]
         return World(replace(self.config, world_size=len(handles)), handles, contextlib.ExitStack())
 
-    def kill(self) -> None:
-        for handle in self.handles:
-            handle.kill()
-
     def close(self) -> None:
         """Returns once the ranks are gone, so that their ports, locks and devices are free."""
         try:
-            self.kill()
+            for handle in self.handles:
+                handle.kill()
             deadline = time.monotonic() + _EXIT_WAIT
             while any(handle.fds() for handle in self.handles) and time.monotonic() < deadline:
                 self.events(deadline - time.monotonic())

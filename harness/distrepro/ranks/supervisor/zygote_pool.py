@@ -26,7 +26,7 @@ class ZygotePool:
     def __init__(self, start: str, note: Callable[[str], None]) -> None:
         self._start = "spawn" if start == "auto" and not _CAN_FORK else start
         self._note = note
-        self._held: dict[str, list[ZygoteHandle]] = {role: [] for role in _MOST_HELD}  # the last used last
+        self._held: dict[str, list[ZygoteHandle]] = {role: [] for role in _MOST_HELD}  # oldest use first
         self._unsafe: Program | None = None
         self.cancelled = False
 
