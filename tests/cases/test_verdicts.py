@@ -161,6 +161,48 @@ def test_a_fix_that_harms_a_clear_release_is_broken(run):
     assert (result.verdict, result.fix) == ("not-affected", "broken")
 
 
+@pytest.fixture
+def run_in_turn(runner, write_case, tmp_path):
+    """Runs cases one after another on one folder of modules, as `check` does on an environment."""
+
+    def run(modules, *cases):
+        site = tmp_path / "site"
+        site.mkdir()
+        for name, text in modules.items():
+            (site / f"{name}.py").write_text(text)
+        files = [read_case(write_case(tmp_path, str(number), **case)) for number, case in enumerate(cases)]
+        return [result.verdict for result in runner.run(files, Interpreter(sys.executable, (str(site),)))]
+
+    return run
+
+
+def test_an_import_that_failed_does_not_succeed_for_the_next_case(run_in_turn):
+    toy = "import sys\nif not hasattr(sys, 'tried'):\n    sys.tried = True\n    raise ImportError"
+    assert run_in_turn({"toy": toy}, *[{"trigger": "dist.barrier()"}] * 2) == ["inconclusive"] * 2
+
+
+def test_one_packages_import_does_not_reach_anothers_case(run_in_turn):
+    first = {"trigger": "dist.barrier()"}
+    second = {
+        "package": "other",
+        "imports": "import sys",
+        "trigger": "assert 'toy' not in sys.modules, 'BUG'",
+    }
+    assert run_in_turn({"toy": "", "other": ""}, first, second) == ["not-affected"] * 2
+
+
+def test_a_package_that_reads_its_rank_at_import_gets_the_right_one_in_every_case(run_in_turn):
+    toy = "import os\nRANK = int(os.environ.get('RANK', 0))"
+    case = {"imports": "import toy", "trigger": "assert toy.RANK == rank, 'BUG'"}
+    assert run_in_turn({"toy": toy}, case, case) == ["not-affected"] * 2
+
+
+def test_a_case_runs_offline_and_with_its_packages_variables(run_in_turn):
+    names = ["HF_HUB_OFFLINE", "NO_GCE_CHECK", "HF_DATASETS_OFFLINE"]
+    trigger = f"assert [os.environ.get(name) for name in {names}] == ['1', 'true', '1'], 'BUG'"
+    assert run_in_turn({"datasets": ""}, {"package": "datasets", "trigger": trigger}) == ["not-affected"]
+
+
 def test_optimised_python_keeps_the_assertions(write_case, toy, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONOPTIMIZE", "1")
     case = read_case(write_case(tmp_path, "1", BUG))
