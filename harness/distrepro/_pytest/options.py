@@ -9,10 +9,10 @@ import pytest
 
 from distrepro.cases.model import MAX_REPEAT
 from distrepro.errors import UserError
-from distrepro.ranks.limits import DEFAULT_TIMEOUT, MAX_RANKS, checked_count, checked_seconds
+from distrepro.ranks.limits import DEFAULT_RANKS, DEFAULT_TIMEOUT, MAX_RANKS, checked_count, checked_seconds
 
 _VALUES = {
-    "nproc": ("N", f"Number of ranks, from 1 to {MAX_RANKS} (default: 2)."),
+    "nproc": ("N", f"Number of ranks, from 1 to {MAX_RANKS} (default: {DEFAULT_RANKS})."),
     "ranks_backend": ("auto|gloo|nccl", "torch's backend. auto: NCCL where each rank can have a GPU."),
     "ranks_timeout": ("S", f"Seconds that a test may take, without start-up (default: {DEFAULT_TIMEOUT:g})."),
     "ranks_start": (

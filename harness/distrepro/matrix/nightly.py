@@ -15,15 +15,14 @@ from distrepro.results import ranges
 from distrepro.results.model import Result
 from distrepro.text import redacted
 
-_PACKAGES = frameworks.known_packages()
-MAINS = {each.name: each.repository for each in _PACKAGES if each.repository}
-NIGHTLY_INDEXES = {each.name: each.nightly_index for each in _PACKAGES if each.nightly_index}
 NEW_RELEASES, FULL_MATRIX = "releases", "recorded"
 
 
 def parse_sources(overrides: Iterable[str], packages: Iterable[str]) -> dict[str, str]:
     """Each `NAME=LOCATION` over the usual sources. `packages` are those that have a case."""
-    sources = {**MAINS, **NIGHTLY_INDEXES}
+    records = frameworks.known_packages()
+    sources = {each.name: each.repository for each in records if each.repository}
+    sources |= {each.name: each.nightly_index for each in records if each.nightly_index}
     known = {*sources, *packages}
     for override in overrides:
         name, _, location = override.partition("=")
@@ -57,7 +56,7 @@ class Planner:
         self._recorded = {case.id: ranges.releases_of(recorded, case.package, case.id) for case in cases}
 
     def jobs(self, part: str, sources: Mapping[str, str]) -> list[Job]:
-        if part in NIGHTLY_INDEXES:
+        if frameworks.package(part).nightly_index:
             return self._nightly_build(part, sources[part])
         if part == NEW_RELEASES:
             return _on_releases((case, new) for case in self._cases for new in self._unrecorded(case))

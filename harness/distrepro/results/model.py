@@ -59,7 +59,7 @@ class Result:
         return cls(case, package, None, world_size, "inconclusive", "none", "", date=today, digest=digest)
 
     def to_json(self) -> dict[str, Any]:
-        known = {name: getattr(self, name) for name in _TYPES} | {"obstacle": str(self.obstacle)}
+        known = {name: getattr(self, name) for name in _TYPES} | {"obstacle": self.obstacle.value}
         return {**{name: v for name, v in known.items() if v or name in _REQUIRED}, **self.extra}
 
     @classmethod

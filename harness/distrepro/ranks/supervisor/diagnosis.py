@@ -68,12 +68,12 @@ def _faults(transcript: Transcript, numbers: list[int]) -> list[Cause]:
     # Which of the ranks that fail on one line is heard first is chance, so the lowest speaks for them.
     first = min((number for number in numbers if line(number) == line(numbers[0])), default=None)
     ordered = sorted(numbers, key=lambda number: number != first)
-    return [_fault(number, transcript.ranks[number]) for number in ordered]
+    return [_fault(transcript.ranks[number]) for number in ordered]
 
 
-def _fault(number: int, rank: RankTranscript) -> Cause:
+def _fault(rank: RankTranscript) -> Cause:
     if failure := rank.failure:
-        opening = f"rank {number} failed: {failure.summary}"
+        opening = f"rank {rank.number} failed: {failure.summary}"
         headline, facts = opening.partition("\n")[0][:2000], f"{opening}\nin {failure.callers}"
         return Cause("failed", headline, failure.detail, facts, failure.phase, failure.is_import_error)
     assert rank.exit_code is not None
@@ -84,7 +84,7 @@ def _fault(number: int, rank: RankTranscript) -> Cause:
     for stream in ("stdout", "stderr"):
         if last := rank.streams[stream].last_lines():
             lines += [f"Its last {stream}:", *(f"  {line}" for line in last)]
-    cause = _described("died", f"rank {number} died: {ending(rank.exit_code)}{early}", lines)
+    cause = _described("died", f"rank {rank.number} died: {ending(rank.exit_code)}{early}", lines)
     return replace(cause, phase="call" if rank.started else "start")
 
 

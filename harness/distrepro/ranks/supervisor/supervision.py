@@ -118,9 +118,10 @@ class _Supervision:
         def has_heard_enough() -> bool:
             if rules.release_peers and transcript.faulty:
                 self._kill(lambda rank: rank.done and not rank.needs_teardown)
-            if self._all("settled") or not (rules.is_enough and transcript.faulty):
-                return self._all("settled")
-            return rules.is_enough(diagnose(transcript, None, rules.on_mismatch))
+            if self._all("settled"):
+                return True
+            is_enough = rules.is_enough if transcript.faulty else None
+            return is_enough is not None and is_enough(diagnose(transcript, None, rules.on_mismatch))
 
         if self._wait(has_heard_enough, lambda: rules.grace if transcript.faulty else min(rules.grace, 0.4)):
             return

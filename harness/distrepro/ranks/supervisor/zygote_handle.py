@@ -80,7 +80,8 @@ class ZygoteHandle:
         lifeline, self._lifeline = os.pipe()
         self.closed = False
         self.unsafe: str | None = None  # why it should not fork, as of its last answer
-        self._loaded: set[str] | None = None  # None until it has answered
+        self.has_answered = False
+        self._loaded: set[str] = set()
         self._answered_at = 0  # in its output: what it printed before then did it no harm
         try:
             fds = [theirs.fileno(), lifeline]
@@ -118,7 +119,8 @@ class ZygoteHandle:
             cause = f"hang: imports took more than {START_TIMEOUT:g} s{self._last_output()}"
         elif isinstance(answer := self.channel.receive(Answer, Exited), Answer):
             self._answered_at = os.fstat(self._output.fileno()).st_size
-            self.unsafe, self._loaded = answer.unsafe, {*(self._loaded or ()), *preload}
+            self.has_answered, self.unsafe = True, answer.unsafe
+            self._loaded.update(preload)
             return answer
         else:
             cause = self.cause_of_death(answer.code if isinstance(answer, Exited) else None)
@@ -126,7 +128,7 @@ class ZygoteHandle:
         raise ZygoteLost(cause)
 
     def has_loaded(self, modules: Collection[str]) -> bool:
-        return not self.closed and self._loaded is not None and self._loaded.issuperset(modules)
+        return not self.closed and self.has_answered and self._loaded.issuperset(modules)
 
     def is_alive(self) -> bool:
         """Unless asked, it says nothing while it lives."""

@@ -66,7 +66,7 @@ class ZygotePool:
 
     def spawner(self, program: Program) -> RankStarter:
         zygote = self._bare(program)
-        if not zygote.has_loaded(()):
+        if not zygote.has_answered:
             zygote.ask()
         return RankStarter(zygote, program)
 
@@ -85,15 +85,17 @@ class ZygotePool:
     ) -> ZygoteHandle:
         if self.cancelled:
             raise UserError("the run was cancelled")
-        found = next((zygote for zygote in self._held[role] if zygote.program == program), None)
+        held = [zygote for zygote in self._held[role] if not zygote.closed]
+        found = next((zygote for zygote in held if zygote.program == program), None)
+        others = [zygote for zygote in held if zygote is not found]
         # One that died before its first answer is kept, so that asking it reports the cause.
-        if found and found.has_loaded(()) and not found.is_alive():
+        if found and found.has_answered and not found.is_alive():
             self._note("the zygote died, and a new one was started")
             found.close()
-        others = [zygote for zygote in self._held[role] if zygote is not found and not zygote.closed]
+            found = None
         while len(others) >= _MOST_HELD[role]:
             others.pop(0).close()
-        self._held[role] = [*others, found if found and not found.closed else ZygoteHandle(program, parent())]
+        self._held[role] = [*others, found or ZygoteHandle(program, parent())]
         return self._held[role][-1]
 
     def cancel(self) -> None:
