@@ -18,6 +18,9 @@ from .support.toy_cases import toy, write_case  # noqa: F401
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# The samples use CPU tensors, which NCCL refuses, so the ranks must not find GPUs.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 # A shell's background job ignores SIGINT, and so would every process that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

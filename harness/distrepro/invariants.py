@@ -45,8 +45,8 @@ def assert_each_sample_once(seen: Iterable[Any], expected: Iterable[Any]) -> Non
 def assert_replicas_agree(value: Any, *, rtol: float = 0.0, atol: float = 0.0) -> None:
     """Every rank holds rank 0's value: a module, tensor, array, number, or lists and dicts of them."""
     __tracebackhide__ = True
-    first, *others = _gather(_plain(value))
-    found = [None, *(_difference(other, first, rtol, atol) for other in others)]
+    first, *others = _gather(_with_layouts(value))
+    found = [None, *(_typed_difference(other, first, rtol, atol) for other in others)]
     _raise_differences("replicas differ from rank 0", found)
 
 
@@ -92,8 +92,13 @@ def assert_step_matches_reference(
         name: weight.detach() - sum(by_name[name] for by_name in gradients) / len(gradients)
         for name, weight in reference.named_parameters()
     }
+    initial = {name: weight.detach() for name, weight in reference.named_parameters()}
+    unmoved = _plain(initial)
+    if not (_difference(unmoved, _plain(expected), rtol, atol) or _missed_update(unmoved, expected, initial)):
+        raise ValueError("the update is too small to tell from no step at all: scale the loss up")
     weights = step(model, torch.optim.SGD(model.parameters(), lr=1.0)) or dict(model.named_parameters())
-    difference = _difference(_plain(weights), _plain(expected), rtol, atol)
+    got = _plain(weights)
+    difference = _difference(got, _plain(expected), rtol, atol) or _missed_update(got, expected, initial)
     _raise_differences("the step differs from the single-process reference", _gather(difference))
 
 
@@ -115,13 +120,14 @@ def assert_resume_matches(
     record = restart.folder / f"expected-{restart.rank}.pickle"
     if restart.stage == "before":
         checkpoint.mkdir(parents=True, exist_ok=True)
-        expected = _plain(uninterrupted(checkpoint))
-        if expected in (None, [], {}):
+        expected = _with_layouts(uninterrupted(checkpoint))
+        if expected[0] in (None, [], {}):
             raise ValueError("the uninterrupted run returned nothing to compare")
         record.write_bytes(pickle.dumps(expected))
         restart.now()
     elif restart.stage == "after":
-        difference = _difference(_plain(resumed(checkpoint)), pickle.loads(record.read_bytes()), rtol, atol)
+        got = _with_layouts(resumed(checkpoint))
+        difference = _typed_difference(got, pickle.loads(record.read_bytes()), rtol, atol)
         _raise_differences("the resumed run differs from the uninterrupted one", _gather(difference))
 
 
@@ -171,17 +177,59 @@ def _to_device_of(model: Any, batch: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     """Tensors, arrays and modules as lists and dicts of Python values."""
-    if hasattr(value, "state_dict"):
-        return _plain(value.state_dict())
-    if hasattr(value, "full_tensor"):
-        return value.full_tensor().tolist()
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range | Iterator):
-        return [_plain(item) for item in value]
-    return value
+    return _with_layouts(value)[0]
+
+
+def _with_layouts(whole: Any) -> tuple[Any, dict[str, str]]:
+    """The plain value, and what that loses: the dtype and shape of each array, by its place."""
+    layouts = {}
+
+    def plain(value: Any, place: str) -> Any:
+        if hasattr(value, "state_dict"):
+            return plain(value.state_dict(), place)
+        if hasattr(value, "dtype") and hasattr(value, "shape"):
+            layouts[place] = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        if hasattr(value, "full_tensor"):
+            return value.full_tensor().tolist()
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        if isinstance(value, Mapping):
+            return {key: plain(item, f"{place}[{key!r}]") for key, item in value.items()}
+        if isinstance(value, list | tuple | range | Iterator):
+            return [plain(item, f"{place}[{index}]") for index, item in enumerate(value)]
+        return value
+
+    return plain(whole, ""), layouts
+
+
+def _typed_difference(
+    got: tuple[Any, dict[str, str]], expected: tuple[Any, dict[str, str]], rtol: float, atol: float
+) -> str | None:
+    for place, layout in expected[1].items():
+        if got[1].get(place, layout) != layout:  # an array may stand against a list or a number
+            return f"{place}{' is' if place else 'got'} {got[1][place]}, expected {layout}"
+    return _difference(got[0], expected[0], rtol, atol)
+
+
+def _missed_update(
+    got: Mapping[str, Any], expected: Mapping[str, Any], initial: Mapping[str, Any]
+) -> str | None:
+    """Beside the weights a small update lies within any tolerance, so the error is held against it too."""
+    import torch
+
+    sized = [
+        name
+        for name, weight in expected.items()
+        if weight.numel() and (weight.is_floating_point() or weight.is_complex())
+    ]
+    update = max(((expected[name] - initial[name]).abs().max().item() for name in sized), default=0.0)
+    for name in sized:
+        wanted = expected[name].cpu()
+        error = (torch.as_tensor(got[name], dtype=torch.complex128, device="cpu") - wanted).abs()
+        rounding = 2 * torch.finfo(expected[name].dtype).eps * wanted.abs()
+        if (error > update / 10 + rounding).any():
+            return f"[{name!r}] is off by {error.max().item():.3g}, where the update is at most {update:.3g}"
+    return None
 
 
 def _hashable(sample: Any) -> Any:

@@ -11,12 +11,14 @@ from distrepro._pytest import marker, options
 from distrepro._pytest.supervisor_side.hooks import RankTests
 from distrepro.cases.recognise import is_case_file
 from distrepro.errors import UserError
+from distrepro.ranks.worker import rank_variables
 
 __all__: list[str] = []
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_to(parser)
+    rank_variables.watch()  # from before the first conftest: a test's skip marker may depend on them
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -2,30 +2,57 @@
 
 import pytest
 
-PLAIN = """
-@pytest.mark.ranks(framework=None)
-@pytest.mark.parametrize("letter", {"a", "b"})
-def test_it(rank, letter):
-    assert CHECK
-"""
-UNSAFE = {
-    "started the thread 'ticker'": (
-        "import threading\n"
-        "ticker = threading.Thread(target=threading.Event().wait, name='ticker', daemon=True)\n"
-        "ticker.start()",
-        "ticker.is_alive()",
-    ),
-    "test_it.py:2 reads RANK at import": ("import os; RANK = int(os.getenv('RANK', -1))", "RANK == rank"),
-}
 
+@pytest.mark.parametrize("arguments", [(), ("-n", "1")], ids=["alone", "xdist"])
+def test_it_falls_back_and_says_at_the_start_which_module_did_it(project, arguments):
+    project.write("library/__init__.py", "from . import ticking")
+    project.write(
+        "library/ticking.py",
+        """\
+        import threading
 
-@pytest.mark.parametrize("reason", UNSAFE)
-def test_it_falls_back_and_says_so_once(project, reason):
-    at_import, check = UNSAFE[reason]
-    project.write("test_it.py", f"import pytest\n{at_import}{PLAIN.replace('CHECK', check)}")
-    run = project.run()
+        def start():
+            thread = threading.Thread(target=threading.Event().wait, name="ticker", daemon=True)
+            thread.start()
+            return thread
+
+        ticker = start()
+        """,
+    )
+    project.write(
+        "test_it.py",
+        """
+        import pytest, library
+
+        @pytest.mark.ranks(framework=None)
+        @pytest.mark.parametrize("letter", {"a", "b"})
+        def test_it(letter): assert library.ticking.ticker.is_alive()
+        """,
+    )
+    run = project.run("-v", *arguments)
     assert list(run.outcomes().values()) == ["passed"] * 2
-    assert run.output.count("ranks start as fresh interpreters") == run.output.count(reason) == 1
+    before, after = run.output.split("since library.ticking (line 8) started the thread 'ticker'")
+    assert "ranks start as fresh interpreters" in before
+    assert "PASSED" in after
+
+
+def test_cudas_driver_at_import(project):
+    """With MIG devices, `cuda.is_available()` asks the driver."""
+    stand_in = (
+        "import types\n_C = types.SimpleNamespace(_cuda_getDeviceCount=lambda: 1)\ninitial_seed = object"
+    )
+    project.write("torch/__init__.py", stand_in)
+    project.write(
+        "test_it.py",
+        """\
+        import pytest, torch
+        torch._C._cuda_getDeviceCount()
+
+        @pytest.mark.ranks(1, framework=None)
+        def test_it(): pass
+        """,
+    )
+    assert "since test_it (line 2) started CUDA's driver" in project.run().output
 
 
 def test_a_jax_backend_at_import(project):
@@ -43,7 +70,7 @@ def test_a_jax_backend_at_import(project):
     )
     run = project.run("-n", "1", env={"JAX_PLATFORMS": "cpu"})
     assert run.outcomes() == {"test_it": "passed"}
-    assert "started a JAX backend" in run.output
+    assert "since test_it (line 4) started a JAX backend" in run.output
 
 
 def test_a_threaded_torch_operation_at_import(project):
@@ -62,7 +89,7 @@ def test_a_threaded_torch_operation_at_import(project):
     )
     run = project.run()
     assert run.outcomes() == {"test_it": "passed"}
-    assert "multi-threaded torch operation" in run.output
+    assert "since test_it (line 4) led to a multi-threaded torch operation" in run.output
 
 
 def test_faults_are_named_in_fresh_interpreters_too(project):

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrepro._pytest.addresses import Address
+from distrepro._pytest.dependencies import Outcomes
+from distrepro.ranks.worker import unmocked
 from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Done, Note, Task
+
+__builtins__ = unmocked.BUILTINS
 
 
 class Settings(Message):  # how the user's pytest was started
@@ -23,6 +27,7 @@ class RunTest(Task):
     location: Sequence[Any]
     seed: int
     randomly_seed: object
+    earlier_outcomes: Outcomes
 
 
 class TearDown(Task): ...
@@ -37,6 +42,11 @@ class WantsLine(Note): ...
 
 class Reported(Note):
     report: dict[str, Any]
+
+
+class ExpectsToFail(Note):  # an xfail marker applies on this rank
+    reason: str
+    in_any_way: bool  # it has no `raises`
 
 
 class Warned(Note):

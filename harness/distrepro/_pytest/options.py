@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from distrepro._pytest import option_clash
 from distrepro.cases.model import MAX_REPEAT
 from distrepro.errors import UserError
 from distrepro.ranks.limits import DEFAULT_RANKS, DEFAULT_TIMEOUT, MAX_RANKS, checked_count, checked_seconds
@@ -48,7 +49,10 @@ KEY = pytest.StashKey[Options]()
 def add_to(parser: pytest.Parser) -> None:
     group = parser.getgroup("distrepro", "tests on several ranks")
     for name, (metavar, text) in _VALUES.items():
-        group.addoption(_flag(name), metavar=metavar, help=text)
+        if name == "nproc":  # suites that start their own processes often have one
+            option_clash.add_unless_wanted(parser, group, _flag(name), metavar=metavar, help=text)
+        else:
+            group.addoption(_flag(name), metavar=metavar, help=text)
         parser.addini(name, text)
     for name, text in _FLAGS.items():
         group.addoption(_flag(name), action="store_true", help=text)
@@ -69,7 +73,7 @@ def read(config: pytest.Config) -> Options:
         return str(value)
 
     return Options(
-        nproc=number("nproc", int, checked_count),
+        nproc=number("nproc", int, checked_count) if _owns_nproc(config) else _borrowed_nproc(config),
         backend=choice("ranks_backend"),
         timeout=number("ranks_timeout", float, checked_seconds),
         start=choice("ranks_start"),
@@ -79,6 +83,17 @@ def read(config: pytest.Config) -> Options:
         repeat=number("repro_repeat", int, checked_count, MAX_REPEAT),
         fail_on_affected=bool(_given(config, "fail_on_affected")),
     )
+
+
+def _owns_nproc(config: pytest.Config) -> bool:
+    return any("--nproc" in option.names() for option in config._parser.getgroup("distrepro").options)
+
+
+def _borrowed_nproc(config: pytest.Config) -> int | None:
+    """The option is someone else's, so its default is not ours, and it may take values such as "auto"."""
+    with contextlib.suppress(ValueError, TypeError, UserError):
+        return checked_count(int(option_clash.as_typed(config, "--nproc") or config.getini("nproc")), "")
+    return None
 
 
 def _flag(name: str) -> str:

@@ -107,9 +107,7 @@ class CaseRunner:
             result = replace(result, verdict="absent", detail=f"this release has no {names}")
             result = replace(result, evidence=f"Looked for {', '.join(case.component)}")
         else:
-            # After the package, so that a failure in these cannot change how that imports.
-            preload = [case.framework, *frameworks.package(file.package).preload, "distrepro.invariants"]
-            steps = self._steps(file, program, preload, config)
+            steps = self._steps(file, program, program.imports, config)
             judgement, decided = steps.on_upstream()
             result = _judged(result, judgement)
             if with_fix and file.fix and judgement.verdict in ("affected", "not-affected"):
@@ -125,17 +123,32 @@ class CaseRunner:
     def _examine(
         self, question: Examine, interpreter: Interpreter, backend: str, framework: str | None
     ) -> tuple[Program, Installation]:
-        """Has a zygote import the package. Releases on one Python share their import of torch."""
+        """Releases on one Python share their import of torch, and a release's cases that of the package.
+
+        What a case imports beyond that stays in a zygote of its own, where it cannot affect another case.
+        """
+        preload = frameworks.package(question.package).preload
+        shared = ["torch", *(name for name in preload if name.startswith("torch."))]
+        base = replace(_program(Interpreter(interpreter.python), "torch", backend), imports=shared)
+        # After the package, so that a failure in these cannot change how that imports.
+        imports = [*filter(None, [framework]), *preload, "distrepro.invariants"]
         program = _program(interpreter, question.package, backend)
-        base = _program(Interpreter(interpreter.python), "torch", backend) if framework == "torch" else None
-        shared = [name for name in frameworks.package(question.package).preload if name.startswith("torch.")]
-        zygote = self._pool.zygote(program, base, ["torch", *shared])
-        facts: Installation = zygote.ask(question=question).reply
-        if facts.state == "import":
-            zygote.close()  # a second try in the same process can wrongly succeed
+        program = replace(program, base=base if framework == "torch" else None, imports=imports)
+        facts = self._facts(program, replace(question, component=(), imports=()))
+        if facts.state == "ready" and (question.component or question.imports):
+            program = replace(program, base=program, name=repr((question.component, question.imports)))
+            facts = self._facts(program, question)
         return program, facts
 
-    def _steps(self, file: CaseFile, program: Program, preload: list[str], config: WorldConfig) -> CaseSteps:
+    def _facts(self, program: Program, question: Examine) -> Installation:
+        found: list[Installation] = [answer.reply for answer in self._pool.ask(program, question)]
+        if failed := next((facts for facts in found if facts.state == "import"), None):
+            self._pool.forget(program)  # a second try in the same process can wrongly succeed
+        return failed or found[0]
+
+    def _steps(
+        self, file: CaseFile, program: Program, preload: Sequence[str], config: WorldConfig
+    ) -> CaseSteps:
         start = functools.partial(start_world, self._pool.starter(program, preload), config, self._note)
         return CaseSteps(file, start, self._options.timeout, self._options.repeat or file.case.repeat)
 

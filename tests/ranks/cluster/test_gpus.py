@@ -22,7 +22,7 @@ DEVICES = ["GPU-aa", "GPU-bb", "GPU-cc"]
 def stand_in(tmp_path, monkeypatch):
     program = tmp_path / "bin" / "nvidia-smi"
     program.parent.mkdir()
-    program.write_text("#!/bin/sh\n" + "".join(f"echo {device}\n" for device in DEVICES))
+    program.write_text("#!/bin/sh\n" + "".join(f"echo {device}, Disabled\n" for device in DEVICES))
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("DISTREPRO_GPU_LOCKS", str(tmp_path / "locks"))
@@ -56,6 +56,24 @@ def test_the_choice_of_backend(monkeypatch):
     assert gpus.choose_backend("python", "gloo", 2, notes.append) == "gloo"
     assert gpus.choose_backend("python", "auto", 4, notes.append) == "gloo"
     assert notes == ["using gloo on CPU: 4 ranks need 4 GPUs, and 3 can be seen"]
+
+
+@pytest.mark.parametrize("setting", [None, "0,1", "GPU-a,GPU-b", "MIG-1,MIG-2"])
+def test_mig_devices_are_not_given_to_nccl(tmp_path, monkeypatch, setting):
+    program = tmp_path / "bin" / "nvidia-smi"
+    program.write_text(program.read_text().replace("Disabled", "Enabled"))
+    monkeypatch.setattr(gpus, "has_nccl", lambda python: True)
+    if setting:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    with pytest.raises(TimeoutError, match=r"using gloo on CPU: .* does not support MIG"):
+        gpus.choose_backend("python", "auto", 2, never)
+
+
+def test_amds_gpus_are_not_passed_over_in_silence(tmp_path, monkeypatch):
+    (tmp_path / "bin" / "nvidia-smi").write_text("#!/bin/sh\nexit 1")
+    monkeypatch.setattr(gpus, "_ROCM_DEVICE", str(tmp_path))
+    with pytest.raises(TimeoutError, match=r"using gloo on CPU: .* does not use AMD's GPUs"):
+        gpus.choose_backend("python", "auto", 2, never)
 
 
 def test_too_few_gpus_in_pytest(project):

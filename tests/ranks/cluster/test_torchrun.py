@@ -130,7 +130,7 @@ def test_the_leader_drops_whoever_lacks_the_token_whatever_they_send():
         for caller, message in zip(
             callers[2:], [Hello(1), Greeting(1, "wrong"), Greeting(1, "right")], strict=True
         ):
-            Channel(caller).send(message)
+            Channel(caller.dup()).send(message)
         (link,) = leader._accept(2).values()
     link.send(Hello(7))
     assert [Channel(caller).receive(Hello) for caller in callers] == [None, None, None, None, Hello(7)]

@@ -8,7 +8,7 @@ from distrepro.ranks.supervisor.diagnosis import diagnose
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import Transcript
 from distrepro.ranks.supervisor.wording import name_ranks
-from distrepro.ranks.worker.messages import Called, Done, Exited, Failed, Started
+from distrepro.ranks.worker.messages import Called, Done, Exited, Failed, Started, Unchecked
 
 STARTED, DONE = Started(), Done("passed")
 RESET = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4"
@@ -58,12 +58,26 @@ def test_a_mismatch_comes_before_the_wrong_value_that_it_causes():
     assert headlines(events, on_mismatch="explain") == ["rank 0 failed: garbage"]
 
 
+@given(st.permutations([(0, call("a", (0, 1))), (1, Unchecked("why", "partial")), (2, call("b", (1, 2)))]))
+def test_a_call_whose_partner_cannot_be_heard_is_no_mismatch(events):
+    assert headlines([*events, *((rank, DONE) for rank in range(3))], 3) == []
+
+
+def test_it_says_so_when_a_rank_is_too_far_ahead(monkeypatch):
+    monkeypatch.setattr("distrepro.ranks.supervisor.mismatches.MAX_UNPAIRED_CALLS", 2)
+    transcript = Transcript(2)
+    for _ in range(5):
+        transcript.add(0, call("a"))
+    assert list(transcript.calls.gaps) == ["a group is no longer compared, since a rank got 2 calls ahead"]
+
+
 ENDINGS = [
     [DONE],
     [],
     [failed("x"), DONE],
     [Exited(0)],
     [DONE, Exited(-11)],
+    [Done("failed")],
 ]
 
 

@@ -9,21 +9,27 @@ from dataclasses import replace
 import pytest
 
 from distrepro.errors import UserError
+from distrepro.frameworks import WorldConfig
+from distrepro.ranks.rendezvous import rank_config
 from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 from distrepro.ranks.worker.messages import Ask
 
 PROGRAM = """
 import os
+from distrepro.ranks.worker import fork_safety
 from distrepro.ranks.worker.zygote import serve
 
 def run_zygote(channel, lifeline):
+    fork_safety.watch_imports()
     serve(channel, lifeline, lambda question: [os.getpid(), os.getppid(), os.environ.get("MARK")])
 """
 MODULES = {
     "program": PROGRAM,
     "common": "",
     "threaded": "import threading; threading.Thread(target=threading.Event().wait, name='ticker').start()",
+    "sized": "import os; os.environ['WORLD_SIZE']",
+    "ported": "import os; os.environ['MASTER_PORT']",
     "fatal": "import os; os.abort()",
 }
 
@@ -46,17 +52,42 @@ def pool(notes, request):
         yield pool
 
 
-def facts(zygote):
-    return zygote.ask(question=Ask()).reply
+def facts(pool, program):
+    return [answer.reply for answer in pool.ask(program, Ask())]
 
 
-def test_a_program_keeps_its_zygote_until_another_needs_one(pool, program):
-    assert not pool.can_fork_at_once(program, ())
-    first = pool.starter(program, ["common"])
-    assert (first.spawned, pool.starter(program, ()).zygote) == (None, first.zygote)
-    assert [pool.can_fork_at_once(program, [name]) for name in ("common", "other")] == [True, False]
-    pool.zygote(replace(program, name="another"))
-    assert first.zygote.closed
+def sources(starter, size=2, port=1):
+    ranks = [
+        rank_config(WorldConfig(size), rank, ("127.0.0.1", port), (0, rank, size)) for rank in range(size)
+    ]
+    return starter.sources([rank.variables for rank in ranks])
+
+
+def test_a_program_keeps_two_zygotes_and_rank_0_has_one_to_itself(pool, program):
+    assert not pool.can_fork_at_once(program, (), 2)
+    first, *others = sources(pool.starter(program, ["common"]), 4)
+    assert (first.spawned, len({first, *others}), len(set(others))) == (None, 2, 1)
+    assert sources(pool.starter(program, ())) == [first, others[0]]
+    assert [pool.can_fork_at_once(program, [name], 3) for name in ("common", "other")] == [True, False]
+
+
+def test_only_the_latest_programs_are_kept(pool, program):
+    zygotes = [sources(pool.starter(replace(program, name=name), ()))[0].zygote for name in "abcade"]
+    assert [zygote.closed for zygote in zygotes] == [False, True, False, False, False, False]
+
+
+def test_only_so_many_zygotes_of_one_program_are_kept(pool, program, monkeypatch):
+    monkeypatch.setattr("distrepro.ranks.supervisor.zygote_pool._MOST_ZYGOTES", 6)
+    starter = pool.starter(program, ["sized"])
+    assert [pool.can_fork_at_once(program, (), size) for size in (2, 3)] == [True, False]
+    worlds = [sources(starter, size) for size in (2, 3, 4)]
+    assert [{source.zygote.closed for source in world} for world in worlds] == [{False}, {True}, {False}]
+
+
+def test_a_world_that_cannot_have_the_port_that_an_import_read_is_spawned(pool, program, notes):
+    starter = pool.starter(program, ["ported"])
+    assert [sources(starter, port=port)[0].spawned for port in (starter.port, 1)] == [None, program]
+    assert [note.partition(" since ")[2] for note in notes] == ["ported (line 1) reads MASTER_PORT at import"]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +97,7 @@ def test_a_program_keeps_its_zygote_until_another_needs_one(pool, program):
 )
 def test_an_import_that_makes_a_fork_unsafe(pool, program, notes, forks, noted):
     starters = [pool.starter(program, ["threaded"]) for _ in range(2)]
-    assert [starter.spawned for starter in starters] == [None if forks else program] * 2
+    assert [sources(starter)[0].spawned for starter in starters] == [None if forks else program] * 2
     assert ["the thread 'ticker'" in note for note in notes] == [True] * noted
 
 
@@ -74,20 +105,19 @@ def test_an_import_that_makes_a_fork_unsafe(pool, program, notes, forks, noted):
 def test_a_release_shares_the_base_unless_it_shadows_its_imports(pool, program, tmp_path, own_module, shares):
     (tmp_path / "release").mkdir()
     (tmp_path / "release" / f"{own_module}.py").touch()
-    release = replace(
-        program, paths=[str(tmp_path / "release")], environment={**program.environment, "MARK": "x"}
-    )
-    _, parent, mark = facts(pool.zygote(release, program, ["common"]))
-    assert (parent != os.getpid(), mark) == (shares, "x")
+    base, environment = replace(program, imports=["common"]), {**program.environment, "MARK": "x"}
+    release = replace(program, paths=[str(tmp_path / "release")], environment=environment, base=base)
+    parents = [pid for pid, _, _ in facts(pool, base)] if shares else [os.getpid()] * 2
+    assert [found[1:] for found in facts(pool, release)] == [[parent, "x"] for parent in parents]
 
 
 def test_a_dead_zygote_is_replaced(pool, program, notes):
     with pytest.raises(ZygoteLost, match="the zygote died: SIGABRT"):
         pool.starter(program, ["fatal"])
-    second = pool.starter(program, ()).zygote
-    os.kill(facts(second)[0], signal.SIGKILL)
+    second = sources(pool.starter(program, ()))[0].zygote
+    os.kill(facts(pool, program)[0][0], signal.SIGKILL)
     assert second.channel.read() is False
-    assert pool.starter(program, ()).zygote.is_alive()
+    assert [source.zygote.is_alive() for source in sources(pool.starter(program, ()))] == [True, True]
     assert notes == ["the zygote died, and a new one was started"]
 
 

@@ -20,7 +20,7 @@ def link():
     """A raw socket, a channel that writes to it too, and the channel that reads from them."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        yield ours, Channel(ours), Channel(theirs)
+        yield ours, Channel(ours.dup()), Channel(theirs)
 
 
 NAMES = st.text(max_size=3) | st.sampled_from(["kind", "fds", "#kind"])

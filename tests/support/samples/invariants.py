@@ -62,6 +62,47 @@ def test_step_on_equal_data():
     train([torch.ones(2)], lambda gradient: None)
 
 
+@both_ways
+@pytest.mark.parametrize("scale", [1e-3, 5e-6])
+def test_small_step(faulty, scale, rank):
+    batch = torch.full((4,), rank + 1.0)
+
+    def loss(model, batch):
+        return model(batch).sum() * scale
+
+    def step(model, optimizer):
+        if not faulty:
+            loss(torch.nn.parallel.DistributedDataParallel(model), batch).backward()
+            optimizer.step()
+
+    model = torch.nn.Linear(4, 1)
+    for weight in model.parameters():
+        torch.nn.init.ones_(weight)
+    assert_step_matches_reference(model, [batch], loss, step, rtol=scale * 2)
+
+
+def test_step_below_rounding(rank):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+    batches = [torch.tensor([1e-9 * (rank + 1)])]
+    assert_step_matches_reference(model, batches, lambda model, batch: model(batch).sum(), lambda *_: None)
+
+
+@both_ways
+def test_replica_dtypes(faulty, rank):
+    assert_replicas_agree({"w": torch.ones(2, dtype=torch.bfloat16 if faulty and rank else torch.float32)})
+
+
+@both_ways
+def test_replica_shapes(faulty, rank):
+    assert_replicas_agree(torch.ones(0, 3 + rank * faulty))
+
+
+@both_ways
+def test_resumed_dtype(faulty):
+    assert_resume_matches(lambda _: torch.ones(1).half(), lambda _: torch.ones(1) if faulty else [1.0])
+
+
 LEFT_IN_MEMORY = {}
 
 

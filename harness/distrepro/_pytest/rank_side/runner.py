@@ -2,7 +2,6 @@
 
 import importlib
 import io
-import os
 import sys
 import warnings
 from collections.abc import Generator
@@ -10,16 +9,20 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
+from _pytest.skipping import evaluate_xfail_marks
 
 from distrepro import frameworks
-from distrepro._pytest import messages
+from distrepro._pytest import dependencies, messages
 from distrepro._pytest.addresses import AddressBook
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
-from distrepro.ranks.worker import collectives
+from distrepro.ranks.worker import collectives, unmocked
 from distrepro.ranks.worker.messages import Debugging, Failed, Started, Task, TearingDown, TimeLimit, Withdrew
 from distrepro.ranks.worker.rank import MAX_MESSAGE_TEXT, RankProcess
+from distrepro.ranks.worker.unmocked import Real
+
+__builtins__ = unmocked.BUILTINS
 
 # Slow imports that torch does on first use. Once a rank has needed one, the zygote does it for the rest.
 _LAZY_IMPORTS = (
@@ -45,7 +48,7 @@ class RankTestRunner:
 
     def __init__(self, session: pytest.Session, addresses: AddressBook) -> None:
         self._session, self._config, self._addresses = session, session.config, addresses
-        self._is_testing = False
+        self._is_testing = self._raised_xfail = False
         manager = self._config.pluginmanager
         for name in _REPORTING_HOOKS:  # they run in the supervisor, on the merged reports
             caller = getattr(manager.hook, name)
@@ -76,7 +79,7 @@ class RankTestRunner:
             imported = [module for module in _LAZY_IMPORTS if module in sys.modules]
             holds_fixtures = bool(self._session._setupstate.stack)
             process.finish(messages.TestDone("passed", holds_fixtures, imported, self._has_group()))
-        os._exit(0)
+        Real.exit(0)
 
     def on_run_test(self, task: messages.RunTest) -> None:
         item = self._addresses.find(task.address)
@@ -85,6 +88,8 @@ class RankTestRunner:
         self._session._setupstate.teardown_exact(item)  # the test that was to come next may not have
         self._is_testing = True
         self._share_seeds(task)
+        dependencies.restore(item, task.earlier_outcomes)
+        self._say_if_expected_to_fail(item)
         # unittest runs tearDown before pytest reports the failure.
         collectives.failure_so_far = lambda: next((e.value for e in vars(item).get("_excinfo") or ()), None)
         vars(item)["location"] = tuple(task.location)  # slow to work out in a new fork
@@ -103,9 +108,26 @@ class RankTestRunner:
             self._config.option.randomly_seed = task.randomly_seed
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        self._say_if_expected_to_fail(item)  # a fixture may have added the marker
         yield
         frameworks.wait_for_device(self._process.config)
+
+    def _say_if_expected_to_fail(self, item: pytest.Item) -> None:
+        """Beforehand, since a rank that dies or hangs says nothing afterwards."""
+        with Real.suppress(Exception, pytest.fail.Exception):  # pytest reports a faulty marker
+            if not self._config.option.runxfail and (marker := evaluate_xfail_marks(item)):
+                self._process.tell(messages.ExpectsToFail(str(marker.reason), marker.raises is None))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        self._raised_xfail = bool(call.excinfo and isinstance(call.excinfo.value, pytest.xfail.Exception))
+        if call.excinfo:
+            self._say_if_expected_to_fail(item)  # or the test itself
+        return report
 
     def _use_own_temporary_folder(self, task: Task) -> None:
         factory: Any = getattr(self._config, "_tmp_path_factory", None)
@@ -118,31 +140,48 @@ class RankTestRunner:
         return not is_torch or bool(sys.modules["torch.distributed"].is_initialized())
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        failed = not (report.passed or report.skipped)  # plugins invent outcomes, such as "rerun"
-        process, text = self._process, report.longreprtext[-MAX_MESSAGE_TEXT:] if failed else ""
-        crash = getattr(report.longrepr, "reprcrash", None)
-        summary = crash.message if crash else getattr(report.longrepr, "errorstring", text)
-        is_subtest = hasattr(report, "context")
-        if not is_subtest:
-            process.tell(messages.Reported(self._serialised(report)))
-        if failed or (report.skipped and hasattr(report, "wasxfail")):
+        process, is_subtest = self._process, hasattr(report, "context")
+        xfailed = report.skipped and hasattr(report, "wasxfail")
+        # What an xfail marker makes of the test depends on all its ranks, so the supervisor decides that.
+        is_expected = xfailed and not (self._raised_xfail or is_subtest)
+        xpassed = isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]")
+        # Plugins invent outcomes, such as "rerun".
+        failed = is_expected or not (report.passed or report.skipped or (xpassed and not is_subtest))
+        if failed or xfailed:
             self._session.shouldstop = "these ranks will be replaced"  # so pytest tears down every fixture
+        if not is_subtest:
+            process.tell(messages.Reported(self._serialised(report, with_text=not failed)))
         if failed:
-            self._before_post_mortem(summary)
-            summary = f"{report.head_line}: {summary}" if is_subtest else summary
-            line = f"{crash.path}:{crash.lineno}" if crash else ""
-            process.tell(Failed(report.when, summary[:MAX_MESSAGE_TEXT], text, line))
+            self._tell_failure(report, is_subtest, is_expected)
+        elif xfailed and not is_subtest:
+            process.tell(Withdrew("xfailed", report.wasxfail))
         elif report.skipped and not is_subtest:
-            if hasattr(report, "wasxfail"):
-                process.tell(Withdrew("xfailed", report.wasxfail))
-            else:
-                reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
-                process.tell(Withdrew("skipped", reason.removeprefix("Skipped").lstrip(": ")))
+            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+            process.tell(Withdrew("skipped", reason.removeprefix("Skipped").lstrip(": ")))
 
-    def _serialised(self, report: pytest.TestReport) -> dict[str, Any]:
-        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        sections = [(title, _capped(text)) for title, text in report.sections]
-        return {**data, "sections": sections, **({"longrepr": None} if report.failed else {})}
+    def _tell_failure(self, report: pytest.TestReport, is_subtest: bool, is_expected: bool) -> None:
+        crash: Any = getattr(report.longrepr, "reprcrash", None)
+        try:
+            text = report.longreprtext[-MAX_MESSAGE_TEXT:]
+        except Exception as error:  # pytest lays it out with functions that the test may have mocked
+            text = f"pytest could not show the traceback: {error!r}"
+        summary = crash.message if crash else getattr(report.longrepr, "errorstring", text)
+        if not is_expected:
+            self._before_post_mortem(summary)
+        summary = f"{report.head_line}: {summary}" if is_subtest else summary
+        line = f"{crash.path}:{crash.lineno}" if crash else ""
+        self._process.tell(
+            Failed(report.when, summary[:MAX_MESSAGE_TEXT], text, line, is_expected=is_expected)
+        )
+
+    def _serialised(self, report: pytest.TestReport, with_text: bool) -> dict[str, Any]:
+        """A failure's text goes in a message of its own."""
+        longrepr, report.longrepr = report.longrepr, report.longrepr if with_text else None
+        try:
+            data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        finally:
+            report.longrepr = longrepr
+        return {**data, "sections": [(title, _capped(text)) for title, text in report.sections]}
 
     def _before_post_mortem(self, summary: str) -> None:
         manager = self._config.pluginmanager
@@ -181,7 +220,7 @@ class _SupervisorsInput(io.TextIOBase):
         self._process = process
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
-        frame: Any = sys._getframe()
+        frame: Any = Real.getframe()
         while frame and frame.f_globals.get("__name__") not in ("pdb", "bdb"):
             frame = frame.f_back
         if not frame:

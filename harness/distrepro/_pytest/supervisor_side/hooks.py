@@ -6,13 +6,15 @@ import ast
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
 from distrepro._pytest import marker
 from distrepro._pytest.addresses import AddressBook
 from distrepro._pytest.options import KEY
+from distrepro.errors import UserError
+from distrepro.ranks.worker import rank_variables
 
 if TYPE_CHECKING:
     from distrepro._pytest.supervisor_side.launcher import Launcher
@@ -24,7 +26,7 @@ class RankTests:
         self._addresses = AddressBook()
         config.pluginmanager.register(self._addresses)
         self._launcher: Launcher | None = None
-        self._notes: dict[str, None] = {}
+        self._said: set[str] = set()
         # Our own ranks get torchrun's variables too, and a test on them may run pytest.
         if not os.environ.get("TORCHELASTIC_RUN_ID", "distrepro-").startswith("distrepro-"):
             from distrepro._pytest.supervisor_side.under_torchrun import UnderTorchrun
@@ -36,7 +38,7 @@ class RankTests:
         if self._launcher is None:
             from distrepro._pytest.supervisor_side.launcher import Launcher
 
-            self._launcher = Launcher(self._config, self._addresses)
+            self._launcher = Launcher(self._config, self._addresses, self._say)
             self._config.add_cleanup(self._launcher.close)
         return self._launcher
 
@@ -45,7 +47,12 @@ class RankTests:
         option = self._config.option
         wanted = not (self._launcher or option.collectonly or "not ranks" in option.markexpr)
         if wanted and isinstance(collector, pytest.Module) and self._is_marked(collector.path):
-            self.launcher.program.warm_up()
+            with contextlib.suppress(UserError):  # the first test meets it again, and reports it
+                self.launcher.program.warm_up()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self) -> None:
+        rank_variables.stop_watching()
 
     def _is_marked(self, path: Path) -> bool:
         if self._config.stash[KEY].mark_all:
@@ -71,13 +78,17 @@ class RankTests:
         return marker.is_marked(item) or None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._notes |= dict.fromkeys(getattr(report, "ranks_notes", ()))
+        for note in getattr(report, "ranks_notes", ()):
+            self._say(note)
+
+    def _say(self, note: str) -> None:
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        if reporter and note not in self._said:
+            self._said.add(note)
+            reporter.write_line(f"distrepro: {note}")
+            reporter.flush()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         if self._launcher:
             self._launcher.finish()
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for note in self._notes:
-            terminalreporter.line(f"distrepro: {note}")

@@ -5,17 +5,18 @@ import importlib.util
 import itertools
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import pytest
 
-from distrepro._pytest import marker
+from distrepro._pytest import dependencies, marker
 from distrepro._pytest.addresses import AddressBook
 from distrepro._pytest.marker import Plan
 from distrepro._pytest.messages import Quit, RunTest, TearDown, TestDone
 from distrepro._pytest.options import KEY
-from distrepro._pytest.supervisor_side import merged_reports
+from distrepro._pytest.supervisor_side import merged_reports, static_skips
 from distrepro._pytest.supervisor_side.console import Console
 from distrepro._pytest.supervisor_side.program import RUNNER_FOLDERS, PytestProgram
 from distrepro._pytest.supervisor_side.world_reuse import Worlds
@@ -36,13 +37,13 @@ class _Skip(Exception):
 
 
 class Launcher:
-    def __init__(self, config: pytest.Config, addresses: AddressBook) -> None:
+    def __init__(self, config: pytest.Config, addresses: AddressBook, say: Callable[[str], None]) -> None:
         self._config, self._addresses = config, addresses
         self._options = config.stash[KEY]
-        self._unsaid: list[str] = []
-        note = functools.cache(self._unsaid.append)
-        self.program = PytestProgram(config, note)
-        cluster = LocalCluster(self.program.starter, note, functools.cache(self._announce))
+        self._unsaid: list[str] = []  # an xdist worker has no terminal, so these go with its next report
+        self.note = functools.cache(self._unsaid.append) if hasattr(config, "workerinput") else say
+        self.program = PytestProgram(config, self.note)
+        cluster = LocalCluster(self.program.starter, self.note)
         self.worlds = Worlds(cluster, self.program, self._tear_down)
         self._seed = secrets.randbits(32)
         self._numbers = itertools.count()
@@ -66,6 +67,7 @@ class Launcher:
             self._interrupted = True
             raise
         merged_reports.tear_down_local_fixtures(item, nextitem, reports)
+        dependencies.record(item, reports)
         if self._unsaid:
             vars(reports[0])["ranks_notes"] = self._unsaid.copy()
             self._unsaid.clear()
@@ -87,6 +89,7 @@ class Launcher:
             item.location,
             self._seed,
             getattr(self._config.option, "randomly_seed", None),
+            dependencies.known(item),
             folder=self._new_folder(),
         )
         rules = Rules(plan.timeout, release_peers=True, hidden_folders=RUNNER_FOLDERS)
@@ -99,7 +102,9 @@ class Launcher:
                 if upcoming and not upcoming.shared:
                     self.worlds.start_spare(upcoming.config)
                 with Console(self._config) as console:
-                    outcome = supervise(world, rules, console)
+                    outcome = merged_reports.with_reports_checked(
+                        supervise(world, rules, console), self._config
+                    )
                 for rank in outcome.transcript.ranks:
                     self.program.preload(rank.done.imported if isinstance(rank.done, TestDone) else ())
                 kept = plan.shared and _can_go_on(outcome)
@@ -121,9 +126,11 @@ class Launcher:
         cluster = self.worlds.cluster
         plan = marker.plan_of(item, cluster.size or DEFAULT_RANKS)
         name, size = plan.config.framework, plan.config.world_size
-        if name and not _is_installed(name):
-            if reason := merged_reports.skip_reason(item):
-                raise _Skip(reason)
+        is_missing = name and not _is_installed(name)
+        reason = static_skips.skip_reason(item) if is_missing else static_skips.reason_on_any_rank(item)
+        if reason is not None:
+            raise _Skip(reason)
+        if is_missing:
             raise UserError(f"this test's ranks need {name}, which is not installed: pip install {name}")
         if cluster.size and size > cluster.size:
             raise _Skip(f"it needs {size} ranks, and torchrun started {cluster.size}")
@@ -163,10 +170,6 @@ class Launcher:
         world.send(TearDown(folder=self._new_folder()))
         supervise(world, Rules(_FINAL_TEARDOWN_SECONDS, "explain"))
 
-    def _announce(self, line: str) -> None:
-        if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
-            reporter.write_line(f"distrepro: {line}")
-
     def finish(self) -> None:
         """Shared ranks still hold fixtures when the run stops early, as under -x."""
         try:
@@ -182,7 +185,7 @@ class Launcher:
 
 def _can_go_on(outcome: Outcome) -> bool:
     """The group is as the next test expects it."""
-    if outcome.agreed not in ("passed", "skipped") or outcome.transcript.calls.unpaired():
+    if outcome.agreed not in ("passed", "skipped") or outcome.transcript.calls.waiting():
         return False
     return all(isinstance(rank.done, TestDone) and rank.done.has_group for rank in outcome.transcript.ranks)
 

@@ -7,10 +7,10 @@ from collections import defaultdict
 from typing import Any, Literal, TypeVar
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks
 
 from distrepro._pytest.messages import Reported, Warned
-from distrepro.ranks.supervisor.diagnosis import full_text
+from distrepro._pytest.supervisor_side.expected_failures import expected_reason
+from distrepro.ranks.supervisor.diagnosis import Cause, full_text
 from distrepro.ranks.supervisor.supervision import Outcome
 from distrepro.ranks.supervisor.transcript import blames_a_peer
 from distrepro.ranks.supervisor.wording import name_ranks
@@ -27,6 +27,22 @@ def notes_of(outcome: Outcome, kind: type[Kind]) -> list[tuple[int, Kind]]:
     return [(rank.number, note) for rank in ranks for note in rank.notes if isinstance(note, kind)]
 
 
+def with_reports_checked(outcome: Outcome, config: pytest.Config) -> Outcome:
+    """A rank has passed only if it has reported on each phase, whatever it says at its end."""
+    if outcome.causes or outcome.agreed == "restart":
+        return outcome
+    for rank in outcome.transcript.ranks:
+        said = {
+            note.report["when"]: note.report["outcome"] for note in rank.notes if isinstance(note, Reported)
+        }
+        has_call = said.get("setup") == "passed" and not config.getoption("setuponly", False)
+        if missing := [when for when in _PHASES if when not in said and (has_call or when != "call")]:
+            headline = f"rank {rank.number} failed: it gave no report of the test's {missing[0]}"
+            body = "A plugin or a mock has kept pytest from reporting there, so the outcome is not known."
+            return Outcome(outcome.transcript, [Cause("failed", headline, body, phase="start")])
+    return outcome
+
+
 def merge_reports(item: pytest.Item, outcome: Outcome, began: float) -> Reports:
     by_phase: dict[str, list[dict[str, Any]]] = defaultdict(list)
     latest: dict[int, dict[str, Any]] = {}
@@ -34,14 +50,17 @@ def merge_reports(item: pytest.Item, outcome: Outcome, began: float) -> Reports:
         by_phase[note.report["when"]].append(note.report)
         latest[number] = note.report
     if not outcome.causes:
-        reports = [_restored(item, by_phase[when][0]) for when in _PHASES if by_phase[when]]
+        reports = [_restored(item, by_phase[when]) for when in _PHASES if by_phase[when]]
     elif _only_teardown_failed(outcome, by_phase):
-        reports = [_restored(item, by_phase[when][0]) for when in ("setup", "call") if by_phase[when]]
+        reports = [_restored(item, by_phase[when]) for when in ("setup", "call") if by_phase[when]]
         reports.append(_report(item, "teardown", "failed", full_text(outcome.causes), began))
     else:
         causes = sorted(outcome.causes, key=lambda cause: cause.phase == "teardown")
         phase: Phase = "setup" if causes[0].phase == "setup" else "call"
         reports = failed_reports(item, phase, full_text(causes), began)
+    if (reason := expected_reason(outcome)) is not None:
+        last_failed = [report for report in reports if report.failed][-1]
+        last_failed.outcome, last_failed.wasxfail = "skipped", reason
     sections = _sections(outcome, latest, item.config.getoption("capture") != "no")
     properties: list[Any] = []
     for number in sorted(latest):
@@ -68,12 +87,16 @@ def _only_teardown_failed(outcome: Outcome, by_phase: dict[str, list[dict[str, A
     )
 
 
-def _restored(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
-    report = item.config.hook.pytest_report_from_serializable(config=item.config, data=dict(data))
+def _restored(item: pytest.Item, by_rank: list[dict[str, Any]]) -> pytest.TestReport:
+    """An unexpected pass speaks for all, though the marker may apply on one rank only."""
+    data = max(by_rank, key=lambda data: (data["outcome"] == "failed", "wasxfail" in data))
+    report: pytest.TestReport = item.config.hook.pytest_report_from_serializable(
+        config=item.config, data=dict(data)
+    )
     report.nodeid, report.location = item.nodeid, item.location  # the rank's ids may differ
     if isinstance(report.longrepr, list):
         report.longrepr = tuple(report.longrepr)
-    return report  # type: ignore[no-any-return]
+    return report
 
 
 def _sections(outcome: Outcome, latest: dict[int, dict[str, Any]], captured: bool) -> list[tuple[str, str]]:
@@ -102,11 +125,6 @@ def failed_reports(item: pytest.Item, phase: Phase, text: str, began: float) -> 
 def skipped_reports(item: pytest.Item, reason: str) -> Reports:
     where = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {reason}")
     return [_report(item, "setup", "skipped", where), _report(item, "teardown", "passed")]
-
-
-def skip_reason(item: pytest.Item) -> str | None:
-    skip = evaluate_skip_marks(item)
-    return skip.reason if skip else None
 
 
 def _report(

@@ -10,6 +10,7 @@ import pytest
 
 from distrepro._pytest.messages import Settings
 from distrepro._pytest.options import KEY
+from distrepro.frameworks import WorldConfig
 from distrepro.ranks.supervisor.zygote_handle import Program
 from distrepro.ranks.supervisor.zygote_pool import RankStarter, ZygotePool
 from distrepro.ranks.worker.channel import Message
@@ -25,7 +26,8 @@ class StartRequest(Message):
 class PytestProgram:
     def __init__(self, config: pytest.Config, note: Callable[[str], None]) -> None:
         invocation = config.invocation_params
-        self.pool = ZygotePool(config.stash[KEY].start, note)
+        is_under_torchrun = config.pluginmanager.has_plugin("distrepro-torchrun")
+        self.pool = ZygotePool(config.stash[KEY].start, note, 1 if is_under_torchrun else 2)
         self._preload: dict[str, None] = {}
         self._settings = Settings(
             arguments=list(map(os.fspath, invocation.args)),
@@ -44,8 +46,13 @@ class PytestProgram:
         """Have the zygote import these before it forks again."""
         self._preload |= dict.fromkeys(filter(None, modules))
 
-    def can_fork_at_once(self, framework: str | None) -> bool:
-        return self.pool.can_fork_at_once(self._program, [*self._preload, *filter(None, [framework])])
+    def can_fork_at_once(self, config: WorldConfig) -> bool:
+        preload = [*self._preload, *filter(None, [config.framework])]
+        return self.pool.can_fork_at_once(self._program, preload, config.world_size)
+
+    def has_one_port(self) -> bool:
+        """An import has read MASTER_PORT, so every world meets on that."""
+        return bool(self.pool.reader_of_port(self._program))
 
     def request(self, framework: str | None, files: Sequence[str]) -> StartRequest:
         self.preload([framework])

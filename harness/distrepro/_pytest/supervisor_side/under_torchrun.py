@@ -49,7 +49,7 @@ class UnderTorchrun:
         launcher = self._launcher()
         backend = gpus.backend_for(sys.executable, "auto", self._worker.local_size)
         if self._worker.rank == 0:
-            self._cluster = TorchrunCluster(self._worker, backend, launcher.program.starter)
+            self._cluster = TorchrunCluster(self._worker, backend, launcher.program.starter, launcher.note)
             launcher.worlds.cluster = self._cluster
             nproc, size = self._config.stash[KEY].nproc, self._worker.world_size
             if nproc and nproc > size:

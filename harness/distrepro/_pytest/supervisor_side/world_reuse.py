@@ -1,8 +1,10 @@
 """Gets each test its ranks: a fresh world, one forked ahead of time, or a shared one."""
 
+import contextlib
 from collections.abc import Callable
 
 from distrepro._pytest.supervisor_side.program import PytestProgram
+from distrepro.errors import UserError
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.cluster import Cluster
 from distrepro.ranks.supervisor.world import World
@@ -24,6 +26,8 @@ class Worlds:
         spare, self._spare = self._spare, None
         if world := _if_sound(spare, config):
             return world
+        if self._program.has_one_port():
+            self.retire_shared()  # they may have a server there
         if config.backend == "nccl":
             self.free_gpus()
         return self._start(config, [] if shared else [file])
@@ -40,8 +44,9 @@ class Worlds:
 
     def start_spare(self, config: WorldConfig) -> None:
         """The next test's ranks join their group while this test runs."""
-        if config.backend != "nccl" and not self._spare and self._program.can_fork_at_once(config.framework):
-            self._spare = self._start(config, [])
+        if config.backend != "nccl" and not self._spare and self._program.can_fork_at_once(config):
+            with contextlib.suppress(UserError):  # no room for two worlds; that test tries again, and reports
+                self._spare = self._start(config, [])
 
     def retire_shared(self, chosen: Callable[[WorldConfig], bool] = lambda config: True) -> None:
         for config in list(filter(chosen, self._shared)):

@@ -12,6 +12,8 @@ from urllib.parse import quote
 from distrepro.errors import UserError
 
 _RETRY_SECONDS = 0.05
+_MIG = "MIG-"
+_ROCM_DEVICE = "/dev/kfd"
 
 
 class NoGpus(UserError):
@@ -20,6 +22,10 @@ class NoGpus(UserError):
 
 def visible_devices() -> list[str]:
     """The UUIDs of the GPUs that CUDA_VISIBLE_DEVICES allows. A lease on one means the same to every run."""
+    return [device for device in _allowed_devices() if not device.startswith(_MIG)]  # NCCL cannot use those
+
+
+def _allowed_devices() -> list[str]:
     installed = _installed_devices(os.environ.get("PATH", ""))
     if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return list(installed)
@@ -28,9 +34,8 @@ def visible_devices() -> list[str]:
         if name.isdigit():
             matches = list(installed[int(name) : int(name) + 1])
         else:
-            matches = (
-                [name] if name.startswith("MIG-") else [u for u in installed if name and u.startswith(name)]
-            )
+            named = [each for each in installed if name and each.removeprefix(_MIG).startswith(name)]
+            matches = [name] if name.startswith(_MIG) else named
         if len(matches) != 1:
             break  # as CUDA does
         visible += matches
@@ -39,12 +44,14 @@ def visible_devices() -> list[str]:
 
 @functools.cache
 def _installed_devices(search_path: str) -> tuple[str, ...]:
-    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    """A GPU that is split by MIG gets a name like those of its parts."""
+    command = ["nvidia-smi", "--query-gpu=uuid,mig.mode.current", "--format=csv,noheader"]
     try:
         listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return ()
-    return tuple(line.strip() for line in listing.splitlines() if line.startswith("GPU-"))
+    rows = [line.partition(",") for line in listing.splitlines() if line.startswith("GPU-")]
+    return tuple(_MIG * (mode.strip() == "Enabled") + uuid.strip() for uuid, _, mode in rows)
 
 
 @functools.cache
@@ -56,18 +63,25 @@ def has_nccl(python: str) -> bool:
 def choose_backend(python: str, requested: str, world_size: int, note: Callable[[str], None]) -> str:
     if requested == "gloo":
         return "gloo"
-    count = len(visible_devices())
+    count, passed_over = len(visible_devices()), _passed_over()
     if count < world_size:
-        reason = f"{world_size} ranks need {world_size} GPUs, and {count} can be seen"
+        reason = f"{world_size} ranks need {world_size} GPUs, and {count} can be seen{passed_over}"
     elif not has_nccl(python):
         reason = "this build of torch cannot use NCCL"
     else:
         return "nccl"
     if requested == "nccl":
         raise NoGpus(f"cannot use NCCL: {reason}")
-    if count:
+    if count or passed_over:
         note(f"using gloo on CPU: {reason}")
     return "gloo"
+
+
+def _passed_over() -> str:
+    if any(device.startswith(_MIG) for device in _allowed_devices()):
+        return " (NCCL does not support MIG devices)"
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    return " (distrepro does not use AMD's GPUs)" if os.path.exists(_ROCM_DEVICE) and not is_hidden else ""
 
 
 def backend_for(python: str, requested: str, world_size: int) -> str:

@@ -10,25 +10,29 @@ from typing import Any
 
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.cluster import gpus
-from distrepro.ranks.cluster.rendezvous import LOOPBACK, rank_config, reserved_port
+from distrepro.ranks.limits import check_descriptors
+from distrepro.ranks.rendezvous import LOOPBACK, rank_config, reserved_port
 from distrepro.ranks.supervisor.rank_handle import LocalHandle
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.supervisor.zygote_pool import RankStarter
 from distrepro.ranks.worker.channel import Message
+from distrepro.text import count
+
+_FDS_A_RANK = 5
+_SPARE_FDS = 16  # for the one that is starting, and for gloo on each
 
 
 @dataclass
 class LocalCluster:
     starter_for: Callable[[Any], RankStarter]
     note: Callable[[str], None]
-    announce: Callable[[str], None]  # for what the user must hear at once, such as a wait
     size: int | None = None
 
     def backend(self, requested: str, world_size: int) -> str:
         return gpus.choose_backend(sys.executable, requested, world_size, self.note)
 
     def start_world(self, config: WorldConfig, request: Message) -> World:
-        return start_world(self.starter_for(request), config, self.announce)
+        return start_world(self.starter_for(request), config, self.note)
 
 
 def start_world(starter: RankStarter, config: WorldConfig, note: Callable[[str], None]) -> World:
@@ -38,16 +42,18 @@ def start_world(starter: RankStarter, config: WorldConfig, note: Callable[[str],
         if config.backend == "nccl":
             leased = held.enter_context(gpus.lease(gpus.visible_devices(), config.world_size, note))
             devices["CUDA_VISIBLE_DEVICES"] = ",".join(leased)
-        port, _ = held.enter_context(reserved_port(LOOPBACK, listening=False))
-        store = held.enter_context(_store_file()) if config.framework == "torch" else None
+        size, port = config.world_size, starter.port or held.enter_context(reserved_port(LOOPBACK, False))[0]
+        store = held.enter_context(_store_file()) if config.framework != "jax" else None
+        configs = [rank_config(config, rank, (LOOPBACK, port), (0, rank, size)) for rank in range(size)]
+        sources = starter.sources([own.variables for own in configs])
+        check_descriptors(_FDS_A_RANK * size + _SPARE_FDS, f"a world of {count(size, 'rank')}")
         handles = []
-        for rank in range(config.world_size):
-            own = rank_config(config, rank, (LOOPBACK, port), (0, rank, config.world_size))
+        for source, own in zip(sources, configs, strict=True):
             own = replace(own, variables={**own.variables, **devices}, store_path=store)
-            handles.append(LocalHandle(starter, own))
+            handles.append(LocalHandle(source, own))
             undo.callback(handles[-1].close)
         undo.pop_all()
-        return World(config, handles, held.pop_all())
+        return World(config, handles, held.pop_all(), note)
 
 
 @contextlib.contextmanager
@@ -55,7 +61,7 @@ def _store_file() -> Iterator[str]:
     """Where torch's ranks meet. Its TCP store asks DNS for the loopback's name, which can take seconds."""
     # A file without a name, so that a killed run leaves nothing. A privileged process's /proc is root's.
     if sys.platform == "linux" and os.stat("/proc/self/fd").st_uid == os.geteuid():
-        with open(os.memfd_create("store")) as file:
+        with tempfile.TemporaryFile() as file:
             yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
     else:
         with tempfile.TemporaryDirectory(prefix="distrepro-") as folder:

@@ -1,12 +1,12 @@
 """A rank on another machine: the leader's end of it, and the follower's loop that passes things on."""
 
 import base64
-import select
 from collections.abc import Callable
 from typing import Any
 
+from distrepro.errors import UserError
 from distrepro.frameworks import RankConfig
-from distrepro.ranks.supervisor.rank_handle import LocalHandle
+from distrepro.ranks.supervisor.rank_handle import LocalHandle, wait_for_any
 from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import RankStarter
 from distrepro.ranks.worker.channel import Channel, Message
@@ -55,11 +55,11 @@ class RemoteHandle:
         return messages
 
     def ask_for_stack(self) -> None:
-        self.channel.send(AskForStack())
+        self.channel.post(AskForStack())
 
     def kill(self) -> None:
         if not self._gone:
-            self.channel.send(Kill())
+            self.channel.post(Kill())
 
     def close(self) -> None:
         self._gone = True
@@ -73,11 +73,7 @@ def serve_leader(
     relayed: dict[Channel, LocalHandle] = {}
     try:
         while True:
-            poll = select.poll()
-            links = [[link.fileno(), *handle.fds()] for link, handle in relayed.items()]
-            for fd in {orders.fileno()}.union(*links):
-                poll.register(fd, select.POLLIN)
-            ready = {fd for fd, _ in poll.poll()}
+            ready = wait_for_any(relayed.values(), None, [each.fileno() for each in (orders, *relayed)])
             for link, handle in list(relayed.items()):
                 if not _pass_on(link, handle, ready):
                     relayed.pop(link).close()
@@ -90,8 +86,9 @@ def serve_leader(
                 assert isinstance(order, StartRank)
                 link = connect()
                 try:
-                    relayed[link] = LocalHandle(starter_for(order.request), order.config)
-                except ZygoteLost as error:
+                    (source,) = starter_for(order.request).sources([order.config.variables])
+                    relayed[link] = LocalHandle(source, order.config)
+                except (ZygoteLost, UserError) as error:
                     link.send(Lost(str(error)))
                     link.close()
     finally:
@@ -113,5 +110,5 @@ def _pass_on(link: Channel, handle: LocalHandle, ready: set[int]) -> bool:
         elif isinstance(message, Kill):
             handle.kill()
         else:
-            handle.channel.send(message)
+            handle.channel.post(message)
     return True

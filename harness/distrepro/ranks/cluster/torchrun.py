@@ -17,8 +17,8 @@ from distrepro.errors import UserError
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.cluster.gpus import NoGpus
 from distrepro.ranks.cluster.relay import Dismiss, RemoteHandle, StartRank, serve_leader
-from distrepro.ranks.cluster.rendezvous import LOOPBACK, rank_config, reserved_port
-from distrepro.ranks.limits import START_TIMEOUT
+from distrepro.ranks.limits import START_TIMEOUT, check_descriptors
+from distrepro.ranks.rendezvous import LOOPBACK, rank_config, reserved_port
 from distrepro.ranks.supervisor.rank_handle import LocalHandle
 from distrepro.ranks.supervisor.wording import name_ranks
 from distrepro.ranks.supervisor.world import World
@@ -56,9 +56,15 @@ class TorchrunWorker:
 class TorchrunCluster:
     """What rank 0's worker, the leader, holds. The others are its followers."""
 
-    def __init__(self, own: TorchrunWorker, backend: str, starter_for: Callable[[Any], RankStarter]) -> None:
+    def __init__(
+        self,
+        own: TorchrunWorker,
+        backend: str,
+        starter_for: Callable[[Any], RankStarter],
+        note: Callable[[str], None],
+    ) -> None:
         self.size: int | None = own.world_size
-        self._starter_for = starter_for
+        self._starter_for, self._note = starter_for, note
         self._token = secrets.token_hex(16)
         self._followers: dict[int, Channel] = {}
         with _meeting(own, backend) as store:
@@ -80,6 +86,7 @@ class TorchrunCluster:
     def start_world(self, config: WorldConfig, request: Message) -> World:
         """A rank under each of the first workers. Each world has a store of its own, so no two meet."""
         workers = self._workers[: config.world_size]
+        check_descriptors(len(workers) + 16, f"a world of {len(workers)} ranks")
         with contextlib.ExitStack() as held, contextlib.ExitStack() as undo:
             port, listener = held.enter_context(reserved_port(self._host, config.framework == "torch"))
             configs = []
@@ -92,9 +99,10 @@ class TorchrunCluster:
             distant = [RemoteHandle(rank, link) for rank, link in sorted(self._accept(len(workers)).items())]
             for handle in distant:
                 undo.callback(handle.close)
-            own = LocalHandle(self._starter_for(request), configs[0], listener)
+            (source,) = self._starter_for(request).sources([configs[0].variables])
+            own = LocalHandle(source, configs[0], listener)
             undo.pop_all()
-            return World(config, [own, *distant], held.pop_all())
+            return World(config, [own, *distant], held.pop_all(), self._note)
 
     def _accept(self, world_size: int) -> dict[int, Channel]:
         """A connection from each follower below `world_size`. Whoever lacks the token is dropped."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from distrepro.ranks.limits import START_TIMEOUT
+from distrepro.ranks.supervisor.clean_up import is_clean_up
 from distrepro.ranks.supervisor.mismatches import Mismatch
 from distrepro.ranks.supervisor.stacks import SOURCE_INDENT, Frame, format_frames
 from distrepro.ranks.supervisor.transcript import WITHDRAWN, RankTranscript, Transcript
@@ -23,6 +24,7 @@ class Cause:
     facts: str = ""  # what happened, without source lines, for callers that search it
     phase: str = "call"
     is_import_error: bool = False
+    rank: int | None = None  # the one that failed or died
 
     @property
     def text(self) -> str:
@@ -75,7 +77,9 @@ def _fault(rank: RankTranscript) -> Cause:
     if failure := rank.failure:
         opening = f"rank {rank.number} failed: {failure.summary}"
         headline, facts = opening.partition("\n")[0][:2000], f"{opening}\nin {failure.callers}"
-        return Cause("failed", headline, failure.detail, facts, failure.phase, failure.is_import_error)
+        return Cause(
+            "failed", headline, failure.detail, facts, failure.phase, failure.is_import_error, rank.number
+        )
     assert rank.exit_code is not None
     early = " before it had finished" if rank.exit_code == 0 else ""
     lines = []
@@ -85,7 +89,7 @@ def _fault(rank: RankTranscript) -> Cause:
         if last := rank.streams[stream].last_lines():
             lines += [f"Its last {stream}:", *(f"  {line}" for line in last)]
     cause = _described("died", f"rank {rank.number} died: {ending(rank.exit_code)}{early}", lines)
-    return replace(cause, phase="call" if rank.started else "start")
+    return replace(cause, phase="call" if rank.started else "start", rank=rank.number)
 
 
 def _hang(transcript: Transcript, seconds: float) -> Cause:
@@ -130,6 +134,8 @@ def _mismatch(transcript: Transcript, mismatch: Mismatch) -> Cause:
     whole = len(mismatch.members) == len(transcript.ranks)
     group = "all ranks" if whole else name_ranks(mismatch.members)
     lines = [f"Collective number {mismatch.number} in a group of {group}:"]
+    if mismatch.is_transfer:
+        lines = ["Transfer number {} from rank {} to rank {}:".format(mismatch.number, *mismatch.members)]
     for (text, line), ranks in callers.items():
         lines.append(f"  {name_ranks(ranks)}: {text}{f' at {line}' if line else ''}")
     has_stacks = any(rank.streams["stack"].size and not rank.done for rank in transcript.ranks)
@@ -137,10 +143,13 @@ def _mismatch(transcript: Transcript, mismatch: Mismatch) -> Cause:
         lines += ["", *_whereabouts(transcript)]
     headline = f"mismatch: {summary}"
     for number, call in sorted(mismatch.calls.items()):
-        if call.handling:
+        if is_clean_up(call):
             first, *rest = f"rank {number} failed: {call.handling}".splitlines()
             note = ["", "Its clean-up then called a collective that the others did not:", headline, ""]
             return _described("mismatch", first, [*rest, *note, *lines])
+    for number, call in sorted(mismatch.calls.items()):
+        if call.handling:
+            lines += ["", f"Rank {number} made its call while handling {call.handling.splitlines()[0]}"]
     return _described("mismatch", headline, lines)
 
 

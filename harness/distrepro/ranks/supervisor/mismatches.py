@@ -1,12 +1,24 @@
 """Pairs up the ranks' collectives, group by group, to find the first that differ."""
 
 from collections import Counter, deque
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from distrepro.ranks.limits import MAX_UNPAIRED_CALLS
-from distrepro.ranks.worker.messages import Called
+from distrepro.ranks.worker.messages import Called, Unchecked
 
-Group = tuple[str, tuple[int, ...]]
+_LEFT_OUT = {
+    "all": "collectives are not compared",
+    "partial": "sends, receives and the collectives of smaller groups are not compared",
+    "transfers": "sends are not compared with their receives",
+}
+
+
+class _Group(NamedTuple):
+    name: str
+    members: tuple[int, ...]
+    is_transfer: bool
 
 
 @dataclass(frozen=True)
@@ -14,38 +26,70 @@ class Mismatch:
     members: tuple[int, ...]
     number: int  # of the collective in its group, from 1
     calls: dict[int, Called]  # a member that never got there has none
+    is_transfer: bool
 
 
 class CallLedger:
     """Keeps only calls that wait for their partners."""
 
-    def __init__(self) -> None:
-        self._unpaired: dict[Group, dict[int, deque[Called]]] = {}
-        self._paired: Counter[Group] = Counter()
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._unpaired: dict[_Group, dict[int, deque[Called]]] = {}
+        self._paired: Counter[_Group] = Counter()
+        self._left_out: set[str] = set()
+        self.gaps: dict[str, None] = {}  # what went unchecked, and why
 
     def add(self, rank: int, call: Called) -> None:
-        if not call.must_match:
+        group = _Group(call.group, tuple(call.members), call.is_transfer)
+        if not call.must_match or not self._is_checked(group):
             return
-        group = (call.group, tuple(call.members))
-        queues = self._unpaired.setdefault(group, {member: deque() for member in group[1]})
+        queues = self._unpaired.setdefault(group, {member: deque() for member in group.members})
         if rank not in queues:
             return
         queues[rank].append(call)
         if len(queues[rank]) > MAX_UNPAIRED_CALLS:
-            queues.clear()  # no more checks on this group
-        elif all(queues.values()) and len({queue[0].must_match for queue in queues.values()}) == 1:
+            queues.clear()
+            self.gaps[
+                f"a group is no longer compared, since a rank got {MAX_UNPAIRED_CALLS:,} calls ahead"
+            ] = None
+        elif all(queues.values()) and not _differ([queue[0] for queue in queues.values()]):
             for queue in queues.values():
                 queue.popleft()
             self._paired[group] += 1
 
-    def unpaired(self) -> list[Mismatch]:
-        """For each group, the first collective that some member has called and not all have matched."""
+    def leave_out(self, unchecked: Unchecked) -> None:
+        """From here on, and with them the calls that wait for a partner which will not be heard."""
+        self.gaps[f"{_LEFT_OUT[unchecked.calls]}, since {unchecked.reason}"] = None
+        self._left_out.add(unchecked.calls)
+        for group, queues in self._unpaired.items():
+            if not self._is_checked(group) and not _differ(_heads(queues).values()):
+                queues.clear()
+
+    def _is_checked(self, group: _Group) -> bool:
+        if group.is_transfer:
+            return not self._left_out
+        is_whole = len(group.members) == self._world_size
+        return "all" not in self._left_out and (is_whole or "partial" not in self._left_out)
+
+    def waiting(self) -> list[Mismatch]:
+        """For each group, the first call that some member has made and not all have matched."""
         return [
-            Mismatch(group[1], self._paired[group] + 1, heads)
+            Mismatch(group.members, self._paired[group] + 1, heads, group.is_transfer)
             for group, queues in self._unpaired.items()
-            if (heads := {rank: queue[0] for rank, queue in queues.items() if queue})
+            if (heads := _heads(queues))
         ]
 
+    def unpaired(self) -> list[Mismatch]:
+        """The collectives among those. A rank may well have posted a transfer and gone on."""
+        return [each for each in self.waiting() if not each.is_transfer]
+
     def mismatch(self) -> Mismatch | None:
-        differing = (m for m in self.unpaired() if len({call.must_match for call in m.calls.values()}) > 1)
-        return next(differing, None)
+        return next((each for each in self.waiting() if _differ(each.calls.values())), None)
+
+
+def _heads(queues: dict[int, deque[Called]]) -> dict[int, Called]:
+    return {rank: queue[0] for rank, queue in queues.items() if queue}
+
+
+def _differ(calls: Collection[Called]) -> bool:
+    return len({call.must_match for call in calls}) > 1 or len({call.reduction for call in calls} - {""}) > 1

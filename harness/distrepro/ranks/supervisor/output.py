@@ -1,6 +1,9 @@
 """A rank's output, kept within a limit."""
 
 from distrepro.ranks.limits import MAX_KEPT_OUTPUT
+from distrepro.ranks.worker import unmocked
+
+__builtins__ = unmocked.BUILTINS  # ranks use it too
 
 _HALF = MAX_KEPT_OUTPUT // 2
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import select
 import socket
+from collections.abc import Iterable
 from typing import Protocol
 
 from distrepro.frameworks import RankConfig
-from distrepro.ranks.supervisor.zygote_pool import RankStarter
+from distrepro.ranks.supervisor.zygote_pool import RankSource
 from distrepro.ranks.worker import processes
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.messages import Exited, Fork, Hello, Lost, Output, Spawn
@@ -32,8 +34,8 @@ class RankHandle(Protocol):
 class LocalHandle:
     """A rank on this machine."""
 
-    def __init__(self, starter: RankStarter, config: RankConfig, listener: int | None = None) -> None:
-        self._zygote = starter.zygote
+    def __init__(self, source: RankSource, config: RankConfig, listener: int | None = None) -> None:
+        self._zygote = source.zygote
         self._pid: int | None = None
         self._gone = False
         ours, theirs = socket.socketpair()
@@ -46,8 +48,9 @@ class LocalHandle:
             os.set_blocking(fd, False)
         handed = [theirs.detach(), lifeline, *(pipe[1] for pipe in pipes)]
         fds = handed if listener is None else [*handed, listener]
-        if program := starter.spawned:
-            program.send_start(self.channel, config)
+        if program := source.spawned:
+            for message in program.opening(config):
+                self.channel.post(message)
             environment = {**program.full_environment(), **config.variables}
             self._zygote.channel.send(Spawn(fds, program.package_folders(), environment))
         else:
@@ -102,3 +105,23 @@ class LocalHandle:
         self.channel.close()
         while self._streams:
             os.close(self._streams.popitem()[0])
+
+
+def wait_for_any(
+    handles: Iterable[RankHandle], seconds: float | None, others: Iterable[int] = ()
+) -> set[int]:
+    """The descriptors that can be read. Meanwhile it sends on what the ranks had no room for."""
+    poll, behind = select.poll(), {}
+    for fd in others:
+        poll.register(fd, select.POLLIN)
+    for handle in handles:
+        for fd in handle.fds():
+            poll.register(fd, select.POLLIN)
+        if handle.channel.unsent and handle.fds():
+            behind[handle.channel.fileno()] = handle.channel
+            poll.register(handle.channel.fileno(), select.POLLIN | select.POLLOUT)
+    events = poll.poll(None if seconds is None else min(max(seconds, 0), 3600) * 1000)
+    for fd, event in events:
+        if event & select.POLLOUT:
+            behind[fd].flush()
+    return {fd for fd, event in events if event & ~select.POLLOUT}

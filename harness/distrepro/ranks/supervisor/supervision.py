@@ -91,6 +91,8 @@ class _Supervision:
             self._collect_stacks()
         elif self._troubled() and not self._transcript.lost:
             self._wind_down()
+        for gap in self._transcript.calls.gaps:
+            self._world.note(gap)
         return Outcome(self._transcript, diagnose(self._transcript, expired, self._rules.on_mismatch))
 
     def _timeout(self) -> float:

@@ -68,7 +68,7 @@ class RankTranscript:
 class Transcript:
     def __init__(self, world_size: int, must_exit: bool = False, hidden_folders: Sequence[str] = ()) -> None:
         self.ranks = [RankTranscript(number, hidden_folders) for number in range(world_size)]
-        self.calls = CallLedger()
+        self.calls = CallLedger(world_size)
         self.faulty: list[int] = []  # ranks that failed or died, in the order that it became known
         self.lost: str | None = None  # why the ranks can no longer be reached
         self.limit: float | None = None  # a time limit that the ranks asked for
@@ -89,6 +89,9 @@ class Transcript:
             rank.last_call = call
             self.calls.add(rank.number, call)
 
+    def on_unchecked(self, unchecked: messages.Unchecked, _: RankTranscript) -> None:
+        self.calls.leave_out(unchecked)
+
     def on_failed(self, failure: messages.Failed, rank: RankTranscript) -> None:
         if not rank.failure:
             rank.failure = failure
@@ -107,6 +110,8 @@ class Transcript:
         self.limit = limit.seconds
 
     def on_done(self, done: messages.Done, rank: RankTranscript) -> None:
+        if done.outcome == "failed":
+            self.on_failed(messages.Failed("call", "its report of the failure did not arrive"), rank)
         rank.done, rank.in_debugger = done, False
 
     def on_note(self, note: messages.Note, rank: RankTranscript) -> None:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import select
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from distrepro.frameworks import WorldConfig
-from distrepro.ranks.supervisor.rank_handle import RankHandle
+from distrepro.ranks.supervisor.rank_handle import RankHandle, wait_for_any
 from distrepro.ranks.worker.channel import Message
 
 _EXIT_WAIT = 5.0
@@ -17,19 +16,21 @@ _EXIT_WAIT = 5.0
 
 class World:
     def __init__(
-        self, config: WorldConfig, handles: Sequence[RankHandle], held: contextlib.ExitStack
+        self,
+        config: WorldConfig,
+        handles: Sequence[RankHandle],
+        held: contextlib.ExitStack,
+        note: Callable[[str], None],
     ) -> None:
         self.config = config
         self.handles = list(handles)
+        self.note = note  # tells the user of something, once
         self._held = held
 
     def events(self, seconds: float) -> list[tuple[int, Message]]:
         """What the ranks say within `seconds`; it returns as soon as there is something."""
-        poll = select.poll()
         watched = [set(handle.fds()) for handle in self.handles]
-        for fd in set().union(*watched):
-            poll.register(fd, select.POLLIN)
-        ready = {fd for fd, _ in poll.poll(min(max(seconds, 0), 3600) * 1000)}
+        ready = wait_for_any(self.handles, seconds)
         return [
             (rank, message)
             for rank, handle in enumerate(self.handles)
@@ -39,12 +40,14 @@ class World:
 
     def send(self, message: Message) -> None:
         for handle in self.handles:
-            handle.channel.send(message)
+            handle.channel.post(message)
 
     def part(self, ranks: Sequence[int]) -> World:
         """Some of the ranks, for a task. They still belong to this world."""
         handles = [self.handles[rank] for rank in ranks]
-        return World(replace(self.config, world_size=len(handles)), handles, contextlib.ExitStack())
+        return World(
+            replace(self.config, world_size=len(handles)), handles, contextlib.ExitStack(), self.note
+        )
 
     def close(self) -> None:
         """Returns once the ranks are gone, so that their ports, locks and devices are free."""

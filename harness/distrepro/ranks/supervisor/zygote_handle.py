@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
-import random
+import select
 import socket
 import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from distrepro.errors import UserError
 from distrepro.frameworks import RankConfig
-from distrepro.ranks.limits import START_TIMEOUT
+from distrepro.ranks.limits import START_TIMEOUT, check_descriptors
 from distrepro.ranks.supervisor.stacks import without_hidden_frames
 from distrepro.ranks.supervisor.wording import ending
 from distrepro.ranks.worker import entry, processes
@@ -24,7 +26,7 @@ from distrepro.ranks.worker.messages import Answer, Ask, Exited, Nest, Start
 # These describe the supervisor's own process, and would mislead a rank.
 _NOT_INHERITED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _NOT_INHERITED_PREFIXES = ("TORCHELASTIC_", "PYTEST_CURRENT_TEST")
-_HASH_SEED = str(random.SystemRandom().randrange(1, 2**32))
+_FDS_TO_START = 12
 
 
 class ZygoteLost(Exception):
@@ -44,10 +46,15 @@ class Program:
     packages: Sequence[str] = ()  # beside distrepro, those that it gets from the supervisor's installation
     hidden_folders: Sequence[str] = ()  # their frames are left out of its stacks
     name: str = ""  # keeps apart the zygotes of programs that are otherwise alike
+    base: Program | None = None  # its zygotes may be forks of this one's
+    imports: Sequence[str] = ()  # as a base, what its zygotes import before that
 
-    def send_start(self, channel: Channel, config: RankConfig | None = None) -> None:
-        for message in filter(None, (Start(self.module, self.paths, config), self.settings)):
-            channel.send(message)
+    def lineage(self) -> list[Program]:
+        return [self, *(self.base.lineage() if self.base else ())]
+
+    def opening(self, config: RankConfig | None = None) -> list[Message]:
+        """What a fresh interpreter waits for."""
+        return [Start(self.module, self.paths, config), *filter(None, [self.settings])]
 
     def package_folders(self) -> dict[str, str]:
         specs = {name: importlib.util.find_spec(name) for name in ("distrepro", *self.packages)}
@@ -62,32 +69,35 @@ class Program:
         defaults = {
             "OMP_NUM_THREADS": "1",  # as torchrun does; it also keeps a fork safe
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual `cuda.is_available()` spoils CUDA for forks
-            "PYTHONHASHSEED": _HASH_SEED,  # fresh ranks must agree on the order of a set of parameters
         }
-        return {**defaults, **inherited, **self.environment}
+        filters = {"PYTHONWARNINGS": ",".join(sys.warnoptions)} if sys.warnoptions else {}  # `python -W`
+        return {**defaults, **inherited, **filters, **self.environment}
 
 
 class ZygoteHandle:
     """A process that has done the imports, and from which ranks start. It works until `close`."""
 
-    def __init__(self, program: Program, parent: ZygoteHandle | None = None) -> None:
-        """With a `parent`, it is a fork of that one with the program's paths and variables added."""
-        self.program = program
+    def __init__(
+        self, program: Program, variables: Mapping[str, str], parent: ZygoteHandle | None = None
+    ) -> None:
+        """It imports with a rank's `variables`. With a `parent`, it is a fork of that one."""
+        check_descriptors(_FDS_TO_START, "starting ranks")
+        self.program, self.variables = program, variables
         self._process: subprocess.Popen[bytes] | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         lifeline, self._lifeline = os.pipe()
         self.closed = False
-        self.unsafe: str | None = None  # why it should not fork, as of its last answer
-        self.has_answered = False
+        self.answer: Answer | None = None  # its latest
         self._loaded: set[str] = set()
         self._answered_at = 0  # in its output: what it printed before then did it no harm
         try:
             fds = [theirs.fileno(), lifeline]
             if parent:
+                paths = [path for path in program.paths if path not in parent.program.paths]
                 fds += [self._output.fileno()] * 2
-                parent.channel.send(Nest(fds, program.paths, program.environment))
+                parent.channel.send(Nest(fds, paths, {**program.environment, **variables}))
             else:
                 self._launch(fds)
         except OSError as error:
@@ -96,6 +106,8 @@ class ZygoteHandle:
         finally:
             theirs.close()
             os.close(lifeline)
+        for message in () if parent else program.opening():  # only now would its death end the wait
+            self.channel.send(message)
 
     def _launch(self, fds: list[int]) -> None:
         self._process = subprocess.Popen(
@@ -105,30 +117,38 @@ class ZygoteHandle:
             stderr=self._output,
             pass_fds=fds,
             start_new_session=True,  # a signal to the supervisor's group must leave it alive to clean up
-            env=self.program.full_environment(),
+            env={**self.program.full_environment(), **self.variables},
             cwd=self.program.folder,
         )
-        self.program.send_start(self.channel)
 
-    def ask(
-        self, preload: Collection[str] = (), shadowed_by: Sequence[str] = (), question: Message | None = None
-    ) -> Answer:
-        """Waits until it has imported `preload`. One that gives no answer is closed."""
-        self.channel.send(Ask(list(preload), shadowed_by, question))
-        if not processes.is_readable(self.channel.fileno(), START_TIMEOUT):
+    def suits(self, variables: Mapping[str, str]) -> bool:
+        """Its imports would have gone the same way with these."""
+        if not self.answer:
+            return variables == self.variables
+        return all(variables.get(name) == self.variables.get(name) for name in self.answer.readers)
+
+    def needs(self, ask: Ask) -> bool:
+        return bool(ask.question or ask.shadowed_by) or not self.has_loaded(ask.preload)
+
+    def has_loaded(self, modules: Collection[str]) -> bool:
+        return not self.closed and self.answer is not None and self._loaded.issuperset(modules)
+
+    def ask(self, ask: Ask) -> None:
+        """To be followed by `wait_for_answers`."""
+        self.channel.send(ask)
+        self._loaded.update(ask.preload)
+
+    def take_answer(self, has_spoken: bool) -> None:
+        """One that gives none is closed."""
+        if not has_spoken:
             cause = f"hang: imports took more than {START_TIMEOUT:g} s{self._last_output()}"
         elif isinstance(answer := self.channel.receive(Answer, Exited), Answer):
-            self._answered_at = os.fstat(self._output.fileno()).st_size
-            self.has_answered, self.unsafe = True, answer.unsafe
-            self._loaded.update(preload)
-            return answer
+            self._answered_at, self.answer = os.fstat(self._output.fileno()).st_size, answer
+            return
         else:
             cause = self.cause_of_death(answer.code if isinstance(answer, Exited) else None)
         self.close()
         raise ZygoteLost(cause)
-
-    def has_loaded(self, modules: Collection[str]) -> bool:
-        return not self.closed and self.has_answered and self._loaded.issuperset(modules)
 
     def is_alive(self) -> bool:
         """Unless asked, it says nothing while it lives."""
@@ -162,3 +182,15 @@ class ZygoteHandle:
             except subprocess.TimeoutExpired:
                 processes.kill_group(self._process.pid)
                 self._process.wait()
+
+
+def wait_for_answers(zygotes: Sequence[ZygoteHandle]) -> None:
+    """In whatever order they come, since one zygote's import may be waiting for another that has died."""
+    waiting = {zygote.channel.fileno(): zygote for zygote in zygotes}
+    deadline = time.monotonic() + START_TIMEOUT
+    while waiting:
+        poll = select.poll()
+        for fd in waiting:
+            poll.register(fd, select.POLLIN)
+        ready = poll.poll(max(0, deadline - time.monotonic()) * 1000)
+        waiting.pop(ready[0][0] if ready else min(waiting)).take_answer(bool(ready))

@@ -1,109 +1,248 @@
-"""The one policy for zygotes: which are kept running, and whether ranks are forked from them."""
+"""The one policy for zygotes: which are kept running, and which of them a rank is forked from.
 
+Forks of one zygote share its hash seed and whatever its imports drew at random, which would hide the very
+bugs that ranks are run for. So rank 0 has a zygote to itself. Each zygote imports with the variables of some
+rank, and serves the ranks that agree with it on those that the imports read.
+"""
+
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from distrepro.errors import UserError
-from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteHandle
+from distrepro.frameworks import WorldConfig
+from distrepro.ranks.rendezvous import LOOPBACK, rank_config, reserved_port
+from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteHandle, ZygoteLost, wait_for_answers
+from distrepro.ranks.worker.channel import Message
+from distrepro.ranks.worker.messages import Answer, Ask
+from distrepro.ranks.worker.rank_variables import OF_ONE_WORLD
 
 _CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive a fork
-# A base has the imports that programs share, and holds a few hundred megabytes. A bare zygote has none.
-_MOST_HELD = {"program": 1, "base": 2, "bare": 1}
 _BARE_MODULE = "distrepro.ranks.worker.zygote"
+_MOST_PROGRAMS = 4  # a case, its package, and torch on two Pythons; each holds a few hundred megabytes
+_MOST_ZYGOTES = 16  # of one program, unless one world needs more
+
+Variables = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class RankSource:
+    zygote: ZygoteHandle
+    spawned: Program | None = None  # what a fresh interpreter runs; None where the rank is forked
 
 
 @dataclass(frozen=True)
 class RankStarter:
-    zygote: ZygoteHandle
-    spawned: Program | None = None  # what fresh interpreters run; None where ranks are forked
+    sources: Callable[[Sequence[Variables]], list[RankSource]]  # for the ranks that have these variables
+    port: int | None = None  # one that the imports have read; a world should meet there
 
 
 class ZygotePool:
-    """For one thread; only `cancel` may be called from another. `start` is auto, fork or spawn."""
+    """For one thread; only `cancel` may be called from another. `start` is auto, fork or spawn.
 
-    def __init__(self, start: str, note: Callable[[str], None]) -> None:
+    A program's first zygotes are the ranks of a world of `first_size`, so that an import which waits for its
+    peers gets them. That is 1 where this process starts only one rank of each world.
+    """
+
+    def __init__(self, start: str, note: Callable[[str], None], first_size: int = 2) -> None:
         self._start = "spawn" if start == "auto" and not _CAN_FORK else start
-        self._note = note
-        self._held: dict[str, list[ZygoteHandle]] = {role: [] for role in _MOST_HELD}  # oldest use first
+        self._note, self._first_size = note, first_size
+        self._held: list[ZygoteHandle] = []  # oldest use first
+        self._bare: ZygoteHandle | None = None
         self._unsafe: Program | None = None
+        self._reservation = contextlib.ExitStack()
+        self._port: int | None = None
         self.cancelled = False
 
-    def zygote(
-        self, program: Program, base: Program | None = None, shared: Sequence[str] = ()
-    ) -> ZygoteHandle:
-        """The program's own. Where that is safe, it is a fork of `base`'s, which has imported `shared`."""
+    def ask(self, program: Program, question: Message) -> list[Answer]:
+        """What the program's first zygotes reply."""
+        first = self._first_variables()[: None if self._forks(program) else 1]
+        zygotes = self._ready(program, first, Ask(question=question))
+        return [zygote.answer for zygote in zygotes if zygote.answer]
 
-        def parent() -> ZygoteHandle | None:
-            if not base or self._start == "spawn":
-                return None
-            zygote = self._obtain("base", base)
-            answer = zygote.ask(shared, shadowed_by=list(filter(os.path.isdir, program.paths)))
-            # A release that brings its own copy of something imported there needs an interpreter to itself.
-            return None if answer.shadowed or answer.unsafe else zygote
-
-        return self._obtain("program", program, parent)
-
-    def warm_up(self, program: Program) -> ZygoteHandle:
-        """Starts the zygote that `starter` will use, and does not wait for its imports."""
-        return self.zygote(program) if self._forks(program) else self._bare(program)
+    def warm_up(self, program: Program) -> None:
+        """Starts the zygotes that `starter` will use, and does not wait for their imports."""
+        if self._forks(program):
+            self._chosen(program, self._first_variables())
+        else:
+            self._bare_zygote(program)
 
     def starter(
         self, program: Program, preload: Collection[str], spawned: Program | None = None
     ) -> RankStarter:
         """Forks ranks that have imported `preload`, or else starts fresh interpreters that run `spawned`."""
-        if self._forks(program):
-            zygote = self.zygote(program)
-            if not zygote.has_loaded(preload):
-                zygote.ask(preload)
-            if not zygote.unsafe or self._start == "fork":
-                return RankStarter(zygote)
-            self._note(f"ranks start as fresh interpreters, which is slower, since {zygote.unsafe}")
-            self._unsafe = program
-            zygote.close()  # it may be running a thread, or holding a GPU
-        return self.spawner(spawned or program)
+        ask, spawned = Ask(list(preload)), spawned or program
+        if not self._forks(program) or not self._safe(program, self._first_variables(), ask):
+            return self.spawner(spawned)
+        port = self._port if self.reader_of_port(program) else None
+        return RankStarter(partial(self._sources, program, ask, spawned), port)
 
     def spawner(self, program: Program) -> RankStarter:
-        zygote = self._bare(program)
-        if not zygote.has_answered:
-            zygote.ask()
-        return RankStarter(zygote, program)
+        zygote = self._bare_zygote(program)
+        if not zygote.answer:
+            zygote.ask(Ask())
+            wait_for_answers([zygote])
+        return RankStarter(lambda ranks: [RankSource(zygote, program)] * len(ranks))
 
-    def can_fork_at_once(self, program: Program, preload: Collection[str]) -> bool:
-        held = self._held["program"]
-        return self._forks(program) and any(z.program == program and z.has_loaded(preload) for z in held)
+    def can_fork_at_once(self, program: Program, preload: Collection[str], world_size: int) -> bool:
+        """Beside the worlds that run already, and with no wait for an import."""
+        if not self._forks(program) or self.reader_of_port(program):
+            return False
+        ready = [zygote for zygote in self._zygotes(program) if zygote.has_loaded(preload)]
+        ranks = self._variables(world_size)
+        return None not in _matched(ready, ranks if self._first_size > 1 else ranks[:1])
+
+    def forget(self, program: Program) -> None:
+        """Ends its zygotes, and so those that were forked from them."""
+        for zygote in reversed(self._held):
+            if program in zygote.program.lineage():
+                zygote.close()
+
+    def _sources(
+        self, program: Program, ask: Ask, spawned: Program, ranks: Sequence[Variables]
+    ) -> list[RankSource]:
+        reader = self.reader_of_port(program)
+        if reader and ranks[0]["MASTER_PORT"] != str(self._port) and self._start != "fork":
+            self._give_up_forking(program, f"{reader} reads MASTER_PORT at import")
+        elif self._forks(program) and (zygotes := self._safe(program, ranks, ask)):
+            return [RankSource(zygote) for zygote in zygotes]
+        return self.spawner(spawned).sources(ranks)
+
+    def _safe(self, program: Program, ranks: Sequence[Variables], ask: Ask) -> list[ZygoteHandle] | None:
+        zygotes = self._ready(program, ranks, ask)
+        problem = next(
+            (zygote.answer.unsafe for zygote in zygotes if zygote.answer and zygote.answer.unsafe), None
+        )
+        if problem and self._start != "fork":
+            self._give_up_forking(program, problem)
+            return None
+        return zygotes
+
+    def _give_up_forking(self, program: Program, reason: str) -> None:
+        self._note(f"ranks start as fresh interpreters, which is slower, since {reason}")
+        self._unsafe = program
+        self.forget(program)  # they may be running a thread, or holding a GPU
+
+    def _ready(self, program: Program, ranks: Sequence[Variables], ask: Ask) -> list[ZygoteHandle]:
+        """A zygote for each rank, which has answered. They import side by side."""
+        asked: list[ZygoteHandle] = []
+        while True:  # again, since what an import has just read may call for more zygotes
+            chosen = self._chosen(program, ranks)
+            due = [zygote for zygote in dict.fromkeys(chosen) if zygote not in asked and zygote.needs(ask)]
+            if not due:
+                return chosen
+            for zygote in due:
+                zygote.ask(ask)
+            try:
+                wait_for_answers(due)
+            except ZygoteLost:
+                self.forget(program)
+                raise
+            asked += due
+
+    def _chosen(self, program: Program, ranks: Sequence[Variables]) -> list[ZygoteHandle]:
+        self._make_room(program)
+        own = self._zygotes(program)
+        found = _matched(own, ranks)
+        parents = self._parents(program, ranks) if None in found else []
+        idle = [zygote for zygote in own[self._first_size :] if zygote not in found]
+        for zygote in idle[: max(0, len(own) + found.count(None) - _MOST_ZYGOTES)]:
+            zygote.close()
+        chosen = []
+        for index, kept in enumerate(found):
+            chosen.append(kept or ZygoteHandle(program, ranks[index], parents[index] if parents else None))
+            self._held += [] if kept else chosen[-1:]
+        return chosen
+
+    def _parents(self, program: Program, ranks: Sequence[Variables]) -> list[ZygoteHandle]:
+        """The zygotes of the program's base, where it is safe to fork its own from them."""
+        if not program.base or self._start == "spawn":
+            return []
+        own_paths = [path for path in program.paths if path not in program.base.paths and os.path.isdir(path)]
+        parents = self._ready(program.base, ranks, Ask(program.base.imports, own_paths))
+        # A release that brings its own copy of something imported there needs an interpreter to itself.
+        answers = [parent.answer for parent in parents if parent.answer]
+        return [] if any(answer.unsafe or (own_paths and answer.shadowed) for answer in answers) else parents
+
+    def _make_room(self, program: Program) -> None:
+        """A program takes the place of one with the same base, and else of the one longest unused."""
+        if self.cancelled:
+            raise UserError("the run was cancelled")
+        needed = program.lineage()
+        others: list[Program] = []
+        for zygote in self._held:
+            if zygote.program in needed:
+                self._close_if_dead(zygote)
+            elif any(each.base and each.base == zygote.program.base for each in needed):
+                self.forget(zygote.program)
+            elif not (zygote.closed or zygote.program in others):
+                others.append(zygote.program)
+        for other in others[: max(0, len(others) + len(needed) - _MOST_PROGRAMS)]:
+            self.forget(other)
+        self._held = sorted((z for z in self._held if not z.closed), key=lambda z: z.program in needed)
+
+    def _close_if_dead(self, zygote: ZygoteHandle) -> None:
+        """One that died before its first answer is kept, so that asking it reports the cause."""
+        if not zygote.closed and zygote.answer and not zygote.is_alive():
+            self._note("the zygote died, and a new one was started")
+            zygote.close()
+
+    def _zygotes(self, program: Program) -> list[ZygoteHandle]:
+        return [zygote for zygote in self._held if zygote.program == program and not zygote.closed]
+
+    def reader_of_port(self, program: Program) -> str | None:
+        readers = [zygote.answer.readers for zygote in self._zygotes(program) if zygote.answer]
+        return next((each[name] for each in readers for name in OF_ONE_WORLD & each.keys()), None)
 
     def _forks(self, program: Program) -> bool:
         return self._start != "spawn" and program != self._unsafe
 
-    def _bare(self, program: Program) -> ZygoteHandle:
-        return self._obtain("bare", Program(program.python, _BARE_MODULE, folder=program.folder))
+    def _first_variables(self) -> list[Variables]:
+        return self._variables(self._first_size)
 
-    def _obtain(
-        self, role: str, program: Program, parent: Callable[[], ZygoteHandle | None] = lambda: None
-    ) -> ZygoteHandle:
+    def _variables(self, size: int) -> list[Variables]:
+        if self._port is None:
+            self._port, _ = self._reservation.enter_context(reserved_port(LOOPBACK, listening=False))
+        world, address = WorldConfig(size), (LOOPBACK, self._port)
+        return [rank_config(world, rank, address, (0, rank, size)).variables for rank in range(size)]
+
+    def _bare_zygote(self, program: Program) -> ZygoteHandle:
+        """It imports nothing, and starts only fresh interpreters."""
         if self.cancelled:
             raise UserError("the run was cancelled")
-        held = [zygote for zygote in self._held[role] if not zygote.closed]
-        found = next((zygote for zygote in held if zygote.program == program), None)
-        others = [zygote for zygote in held if zygote is not found]
-        # One that died before its first answer is kept, so that asking it reports the cause.
-        if found and found.has_answered and not found.is_alive():
-            self._note("the zygote died, and a new one was started")
-            found.close()
-            found = None
-        while len(others) >= _MOST_HELD[role]:
-            others.pop(0).close()
-        self._held[role] = [*others, found or ZygoteHandle(program, parent())]
-        return self._held[role][-1]
+        bare = Program(program.python, _BARE_MODULE, folder=program.folder)
+        if self._bare:
+            self._close_if_dead(self._bare)
+            if self._bare.program != bare:
+                self._bare.close()
+        if not self._bare or self._bare.closed:
+            self._bare = ZygoteHandle(bare, {})
+        return self._bare
+
+    def _all(self) -> list[ZygoteHandle]:
+        return [*self._held, *filter(None, [self._bare])]
 
     def cancel(self) -> None:
         self.cancelled = True
-        for zygote in [zygote for held in self._held.values() for zygote in held]:
+        for zygote in self._all():
             zygote.channel.hang_up()
 
     def close(self) -> None:
-        for held in self._held.values():
-            for zygote in held:
-                zygote.close()
+        for zygote in self._all():  # all at once, since each takes a moment to end
+            zygote.channel.hang_up()
+        for zygote in self._all():
+            zygote.close()
+        self._reservation.close()
+        self._port = None
+
+
+def _matched(zygotes: Sequence[ZygoteHandle], ranks: Sequence[Variables]) -> list[ZygoteHandle | None]:
+    """For each rank, a zygote that suits it. The first rank's serves no other."""
+    found: list[ZygoteHandle | None] = []
+    for variables in ranks:
+        suitable = [zygote for zygote in zygotes if zygote.suits(variables) and zygote not in found[:1]]
+        found.append(min(suitable, key=lambda z: z.variables["RANK"] != variables["RANK"], default=None))
+    return found

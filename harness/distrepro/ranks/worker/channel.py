@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
+import array
 import os
 import re
 import socket
@@ -14,7 +13,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from distrepro.frameworks import RankConfig
+from distrepro.ranks.worker import unmocked
+from distrepro.ranks.worker.unmocked import Real
 
+__builtins__ = unmocked.BUILTINS
+
+_ROOM_FOR_FDS = socket.CMSG_LEN(16 * array.array("i").itemsize)
 _KIND = "#kind"
 _KINDS: dict[str, type] = {repr(RankConfig): RankConfig}  # the only classes that a channel will build
 
@@ -47,10 +51,11 @@ Expected = TypeVar("Expected", bound=Message)
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
-        self._socket = connection
+        self._socket = Real.socket(fileno=connection.detach())
         self._sending = threading.RLock()
         self._partial = bytearray()
         self._fds: deque[int] = deque()
+        self.unsent = bytearray()
         self.unread: deque[Any] = deque()  # typed only when taken: a message may tell us what to import
 
     @classmethod
@@ -62,18 +67,33 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """Sending to a process that has gone is no error: its end shows when reading."""
-        # The leading newline ends a line that a killed writer left open.
-        line = f"\n{json.dumps(message, default=_encoded, skipkeys=True)}\n".encode()
-        with self._sending, contextlib.suppress(ConnectionError):
-            sent = socket.send_fds(self._socket, [line], message.fds) if hasattr(message, "fds") else 0
-            self._socket.sendall(line[sent:])
+        line = _line(message)
+        with self._sending, Real.suppress(ConnectionError):
+            if hasattr(message, "fds"):
+                rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", message.fds))
+                line = line[self._socket.sendmsg([line], [rights]) :]
+            self._socket.sendall(line)
+
+    def post(self, message: Message) -> None:
+        """Sends without waiting for a reader, which may be waiting for us. `flush` sends what is `unsent`."""
+        self.unsent += _line(message)
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            del self.unsent[: self._socket.send(self.unsent, socket.MSG_DONTWAIT)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self.unsent.clear()
 
     def read(self) -> bool:
         """Wait for data, and keep its messages for `messages`. False at the end of the stream."""
         try:
-            data, fds, _, _ = socket.recv_fds(self._socket, 2**16, 16)
+            data, rights, _, _ = self._socket.recvmsg(2**16, _ROOM_FOR_FDS)
         except ConnectionError:
             return False
+        fds = [fd for _, _, packed in rights for fd in memoryview(packed).cast("i")]
         for fd in fds:
             os.set_inheritable(fd, False)
         self._fds += fds
@@ -81,8 +101,8 @@ class Channel:
         if b"\n" in data:
             *lines, self._partial = self._partial.split(b"\n")
             for line in filter(None, lines):
-                with contextlib.suppress(ValueError):  # its writer was killed, which is reported
-                    self.unread.append(json.loads(line))
+                with Real.suppress(ValueError):  # its writer was killed, which is reported
+                    self.unread.append(_DECODER.decode(line.decode()))
         return bool(data)
 
     def messages(self) -> Iterator[Message]:
@@ -114,14 +134,24 @@ class Channel:
 
     def hang_up(self) -> None:
         """Unlike `close`, this wakes a thread that is reading."""
-        with contextlib.suppress(OSError):
+        with Real.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         while self._fds:
             os.close(self._fds.pop())
+        self.unsent.clear()
         self._socket.close()
 
 
 def _encoded(value: object) -> object:
     return {_KIND: repr(type(value)), **vars(value)} if repr(type(value)) in _KINDS else str(value)
+
+
+_ENCODER = Real.JSONEncoder(default=_encoded, skipkeys=True)
+_DECODER = Real.JSONDecoder()
+
+
+def _line(message: Message) -> bytes:
+    """The leading newline ends a line that a killed writer left open."""
+    return f"\n{_ENCODER.encode(message)}\n".encode()

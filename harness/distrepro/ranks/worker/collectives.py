@@ -2,18 +2,22 @@
 
 It sits in torch's dispatcher, so it sees the calls of DDP, FSDP and DTensor as well as the test's own.
 torch's flight recorder lacks the reduction and the root, and is lost when a mismatch aborts the rank.
+A test may have mocked any function of torch.distributed, so this calls none.
 """
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from distrepro.ranks.worker.channel import Channel
+from distrepro.ranks.worker import unmocked
+from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.import_hooks import when_imported
-from distrepro.ranks.worker.messages import Called
+from distrepro.ranks.worker.messages import Called, Unchecked
+from distrepro.ranks.worker.unmocked import Real
+
+__builtins__ = unmocked.BUILTINS
 
 # operator: (its usual name, the argument to show, how much of that must be the same on every rank)
 _OPERATORS = {
@@ -34,19 +38,27 @@ _OPERATORS = {
     "alltoall_base_": ("all_to_all_single", "input", "dtype"),
     "barrier": ("barrier", None, "dtype"),
     "monitored_barrier_": ("monitored_barrier", None, None),
-    "send": ("send", "tensors", None),
-    "recv_": ("recv", "tensors", None),
-    "recv_any_source_": ("recv", "tensors", None),
+    "send": ("send", "tensors", "size"),
+    "recv_": ("recv", "tensors", "size"),
+    "recv_any_source_": ("recv", "tensors", "size"),
 }
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
+_PEERS = {"root_rank": "root", "dst": "dst", "src": "src"}
 _MOST_SHOWN = 4
 
 
 @dataclass
 class _Recorder:
     channel: Channel | None = None
-    rank_and_size: tuple[int, int] = (0, 0)
+    pid: int = 0
+    rank: int = 0
+    world_size: int = 0
     library: Any = None
+    problem: str = ""  # why it could not be installed
+    # Of torch, as they were at its import.
+    c10d: Any = None
+    unbox: Any = None
+    folder: str = ""
 
 
 _recorder = _Recorder()
@@ -54,73 +66,109 @@ failure_so_far: Callable[[], BaseException | None] = lambda: None  # noqa: E731
 
 
 def report_to(channel: Channel | None, rank: int, world_size: int) -> None:
-    _recorder.channel, _recorder.rank_and_size = channel, (rank, world_size)
+    _recorder.channel, _recorder.pid = channel, Real.getpid()
+    _recorder.rank, _recorder.world_size = rank, world_size
     if channel:
         when_imported("torch", lambda torch: install())
     elif _recorder.library:
         _recorder.library._destroy()
 
 
+def say_if_off() -> None:
+    if _recorder.channel and _recorder.problem:
+        _recorder.channel.send(Unchecked(_recorder.problem, "all"))
+
+
 def install() -> None:
-    """Does nothing without torch, or with one whose private interfaces differ."""
-    torch = sys.modules.get("torch")
-    if not torch or _recorder.library:
+    torch, c10d = sys.modules.get("torch"), sys.modules.get("torch.distributed.distributed_c10d")
+    if not (torch and c10d) or _recorder.library or _recorder.problem:
         return
-    with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+    try:
+        _recorder.c10d, _recorder.unbox = c10d, c10d.ProcessGroup.unbox
+        _recorder.folder = f"{torch.__path__[0]}{os.sep}"
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        kernels = {name: _kernel(getattr(torch.ops.c10d, name).default, name, below) for name in _OPERATORS}
+        _hide_from_compiler(torch._C._dynamo.eval_frame, kernels["send"].__code__)
         _recorder.library = torch.library.Library("c10d", "IMPL")
-        for name in _OPERATORS:
-            if hasattr(torch.ops.c10d, name):
-                kernel = _kernel(torch, name, below)
-                _recorder.library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        # torch.compile would otherwise trace the kernel when compiled code calls a collective.
-        frames = torch._C._dynamo.eval_frame
+        for name, kernel in kernels.items():
+            _recorder.library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    except (AttributeError, RuntimeError, TypeError) as error:
+        _recorder.problem = f"torch {torch.__version__} cannot be hooked into ({error})"
+        say_if_off()
+
+
+def _hide_from_compiler(frames: Any, code: Any) -> None:
+    """torch.compile would otherwise trace the kernel when compiled code calls a collective."""
+    if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    else:  # torch 2.6 cannot skip what a function calls
+        own = [value for value in globals().values() if getattr(value, "__globals__", None) is globals()]
+        for each in (code, *(function.__code__ for function in own)):
+            frames.skip_code(each)
 
 
-def _kernel(torch: Any, name: str, below: Any) -> Any:
-    operator = getattr(torch.ops.c10d, name).default
+def _kernel(operator: Any, name: str, below: Any) -> Any:
     parameters = [argument.name for argument in operator._schema.arguments]
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        if _recorder.channel:
-            with contextlib.suppress(Exception):  # a call that cannot be described still has to run
-                given = dict(zip(parameters, arguments, strict=False))
-                _recorder.channel.send(_describe(torch, name, given))
+        if _recorder.channel and Real.getpid() == _recorder.pid:  # a test's own fork is no rank
+            try:
+                messages = _describe(name, dict(zip(parameters, arguments, strict=False)))
+            except Exception as error:  # the call still has to run
+                messages = [
+                    Unchecked(f"a call of {_OPERATORS[name][0]} could not be read ({error!r})", "all")
+                ]
+            for message in messages:
+                _recorder.channel.send(message)
         return operator.redispatch(keys & below, *arguments, **keywords)
 
     return kernel
 
 
-def _describe(torch: Any, name: str, given: dict[str, Any]) -> Called:
+def _describe(name: str, given: dict[str, Any]) -> list[Message]:
     title, shown, compared = _OPERATORS[name]
-    group = torch.distributed.ProcessGroup.unbox(given["process_group"])
-    members = _members(torch.distributed, group)
+    group = _recorder.unbox(given["process_group"])
+    known = _recorder.c10d._world  # torch's record of its groups
+    backend, members = known.pg_map.get(group, [""])[0], list(known.pg_group_ranks.get(group, ()))
     tensors = _flat(given[shown]) if shown else []
-    options = [_REDUCTIONS[given["reduce_op"].op()]] if "reduce_op" in given else []
-    for parameter, label in (("root_rank", "root"), ("dst", "dst"), ("src", "src")):
-        if parameter in given:
-            options.append(f"{label}={members[given[parameter]] if members else given[parameter]}")
+    reduction = _reduction(given["reduce_op"]) if "reduce_op" in given else ""
+    peers = {label: given[key] for key, label in _PEERS.items() if key in given}
+    options = [f"{label}={members[peer] if members else peer}" for label, peer in peers.items()]
     texts = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors]
     if len(texts) > _MOST_SHOWN:
         texts[_MOST_SHOWN:] = [f"{len(texts) - _MOST_SHOWN} more"]
-    text, line = f"{title}({', '.join(texts + options)})", _caller(torch)
-    error = sys.exception() or failure_so_far()
-    handling = f"{type(error).__name__}: {error}"[:4000] if error else ""
-    if members and compared and not any(tensor.is_meta or hasattr(tensor, "fake_mode") for tensor in tensors):
-        must_match = repr((title, options, _layout(tensors, compared)))
-        return Called(text, line, handling, group.group_name, members, must_match)
-    return Called(text, line, handling)
+    seen = (f"{title}({', '.join(filter(None, [*texts, reduction, *options]))})", _caller(), *_handling())
+
+    reaches_a_peer = group.size() > 1 and backend not in ("fake", "threaded")
+    if not (compared and reaches_a_peer) or any(t.is_meta or hasattr(t, "fake_mode") for t in tensors):
+        return [Called(*seen)]
+    is_transfer, layout = "tag" in given, _layout(tensors, compared)
+    if members and len(members) == _recorder.world_size and not is_transfer:
+        members = list(range(len(members)))  # every rank, however this group numbers them
+    elif not members:
+        return [Unchecked("a group was made without torch.distributed's functions", "partial"), Called(*seen)]
+    elif (known.default_pg.rank(), known.default_pg.size()) != (_recorder.rank, _recorder.world_size):
+        return [Unchecked("a test started a world that numbers the ranks anew", "partial"), Called(*seen)]
+    if not is_transfer:
+        return [Called(*seen, group.group_name, members, repr((title, options, layout)), reduction)]
+    if not peers and len(members) > 2:
+        return [Unchecked("a receive names no sender", "transfers"), Called(*seen)]
+    peer = members[next(iter(peers.values()), 1 - group.rank())]
+    ends = [_recorder.rank, peer] if title == "send" else [peer, _recorder.rank]
+    tag = 0 if tensors[0].is_cuda and "nccl" in backend else given["tag"]  # NCCL ignores it
+    return [Called(*seen, f"{group.group_name} {tag}", ends, repr(layout), is_transfer=True)]
 
 
-def _members(distributed: Any, group: Any) -> list[int] | None:
-    """None for a group that is not made of the supervisor's ranks, such as a fake one."""
-    with contextlib.suppress(KeyError, ValueError):
-        ours = (distributed.get_rank(), distributed.get_world_size()) == _recorder.rank_and_size
-        if ours and distributed.get_backend(group) not in ("fake", "threaded"):
-            return list(distributed.get_process_group_ranks(group))
-    return None
+def _reduction(boxed: Any) -> str:
+    """Before torch 2.10 the dispatcher's object tells nothing, and only a caller in Python knows."""
+    if "op" in boxed._method_names():
+        return _REDUCTIONS[boxed.op()]
+    frame: Any = Real.getframe()
+    while frame and frame.f_globals is globals():
+        frame = frame.f_back
+    options = frame.f_locals.get("opts") if frame and frame.f_globals is vars(_recorder.c10d) else None
+    return _REDUCTIONS[int(options.reduceOp.op)] if hasattr(options, "reduceOp") else ""  # type: ignore[union-attr]
 
 
 def _flat(value: Any) -> list[Any]:
@@ -136,9 +184,17 @@ def _layout(tensors: list[Any], compared: str) -> Any:
     return [(tensor.dtype, [size for size in tensor.shape if size != 1]) for tensor in tensors]
 
 
-def _caller(torch: Any) -> str:
-    inner = (os.path.dirname(torch.__file__) + os.sep, __file__)
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(inner):
+def _caller() -> str:
+    frame: Any = Real.getframe()
+    while frame and frame.f_code.co_filename.startswith((_recorder.folder, __file__)):
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}" if frame else ""
+
+
+def _handling() -> tuple[str, tuple[Any, ...]]:
+    """The exception that this call is made during, and where that has got to."""
+    error = Real.exception()
+    caught = error and error.__traceback__
+    place = (caught.tb_frame.f_code.co_filename, caught.tb_lineno, caught.tb_frame.f_lineno) if caught else ()
+    error = error or failure_so_far()
+    return f"{type(error).__name__}: {error}"[:4000] if error else "", place

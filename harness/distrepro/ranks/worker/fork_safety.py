@@ -1,68 +1,98 @@
-"""Whether forked ranks would behave as fresh interpreters do."""
+"""Whether a zygote's imports have done something that a fork does not survive, and which import did."""
 
+import functools
 import os
-import random
 import signal
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+from distrepro.ranks.worker import inheritance, loopback, rank_variables
 from distrepro.ranks.worker.import_hooks import when_imported
 
-_RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT"})
-# What these read at import decides only which rank logs, or is read again when it matters.
-_HARMLESS_READERS = ("distrepro.", "torch.", "torchmetrics.utilities.prints.")
-
-_reads: list[str] = []
-_seeded: dict[str, Any] = {}
+_importers: dict[object, str] = {}  # by what was started, the module whose import did it
+_is_watching = False
+_watched: list[tuple[Any, str, Any, Any]] = []  # an owner, a name, its function, and our wrapper
 
 
 def watch_imports() -> None:
-    """From here on, note where code reads its rank or seeds a generator."""
-
-    class WatchedEnvironment(type(os.environ)):  # type: ignore[misc]
-        def __getitem__(self, name: str) -> Any:
-            if name in _RANK_VARIABLES and (reader := _reader()):
-                _reads.append(f"{reader} reads {name} at import")
-            return super().__getitem__(name)
-
-    def seed(*arguments: Any, **keywords: Any) -> None:
-        _seeded["random"] = None
-        unwatched_seed(*arguments, **keywords)
-
-    os.environ.__class__ = WatchedEnvironment
-    unwatched_seed = random.seed
-    random.seed = seed
-    when_imported("torch", lambda torch: _seeded.update(torch=torch.initial_seed()))
+    global _is_watching
+    _is_watching = True
+    rank_variables.watch()
+    inheritance.watch_seeding()
+    loopback.keep_stores_local()
+    _watch(threading.Thread, "start", lambda result, thread: thread)
+    when_imported("jax._src.xla_bridge", lambda bridge: _watch(bridge, "_init_backend", lambda *_: "jax"))
+    when_imported(
+        "jax._src.distributed", lambda module: _watch(module.State, "initialize", lambda *_: "group")
+    )
+    when_imported("torch", _watch_torch)
 
 
-def _reader() -> str | None:
-    frame: Any = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+def _watch_torch(torch: Any) -> None:
+    _watch(torch, "set_num_threads", lambda *_: "threads")
+    _watch(getattr(torch, "cuda", None), "_lazy_init", lambda *_: "cuda")
+    # What `cuda.is_available()` calls where it cannot ask NVML, as with MIG devices. It starts the driver.
+    _watch(getattr(torch, "_C", None), "_cuda_getDeviceCount", lambda count: count and "driver")
+    _watch(sys.modules.get("torch.distributed.distributed_c10d"), "_update_default_pg", lambda *_: "group")
+
+
+def _watch(owner: Any, name: str, started: Callable[..., object]) -> None:
+    """`started(result, *arguments)` names what a call has started."""
+    if not (_is_watching and (function := getattr(owner, name, None))):
+        return
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        result = function(*arguments, **keywords)
+        _importers.setdefault(started(result, *arguments), _importer())
+        return result
+
+    _watched.append((owner, name, function, wrapper))
+    setattr(owner, name, wrapper)
+
+
+def _importer() -> str:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    if f"{frame.f_globals.get('__name__')}.".startswith(_HARMLESS_READERS):
-        return None
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    name = frame and frame.f_globals.get("__name__")
+    return "a plugin or hook" if name in (None, "__main__") else f"{name} (line {frame.f_lineno})"
+
+
+def stop_watching() -> None:
+    global _is_watching
+    _is_watching = False
+    rank_variables.stop_watching()
+    for owner, name, function, wrapper in _watched:
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, function)
 
 
 def problem() -> str | None:
     """Why forking is unsafe now. Native threads alone are no reason: most libraries' survive a fork."""
-    if "random" in _seeded:
-        _seeded["random"] = random.getstate()
-    if _reads:
-        return _reads[0]
-    if threads := [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]:
-        return f"an import started the thread {threads[0]!r}"
+    found = _what_was_started()
+    return found and f"{_importers.get(found[0], 'an import')} {found[1]}"
+
+
+def _what_was_started() -> tuple[object, str] | None:
+    if "group" in _importers:
+        return "group", "started a process group"
+    if threads := [thread for thread in threading.enumerate() if thread is not threading.main_thread()]:
+        return threads[0], f"started the thread {threads[0].name!r}"
     if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
-        return "an import started a JAX backend"
+        return "jax", "started a JAX backend"
+    if "driver" in _importers:
+        return "driver", "started CUDA's driver"
     torch = sys.modules.get("torch")
     if not torch or not hasattr(torch, "cuda"):
         return None
     if torch.cuda.is_initialized():
-        return "an import started CUDA"
+        return "cuda", "started CUDA"
     if torch.get_num_threads() > 1 and not _parallel_operation_survives_fork(torch):
-        return "an import ran a multi-threaded torch operation"
+        return "threads", "led to a multi-threaded torch operation"
     return None
 
 
@@ -78,19 +108,3 @@ def _parallel_operation_survives_fork(torch: Any) -> bool:
         finally:
             os._exit(0)
     return os.waitpid(pid, 0)[1] == 0
-
-
-def after_fork() -> None:
-    """Unseeded generators differ between fresh interpreters, and seeded ones do not. Keep both so.
-
-    Ranks that shared an accidental seed would hide a missing broadcast of the initial weights.
-    """
-    if _seeded.get("random"):
-        random.setstate(_seeded["random"])
-    torch = sys.modules.get("torch")
-    if torch and torch.initial_seed() == _seeded.get("torch"):
-        torch.default_generator.seed()
-    numpy_random = sys.modules.get("numpy.random")
-    # `numpy.random.seed` drops the generator's seed sequence.
-    if numpy_random and getattr(numpy_random.mtrand._rand._bit_generator, "_seed_seq", None):
-        numpy_random.seed()

@@ -2,10 +2,14 @@
 
 import importlib.util
 import sys
-import time
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
+
+from distrepro.ranks.worker import unmocked
+from distrepro.ranks.worker.unmocked import Real
+
+__builtins__ = unmocked.BUILTINS
 
 
 def when_imported(name: str, action: Callable[[Any], None]) -> None:
@@ -24,8 +28,8 @@ class Heartbeat:
         self._last = 0.0
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name not in self._seen and time.monotonic() - self._last > 0.05:
-            self._last = time.monotonic()
+        if name not in self._seen and Real.monotonic() - self._last > 0.05:
+            self._last = Real.monotonic()
             self._beat()
         self._seen.add(name)
 

@@ -5,7 +5,10 @@ from dataclasses import KW_ONLY
 from typing import Any, Literal
 
 from distrepro.frameworks import RankConfig
+from distrepro.ranks.worker import unmocked
 from distrepro.ranks.worker.channel import Message
+
+__builtins__ = unmocked.BUILTINS
 
 
 class Start(Message):  # to a fresh interpreter; the program's settings follow
@@ -22,6 +25,7 @@ class Ask(Message):  # to a zygote, as are `Fork`, `Spawn` and `Nest`
 
 class Answer(Message):
     unsafe: str | None  # why it should not fork
+    readers: Mapping[str, str]  # those of a rank's variables that its imports have read, and who did
     shadowed: bool  # those folders have a module that it has imported
     reply: Any
 
@@ -66,9 +70,17 @@ class Called(Message):  # a collective, before it starts
     text: str
     line: str
     handling: str = ""  # the exception during which it was called
+    handled_at: Sequence[Any] = ()  # of the frame that has it: the file, the line that raised, the line now
     group: str = ""
     members: Sequence[int] = ()
     must_match: str = ""  # empty where the call is not compared
+    reduction: str = ""  # must match too, where torch tells it
+    is_transfer: bool = False  # a send or a receive; `members` are then its sender and its receiver
+
+
+class Unchecked(Message):  # from now on some calls cannot be compared
+    reason: str
+    calls: Literal["all", "partial", "transfers"]  # "partial": those that do not involve every rank
 
 
 class Failed(Message):
@@ -78,6 +90,7 @@ class Failed(Message):
     line: str = ""
     callers: str = ""
     is_import_error: bool = False
+    is_expected: bool = False  # by the task itself, as under an xfail marker
 
 
 class Withdrew(Message):

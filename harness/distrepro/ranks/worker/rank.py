@@ -8,15 +8,17 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from os import getpid  # by name: tests replace `os.getpid`
 from pathlib import Path
 from typing import NoReturn
 
 from distrepro import frameworks
-from distrepro.ranks.worker import collectives, current_task, loopback, processes
+from distrepro.ranks.worker import collectives, current_task, loopback, processes, unmocked
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.import_hooks import Heartbeat
 from distrepro.ranks.worker.messages import Done, Failed, Hello, Importing, Leave, Task
+from distrepro.ranks.worker.unmocked import Real
+
+__builtins__ = unmocked.BUILTINS
 
 MAX_MESSAGE_TEXT = 2**20
 _libc = ctypes.CDLL(None)
@@ -29,13 +31,13 @@ class RankProcess:
         self._stack_fd, *listener = fds
         self.channel, self.config = channel, replace(config, listener=listener[0] if listener else None)
         self.before_done: list[Callable[[], None]] = []
-        self._joined, self._pid = False, getpid()
+        self._joined, self._has_failed, self._pid = False, False, Real.getpid()
         os.environ.update(config.variables)
         self._catch_faults()
         processes.adopt_orphans()
         channel.send(Hello(self._pid))
         has_server = config.framework == "torch" and not config.store_path
-        loopback.keep_stores_local(config.port if has_server else None)
+        loopback.keep_stores_local(config.port if has_server else None, config.store_path)
         collectives.report_to(channel if config.record_calls else None, config.rank, config.world_size)
 
     def join(self) -> None:
@@ -62,6 +64,8 @@ class RankProcess:
             current_task.running = current_task.RunningTask(
                 self.config.rank, Path(task.folder), task.restarts, self._await_restart
             )
+            self._has_failed = False
+            collectives.say_if_off()
             yield task
 
     def _catch_faults(self) -> None:
@@ -69,8 +73,9 @@ class RankProcess:
         faulthandler.register(processes.STACK_SIGNAL, self._stack_fd, all_threads=True)
 
     def tell(self, message: Message) -> None:
-        if getpid() != self._pid:  # a test's own fork ran on past the test; it must not speak for the rank
-            os._exit(0)
+        if Real.getpid() != self._pid:  # a test's own fork ran on past the test, and is not the rank
+            Real.exit(0)
+        self._has_failed |= isinstance(message, Failed)
         self.channel.send(message)
 
     def report_exception(self, error: BaseException, phase: str) -> None:
@@ -92,18 +97,19 @@ class RankProcess:
         for action in self.before_done:
             action()
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
+            with Real.suppress(Exception):
                 stream.flush()
         _libc.fflush(None)  # what C code printed would be lost in the kill
-        self.tell(done)
+        # Said twice, so that no one lost message can make a pass of it.
+        self.tell(type(done)(**{**vars(done), "outcome": "failed"}) if self._has_failed else done)
 
     def wait_to_be_ended(self) -> NoReturn:
         while self.channel.read():
             pass
-        os._exit(1)
+        Real.exit(1)
 
     def _say_importing(self) -> None:
-        if getpid() == self._pid:
+        if Real.getpid() == self._pid:
             self.channel.send(Importing())
 
     def _await_restart(self) -> NoReturn:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distrepro.ranks.worker import collectives, entry, fork_safety, processes
+from distrepro.ranks.worker import collectives, entry, fork_safety, inheritance, processes, rank_variables
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.messages import Answer, Ask, Exited, Fork, Nest, Spawn
 from distrepro.ranks.worker.rank import RankProcess
@@ -50,8 +50,10 @@ def serve(channel: Channel, lifeline: int, reply: Reply | None = None) -> RankPr
             os.dup2(source, target)
             os.close(source)
         channel = Channel.from_fd(control)
+        inheritance.reopen_files()
         if isinstance(request, Fork):
-            fork_safety.after_fork()
+            fork_safety.stop_watching()
+            inheritance.restore_generators()
             return RankProcess(channel, request.config, rest)
         sys.path[:0] = request.paths
         os.environ.update(request.environment)
@@ -102,8 +104,9 @@ class _Loop:
         reply = ask.question and self._reply and self._reply(ask.question)
         collectives.install()
         self._not_strays |= processes.children() - earlier
+        inheritance.take_stock()
         gc.freeze()  # a collection in a rank would copy every page that it looks at
-        self._channel.send(Answer(fork_safety.problem(), shadowed, reply))
+        self._channel.send(Answer(fork_safety.problem(), rank_variables.readers, shadowed, reply))
 
     def on_fork(self, request: Fork | Nest) -> bool:
         """True in the child."""

@@ -1,0 +1,53 @@
+"""Notes which of the variables that torchrun sets are read, and by whom."""
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+OF_ONE_WORLD = frozenset({"MASTER_PORT", "TORCHELASTIC_RUN_ID"})  # the next world's are others
+_WATCHED = OF_ONE_WORLD | {
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+    "MASTER_ADDR",
+}
+_HARMLESS_READERS = (
+    "distrepro.",
+    "torchmetrics.utilities.prints.",  # it asks only whether this is rank 0
+    # These go through all variables to find their own, or to start a program.
+    *("ctypes.", "fsspec.config.", "hypothesis.", "platform.", "tqdm.", "urllib."),
+)
+_GO_BETWEENS = ("os", "collections.abc", "_collections_abc", "copy", __name__)
+
+readers: dict[str, str] = {}  # by variable, the first module that read it
+
+
+class _Watched(os._Environ):  # type: ignore[type-arg]
+    def __getitem__(self, name: str) -> Any:
+        if name in _WATCHED:
+            _note(name)
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        for name in _WATCHED:  # a copy tells that a variable is not set, without reading it
+            if os.fsencode(name) not in os.environb:
+                _note(name)
+        return super().__iter__()
+
+
+def watch() -> None:
+    if type(os.environ) is os._Environ:
+        os.environ.__class__ = _Watched
+
+
+def stop_watching() -> None:
+    if type(os.environ) is _Watched:
+        os.environ.__class__ = os._Environ  # type: ignore[assignment]
+
+
+def _note(name: str) -> None:
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") in _GO_BETWEENS:
+        frame = frame.f_back
+    if not f"{frame.f_globals.get('__name__')}.".startswith(_HARMLESS_READERS):
+        readers.setdefault(name, f"{frame.f_globals.get('__name__')} (line {frame.f_lineno})")

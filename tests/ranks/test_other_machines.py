@@ -1,0 +1,94 @@
+"""What differs from one machine, Python or torch to the next."""
+
+import resource
+
+import pytest
+
+
+def test_a_python_without_memfd_create(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest, torch
+
+        vars(os).pop("memfd_create", None)
+
+        @pytest.mark.ranks
+        def test_it(): torch.distributed.barrier()
+        """,
+    )
+    assert project.run().outcomes() == {"test_it": "passed"}
+
+
+def test_small_socket_buffers(project):
+    """As on macOS. Neither the settings nor the task fit, and the rank prints before it reads its task."""
+    project.write(
+        "test_it.py",
+        """
+        import os, socket, pytest
+
+        def small_pair(pair=socket.socketpair):
+            ends = pair()
+            for end in ends:
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2048)
+            return ends
+
+        socket.socketpair = small_pair
+        if "DISTREPRO_RANK_SIDE" in os.environ:
+            print("x" * 2**18)
+
+        @pytest.mark.ranks(framework=None)
+        @pytest.mark.parametrize("long", ["y" * 20_000])
+        def test_it(long): pass
+        """,
+    )
+    process = project.start("--ranks-start=spawn", "--deselect", "z" * 20_000)
+    try:
+        process.wait(200)
+    finally:
+        process.kill()
+    assert list(project.finish(process).outcomes().values()) == ["passed"]
+
+
+@pytest.mark.parametrize("limit", [16, 24, 32, 48])
+def test_too_few_descriptors(project, limit):
+    project.write(
+        "test_it.py", "import pytest\n@pytest.mark.ranks([1, 8], framework=None)\ndef test_it(): pass"
+    )
+    run = project.run(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit)))
+    assert run.tests["test_it[8ranks]"].text.startswith("too few file descriptors")
+    assert run.tests["test_it[1ranks]"].text.partition(":")[0] in ("", "too few file descriptors")
+    assert "Traceback" not in run.output
+
+
+def test_a_torch_whose_store_cannot_be_given_a_socket(project):
+    """Before 2.1. Its server would listen on every interface, so the ranks meet in a file."""
+    project.write(
+        "sitecustomize.py",
+        """
+        import os
+
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            import sys, torch
+
+            class TCPStore:
+                def __init__(self, host_name, port, world_size=None, is_master=False, timeout=None, **later):
+                    raise TypeError("incompatible constructor arguments")
+
+            sys.modules["torch.distributed.rendezvous"].TCPStore = TCPStore
+        """,
+    )
+    project.write(
+        "test_it.py",
+        """
+        import pytest, torch.distributed as dist
+
+        @pytest.mark.ranks(framework=None)
+        def test_it():
+            for _ in range(2):
+                dist.init_process_group("gloo")
+                dist.barrier()
+                dist.destroy_process_group()
+        """,
+    )
+    assert project.run(env={"PYTHONPATH": str(project.folder)}).outcomes() == {"test_it": "passed"}
