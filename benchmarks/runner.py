@@ -27,7 +27,7 @@ def beside_other_tools(folder: Path) -> None:
         show(name, f"{timing.wall:.2f} s in all{further}")
     show("floor: fork, gloo start, all-reduce", f"{_floor(folder, 2, 100) * 1000:.1f} ms")
     ratio = found["MultiProcessTestCase"].each_further / found["fresh ranks"].each_further
-    show_target("fresh ranks against MultiProcessTestCase", f"{ratio:.0f}x cheaper", "75x", ratio >= 75)
+    show_target("fresh ranks against MultiProcessTestCase", f"{ratio:.0f}x cheaper", "100x", ratio >= 100)
     for suffix in ("", ", one test"):
         ratio = found[f"shared ranks{suffix}"].wall / found[f"torchrun -m pytest{suffix}"].wall
         show_target(

@@ -150,6 +150,24 @@ def test_shared_ranks_and_unmarked_tests_each_keep_their_fixtures(project):
     assert ends == ["test_a 0", "test_a None", "test_b 0", "test_b None"]
 
 
+def test_a_kept_fixture_that_fails_after_the_last_test_is_mentioned(project, write):
+    write("""
+        @pytest.fixture(scope="module")
+        def kept():
+            yield
+            raise KeyError("at the end")
+
+        @pytest.mark.ranks(shared=True)
+        def test_first(kept): pass
+
+        def test_stops_the_run(): assert False
+
+        @pytest.mark.ranks(shared=True)
+        def test_never(kept): pass
+    """)
+    assert "did not end well: rank 0 failed: KeyError: 'at the end'" in project.run("-x").output
+
+
 def test_parameters_that_cannot_be_pickled_or_named_alike(project, write):
     write("""
         import threading, uuid

@@ -72,7 +72,8 @@ def test_small_step(faulty, scale, rank):
 
     def step(model, optimizer):
         if not faulty:
-            loss(torch.nn.parallel.DistributedDataParallel(model), batch).backward()
+            wrapped = torch.nn.parallel.DistributedDataParallel(model)
+            loss(wrapped, batch).backward()
             optimizer.step()
 
     model = torch.nn.Linear(4, 1)

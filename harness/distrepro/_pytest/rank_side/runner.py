@@ -17,7 +17,7 @@ from distrepro._pytest.addresses import AddressBook
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
-from distrepro.ranks.worker import collectives, unmocked
+from distrepro.ranks.worker import collectives, rank_variables, unmocked
 from distrepro.ranks.worker.messages import Debugging, Failed, Started, Task, TearingDown, TimeLimit, Withdrew
 from distrepro.ranks.worker.rank import MAX_MESSAGE_TEXT, RankProcess
 from distrepro.ranks.worker.unmocked import Real
@@ -59,6 +59,7 @@ class RankTestRunner:
 
     def work(self, process: RankProcess, coverage_settings: dict[str, Any] | None) -> NoReturn:
         self._process = process
+        rank_variables.stop_watching()
         sys.stdin = _SupervisorsInput(process)
         for number, task in enumerate(process.tasks()):
             if number == 0:
@@ -150,7 +151,7 @@ class RankTestRunner:
         if failed or xfailed:
             self._session.shouldstop = "these ranks will be replaced"  # so pytest tears down every fixture
         if not is_subtest:
-            process.tell(messages.Reported(self._serialised(report, with_text=not failed)))
+            process.tell(messages.Reported(_as_data(report, with_text=not failed)))
         if failed:
             self._tell_failure(report, is_subtest, is_expected)
         elif xfailed and not is_subtest:
@@ -173,15 +174,6 @@ class RankTestRunner:
         self._process.tell(
             Failed(report.when, summary[:MAX_MESSAGE_TEXT], text, line, is_expected=is_expected)
         )
-
-    def _serialised(self, report: pytest.TestReport, with_text: bool) -> dict[str, Any]:
-        """A failure's text goes in a message of its own."""
-        longrepr, report.longrepr = report.longrepr, report.longrepr if with_text else None
-        try:
-            data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        finally:
-            report.longrepr = longrepr
-        return {**data, "sections": [(title, _capped(text)) for title, text in report.sections]}
 
     def _before_post_mortem(self, summary: str) -> None:
         manager = self._config.pluginmanager
@@ -232,6 +224,13 @@ class _SupervisorsInput(io.TextIOBase):
 
     def read(self, size: int | None = -1, /) -> str:
         return ""
+
+
+def _as_data(report: pytest.TestReport, with_text: bool) -> dict[str, Any]:
+    """Not by pytest's hook for this, which mocks reach. A failure's text goes in a message of its own."""
+    public = {name: value for name, value in vars(report).items() if not name.startswith("_")}
+    sections = [(title, _capped(text)) for title, text in report.sections]
+    return {**public, "longrepr": report.longrepr if with_text else None, "sections": sections}
 
 
 def _capped(text: str) -> str:

@@ -168,7 +168,8 @@ class Launcher:
 
     def _tear_down(self, world: World) -> None:
         world.send(TearDown(folder=self._new_folder()))
-        supervise(world, Rules(_FINAL_TEARDOWN_SECONDS, "explain"))
+        for cause in supervise(world, Rules(_FINAL_TEARDOWN_SECONDS, "explain")).causes[:1]:
+            self.note(f"a fixture that shared ranks had kept did not end well: {cause.headline}")
 
     def finish(self) -> None:
         """Shared ranks still hold fixtures when the run stops early, as under -x."""
