@@ -17,8 +17,6 @@ OFTEN_MOCKED = """
     os.getpid os.path.basename os.path.dirname socket.send_fds socket.socket socket.socket.sendall
     sys.exception time.monotonic
 """
-# pytest itself cannot end a test without these, on ranks or not. A failing test must still fail.
-NEEDED_BY_PYTEST = set()
 SAMPLE = None if os.environ.get("DISTREPRO_TEST_ALL_MOCKS") else 60
 
 
@@ -41,9 +39,13 @@ def run_with_mocks(project, targets, always):
 
 
 def test_the_standard_library(project):
-    runs = run_with_mocks(project, functions_of(OWNERS), OFTEN_MOCKED)
+    runs = run_with_mocks(project, functions_of(OWNERS), f"{OFTEN_MOCKED} os.PathLike builtins.len")
     assert {target for target, (_, failing) in runs.items() if failing.outcome != "failed"} == set()
-    assert {target for target, (sound, _) in runs.items() if sound.outcome != "passed"} <= NEEDED_BY_PYTEST
+    for target in (target for target, (sound, _) in runs.items() if sound.outcome != "passed"):
+        # pytest itself cannot end a test without a few, such as `isinstance`.
+        body = f"monkeypatch.setattr({target!r}, mock.MagicMock())"
+        project.write("test_unmarked.py", f"from unittest import mock\ndef test(monkeypatch): {body}")
+        assert "1 passed in" not in project.run("test_unmarked.py").output, target
     for target in OFTEN_MOCKED.split():
         assert runs[target][1].text.startswith("rank 0 failed: ValueError: as it should"), target
 

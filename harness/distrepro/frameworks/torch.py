@@ -23,7 +23,8 @@ def join(config: RankConfig) -> None:
 
 
 def _tcp_store(distributed: Any, config: RankConfig) -> Any:
-    store = distributed.TCPStore(
+    store = store_on_socket(
+        distributed.TCPStore,
         config.host,
         config.port,
         is_master=config.rank == 0,
@@ -33,6 +34,14 @@ def _tcp_store(distributed: Any, config: RankConfig) -> Any:
     )
     _stores.append(store)
     return distributed.PrefixStore("distrepro", store)
+
+
+def store_on_socket(store_class: Any, *arguments: Any, **keywords: Any) -> Any:
+    """torch 2.6's usual server refuses a `master_listen_fd`, which its older one takes."""
+    try:
+        return store_class(*arguments, **keywords)
+    except NotImplementedError:
+        return store_class(*arguments, **{**keywords, "use_libuv": False})
 
 
 def device(config: RankConfig) -> Any:

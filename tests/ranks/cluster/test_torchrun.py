@@ -50,10 +50,12 @@ LOCAL_STORE = """
 import functools, socket, sys
 import torch.distributed.elastic.rendezvous.static_tcp_rendezvous as static
 from torch.distributed.run import main
+from distrepro.frameworks.torch import store_on_socket
 
 if "--node-rank=0" in sys.argv:
     listener = socket.socket(fileno=int(sys.argv.pop(1)))
     static.TCPStore = functools.partial(static.TCPStore, master_listen_fd=listener.detach())
+    static.TCPStore = functools.partial(store_on_socket, static.TCPStore)
 main()
 """
 

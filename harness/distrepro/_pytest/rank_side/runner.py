@@ -39,7 +39,7 @@ _REPORTING_HOOKS = ("pytest_runtest_logstart", "pytest_runtest_logreport", "pyte
 
 def warm_up() -> None:
     """Imports that every rank would otherwise repeat."""
-    for module in ("distrepro.invariants", "distrepro.frameworks.torch", "encodings.idna"):
+    for module in ("distrepro.invariants", "encodings.idna"):
         importlib.import_module(module)
 
 

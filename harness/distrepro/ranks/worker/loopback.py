@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from distrepro.frameworks.torch import store_on_socket
 from distrepro.ranks.worker.import_hooks import when_imported
 
 _PARAMETERS = ("host_name", "port", "world_size", "is_master")
@@ -47,7 +48,7 @@ def _patch(rendezvous: Any) -> None:
         if is_local and takes_socket and given.get("is_master"):
             with contextlib.suppress(OSError):  # taken: torch shares a server that this process already has
                 keywords["master_listen_fd"] = socket.create_server(("127.0.0.1", given["port"])).detach()
-        store = store_class(*arguments, **keywords)
+        store = store_on_socket(store_class, *arguments, **keywords)
         return _apart(store, given["port"]) if given.get("port") == _stores.lasting_port else store
 
     rendezvous.TCPStore = local_store

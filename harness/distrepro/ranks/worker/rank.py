@@ -21,6 +21,7 @@ from distrepro.ranks.worker.unmocked import Real
 __builtins__ = unmocked.BUILTINS
 
 MAX_MESSAGE_TEXT = 2**20
+_OUR_FILES = (str(Path(__file__).parents[2]) + os.sep, "<frozen runpy")
 _libc = ctypes.CDLL(None)
 
 
@@ -118,7 +119,7 @@ class RankProcess:
 
 
 def is_ours(filename: str) -> bool:
-    return filename.startswith((str(Path(__file__).parents[2]) + os.sep, "<frozen runpy"))
+    return filename.startswith(_OUR_FILES)
 
 
 def _named(error: BaseException) -> str:
