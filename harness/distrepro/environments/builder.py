@@ -9,7 +9,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -56,6 +56,7 @@ class Recipe:
     framework: str = "torch"
     required: tuple[str, ...] = ()  # by the cases
     chosen: tuple[str, ...] = ()  # by the user; these win over what the release declares
+    cpu_only: bool = False  # no rank will use a GPU, so torch's CPU build will do
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Environment:
     version: str  # as installed
     key: str  # equal for equal contents
     note: str = ""  # how its dependencies were chosen, if not in the usual way
+    home: str = ""  # the folder of the layer that holds the package under test
 
 
 class Environments:
@@ -112,7 +114,8 @@ class Environments:
         lists = list(requirements.short_lists(target.package).values())
         lists += [[line] for line in requirements.undeclared(target.package, target.version or "0")]
         torch = requirements.TORCH_VERSION, os.environ.get("UV_TORCH_BACKEND")
-        contents = self._identity(target), asdict(recipe), requirements.file_stamps(recipe.chosen)
+        beside = {"framework": recipe.framework, "required": recipe.required, "chosen": recipe.chosen}
+        contents = self._identity(target), beside, requirements.file_stamps(recipe.chosen)
         key = key_of(*contents, kind, running_python(), lists, torch)
         return self.cache.root / "manifests" / f"{key}.json"
 
@@ -268,4 +271,5 @@ def _assemble(layers: list[Layer], version: str, note: str) -> Environment:
         (layer.facts.get("pins", layer.key), layer.facts.get("stamps"), layer.facts["python"])
         for layer in layers
     ]
-    return Environment(interpreter, version, key_of(contents), note)
+    home = folders.get("release") or folders["torch"]
+    return Environment(interpreter, version, key_of(contents), note, str(home))
