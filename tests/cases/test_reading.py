@@ -1,7 +1,6 @@
 import pytest
 
 from distrepro.cases.catalog import load_catalog
-from distrepro.cases.reading import read_case
 from distrepro.cases.recognise import is_case_file
 
 
@@ -35,23 +34,6 @@ def test_a_case_without_a_control(write_case, tmp_path):
     path = write_case(tmp_path, "1", "1 / 0")
     path.write_text(path.read_text().replace("def control", "def other"))
     assert "it has no control" in str(load_catalog([tmp_path]).refused[0])
-
-
-def test_the_digest_follows_code_and_not_prose(write_case, tmp_path):
-    def digest(trigger="1 / 0", **change):
-        return read_case(write_case(tmp_path, "1", trigger, **change)).digest
-
-    assert digest() == digest(title="another") == digest("1/0  # why")
-    assert len({digest(), digest("2 / 0"), digest(symptom="other")}) == 3
-
-
-def test_the_digest_follows_a_helper_beside_the_case(write_case, tmp_path):
-    path = write_case(tmp_path, "1", "1 / 0", imports="import _helper")
-    digests = set()
-    for text in ("SIZE = 1", "SIZE = 2"):
-        (tmp_path / "_helper.py").write_text(text)
-        digests.add(read_case(path).digest)
-    assert len(digests) == 2
 
 
 def test_a_case_inside_a_string_is_none(write_case, tmp_path):

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distrepro.matrix import recording, scheduler
+from distrepro.matrix.recording import update_recorded
 from distrepro.matrix.releases import WIDEST_GAP, next_places
 from distrepro.results import storage
-from distrepro.results.merging import update_recorded
 from distrepro.results.model import Obstacle, Result
 
 SCRIPT = """

@@ -220,7 +220,7 @@ def quick(sandbox, monkeypatch):
     """Real environments, but one plain process in the place of ranks, which would each import torch."""
 
     class QuickRunner(scheduler.CaseRunner):
-        def run(self, cases, interpreter, *, with_fix=True):
+        def run(self, cases, interpreter, *, with_fix=True, built=None):
             for case in cases:
                 command = [
                     interpreter.python,

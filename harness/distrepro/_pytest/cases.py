@@ -85,13 +85,17 @@ class CaseItem(pytest.Item):
             _fail(str(self.case_file))
             return
         (result,) = _cases(self.config).runner.run([self.case_file], Interpreter(sys.executable))
-        command = shlex.join(["pytest", "--nproc", str(result.world_size), self.nodeid])
+        options = self.config.stash[KEY]
+        words = ["--nproc", str(result.world_size)]
+        words += ["--ranks-backend", result.environment.get("backend", options.backend)]
+        words += ["--repro-repeat", str(options.repeat)] if options.repeat else []
+        command = shlex.join(["pytest", *words, self.nodeid])
         self.result = result = replace(result, command=command)
         where = " ".join(filter(None, (result.package, result.version)))
         if result.fix == "broken":
             _fail(f"the fix is broken on {where}: {result.fix_detail}")
         if result.verdict == "affected":
-            if not self.config.stash[KEY].fail_on_affected:
+            if not options.fail_on_affected:
                 pytest.xfail(printable(f"{where} is affected: {result.detail}"))
             _fail(f"{where} is affected: {result.detail}\n\n{result.evidence}")
         if result.verdict == "absent" or result.obstacle.is_skip:

@@ -1,18 +1,17 @@
 """Looks at the Python under test from inside it: what is installed, and what imports."""
 
 import importlib
-import importlib.metadata
-import importlib.util
+import os
 import platform
 import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 
-from distrepro import frameworks
+from distrepro.cases import installed
+from distrepro.cases.installed import Installed, module_names
+from distrepro.cases.origins import OriginWatch, OtherCode, Places, is_at
 from distrepro.ranks.worker.channel import Message
 
 
@@ -20,49 +19,112 @@ class Missing(Exception):
     """No candidate for the component exists."""
 
 
+class Built(Message):
+    """An environment that was made for one version. Code from anywhere else is not that version's."""
+
+    home: str  # the folder that holds the package under test
+    cache: str  # all its layers are in this folder
+    added: Sequence[str] = ()  # the distributions that the user asked for beside it
+
+
 class Examine(Message):
     package: str
     distributions: Sequence[str]  # whose versions to give
     component: Sequence[str] = ()
     imports: Sequence[str] = ()
+    built: Built | None = None
 
 
 class Installation(Message):
-    state: Literal["ready", "absent", "not-installed", "import"]
+    state: Literal["ready", "absent", "not-installed", "import", "other-code"]
     version: str | None
-    versions: dict[str, str | None]
+    versions: dict[str, str]  # of those that are installed
+    places: Places  # where the code with those versions is
     python: str
     platform: str
-    error: str = ""  # why an import failed
+    error: str = ""  # why an import failed, or which code is not the package's
     evidence: str = ""
 
 
 def examine(question: Examine) -> Installation:
-    package, machine = question.package, f"{sys.platform}-{platform.machine()}"
-    versions = {name: _installed_version(name) for name in question.distributions}
-    found = Installation("ready", _installed_version(package), versions, platform.python_version(), machine)
-    if found.version is None and not any(map(_is_importable, _module_names(package))):
-        return replace(found, state="not-installed")
+    own = _package(question.package, question.built)
+    others = {name: found for name in question.distributions if (found := _beside(name, question.built))}
+    places = {root: paths for each in (*others.values(), own) if each for root, paths in each.places.items()}
+    versions = {name: each.version or "unknown" for name, each in others.items()}
+    machine = f"{sys.platform}-{platform.machine()}"
+    version = own.version if own else None
+    facts = Installation("ready", version, versions, places, platform.python_version(), machine)
+    if own is None:
+        return replace(facts, state="not-installed")
+    strays: list[OtherCode] = []
+    watch = OriginWatch(places, strays.append)
+    sys.meta_path.insert(0, watch)
     try:
-        found = replace(found, version=_imported_version(package, import_package(package)))
+        facts = _after_importing(question, facts)
+    finally:
+        sys.meta_path.remove(watch)
+    watch.check_imported()
+    return replace(facts, state="other-code", error=strays[0].reason) if strays else facts
+
+
+def _package(package: str, built: Built | None) -> Installed | None:
+    if not built:
+        return installed.as_imported(package)
+    found = installed.in_folders(package, [built.home])
+    # Even under a name that this release does not have, a clone is not the release.
+    expected = {name: [os.path.join(built.home, name)] for name in module_names(package)}
+    lacking = {name: paths for name, paths in expected.items() if not os.path.isdir(paths[0])}
+    return found and replace(found, places={**lacking, **found.places})
+
+
+def _beside(name: str, built: Built | None) -> Installed | None:
+    if not built:
+        return installed.as_imported(name)
+    layers = [folder for folder in sys.path if is_at(os.path.join(folder, "_"), built.cache)]
+    return installed.in_folders(name, layers)
+
+
+def _after_importing(question: Examine, facts: Installation) -> Installation:
+    try:
+        names = module_names(question.package)
+        package = importlib.import_module(next(filter(installed.is_importable, names), names[0]))
+        facts = replace(
+            facts, version=facts.version or str(getattr(package, "__version__", None) or "unknown")
+        )
         if question.component:
-            find_component(package, question.component)
+            find_component(question.package, question.component)
         for module in question.imports:
             importlib.import_module(module)
     except Missing:
-        return replace(found, state="absent")
+        return replace(facts, state="absent")
     except BaseException as error:
-        summary = f"an import failed: {traceback.format_exception_only(error)[-1].strip()}"
+        summary = f"an import failed: {import_failure(error) or summary_of(error)}"
         own = {module.partition(".")[0] for module in question.imports}
         if isinstance(error, ModuleNotFoundError) and error.name in own:
             summary += ". If the case itself imports that, name it in `requires`"
-        return replace(found, state="import", error=summary, evidence=traceback.format_exc())
-    return found
+        return replace(facts, state="import", error=summary, evidence=traceback.format_exc())
+    return facts
 
 
-def import_package(package: str) -> ModuleType:
-    names = _module_names(package)
-    return importlib.import_module(next(filter(_is_importable, names), names[0]))
+def import_failure(error: BaseException) -> str:
+    """The failed import behind `error`, if there is one. A lazy package may have wrapped it."""
+    chain = [error]
+    while (link := chain[-1].__cause__ or chain[-1].__context__) is not None and link not in chain:
+        chain.append(link)
+    for each in reversed(chain):
+        frames = [frame for frame, _ in traceback.walk_tb(each.__traceback__)]
+        # A script has no spec, and the code of a module that is being imported has.
+        importing = any(
+            frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__") for frame in frames
+        )
+        if isinstance(each, ImportError) or importing:
+            cause = summary_of(each)
+            return cause if each is error else f"{cause}; then {summary_of(error)}"
+    return ""
+
+
+def summary_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
 
 
 def find_component(package: str, candidates: Sequence[str]) -> Any:
@@ -72,7 +134,7 @@ def find_component(package: str, candidates: Sequence[str]) -> Any:
         try:
             found: Any = importlib.import_module(module)
         except ModuleNotFoundError as error:
-            is_own = "." in (error.name or "") or error.name in _module_names(package)  # it may be renamed
+            is_own = "." in (error.name or "") or error.name in module_names(package)  # it may be renamed
             if is_own and f"{module}.".startswith(f"{error.name}."):
                 continue
             raise
@@ -81,42 +143,3 @@ def find_component(package: str, candidates: Sequence[str]) -> Any:
         if found is not None:
             return found
     raise Missing(f"none of {', '.join(candidates)} exists")
-
-
-def _module_names(package: str) -> list[str]:
-    if declared := frameworks.package(package).modules:
-        return list(declared)
-    usual = package.replace("-", "_")
-    if _is_importable(usual) or _installed_version(package) is None:
-        return [usual]
-    owners = importlib.metadata.packages_distributions()
-    own_name = importlib.metadata.distribution(package).name
-    return sorted(name for name in owners if own_name in owners[name] and name[0] != "_") or [usual]
-
-
-def _is_importable(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except (ImportError, ValueError):
-        return False
-
-
-def _installed_version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _imported_version(package: str, module: ModuleType) -> str:
-    """The metadata's version, unless the module came from elsewhere, such as a checkout on PYTHONPATH."""
-    installed = _installed_version(package)
-    if installed:
-        distribution = importlib.metadata.distribution(package)
-        home = Path(str(distribution.locate_file(""))).resolve()
-        location = module.__file__ or next(iter(module.__path__))
-        if Path(location).resolve().is_relative_to(home):
-            return installed
-        if '"editable": true' not in (distribution.read_text("direct_url.json") or ""):
-            installed = None
-    return str(getattr(module, "__version__", None) or installed or "unknown")

@@ -1,8 +1,9 @@
 """What a case file declares."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,10 +47,15 @@ class CaseFile:
     description: str
     imports: tuple[str, ...]  # modules that the file imports at its top
     fix: Literal["bundled", "own"] | None  # "own": the file defines `fix()`
-    digest: str  # changes with the code of the case, its helpers or its fix
+    find_digest: Callable[[], str] = field(compare=False, repr=False)
     control_arguments: tuple[str, ...] = ()
     trigger_arguments: tuple[str, ...] = ()
     has_replacement: bool = False  # the bundled fix can stand in for the whole component
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with the code that the case and its fix can reach. Most commands never need it."""
+        return self.find_digest()
 
     @property
     def id(self) -> str:

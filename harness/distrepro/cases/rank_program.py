@@ -1,22 +1,25 @@
 """The program of a case's zygote and ranks. It runs in the Python under test, on the standard library."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
 import runpy
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import distrepro_fixes
 from distrepro import frameworks
 from distrepro.cases import inspection
+from distrepro.cases.installed import module_names
 from distrepro.cases.model import NotOffered
+from distrepro.cases.origins import OriginWatch, Places
 from distrepro.ranks.worker import current_task, fork_safety
 from distrepro.ranks.worker.channel import Channel
-from distrepro.ranks.worker.messages import Done, Started, Task, Withdrew
-from distrepro.ranks.worker.rank import RankProcess
+from distrepro.ranks.worker.messages import Done, Note, Started, Task, Withdrew
+from distrepro.ranks.worker.rank import MAX_MESSAGE_TEXT, RankProcess
 from distrepro.ranks.worker.zygote import serve
 
 
@@ -29,11 +32,19 @@ class RunStep(Task):
     variant: Mapping[str, Any]
     fix: str | None  # "bundled", "own" or "replacement"
     fix_module: str
+    places: Places
 
 
 class RunScript(Task):
     path: str
     package: str
+    places: Places
+
+
+class ImportFailed(Note):
+    """The failure that follows came from an import."""
+
+    summary: str
 
 
 def run_zygote(channel: Channel, lifeline: int) -> None:
@@ -49,12 +60,14 @@ def run_rank(process: RankProcess) -> None:
 
 class _Handlers:
     def on_run_step(self, task: RunStep, process: RankProcess) -> None:
-        with process.failing_to_start():
+        watch = _watch(process, task.places)
+        with process.failing_to_start(), _explained(process, watch):
             step, arguments = _load_step(process, task)
         process.tell(Started())
         try:
-            step(**arguments)
-            frameworks.wait_for_device(process.config)
+            with _explained(process, watch):
+                step(**arguments)
+                frameworks.wait_for_device(process.config)
         except NotOffered as reason:
             process.tell(Withdrew("skipped", str(reason)))
         except BaseException as error:
@@ -64,16 +77,40 @@ class _Handlers:
         """As `python script.py`, except that the rank outlives the script until its peers have finished."""
         sys.argv = [task.path]
         sys.path.insert(0, str(Path(task.path).parent))
+        watch = _watch(process, task.places)
+        for name in module_names(task.package):  # perhaps only a process that the script starts imports it
+            watch.find_spec(name)
         if prepare := frameworks.package(task.package).before_script:
             prepare()
         process.tell(Started())
         try:
-            runpy.run_path(task.path, run_name="__main__")
+            with _explained(process, watch):
+                runpy.run_path(task.path, run_name="__main__")
         except SystemExit as request:
             if request.code not in (None, 0):
                 raise
         except BaseException as error:
             process.report_exception(error, "call")
+
+
+def _watch(process: RankProcess, places: Places) -> OriginWatch:
+    # Not `tell`: what a process that the step has forked imports counts too.
+    watch = OriginWatch(places, process.channel.send)
+    sys.meta_path.insert(0, watch)
+    return watch
+
+
+@contextlib.contextmanager
+def _explained(process: RankProcess, watch: OriginWatch) -> Iterator[None]:
+    """Says what bears on the outcome before the outcome, after which the rank may be ended."""
+    try:
+        yield
+    except Exception as error:
+        if summary := inspection.import_failure(error):
+            process.tell(ImportFailed(summary[:MAX_MESSAGE_TEXT]))
+        raise
+    finally:
+        watch.check_imported()
 
 
 def _load_step(process: RankProcess, task: RunStep) -> tuple[Any, dict[str, Any]]:

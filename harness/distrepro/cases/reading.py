@@ -1,8 +1,7 @@
 """Reads and checks a case file without running it, so that no framework is needed."""
 
 import ast
-import contextlib
-import hashlib
+import functools
 import importlib.util
 import re
 from dataclasses import MISSING, fields
@@ -13,17 +12,16 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidName, canonicalize_name
 
 import distrepro_fixes
+from distrepro.cases.code.digest import digest_of
 from distrepro.cases.model import MAX_REPEAT, STEP_ARGUMENTS, Case, CaseFile
 from distrepro.errors import UserError, suggestion
 from distrepro.files import read_bounded
 from distrepro.ranks.limits import MAX_DEVICES, MAX_RANKS
+from distrepro.results.model import MAX_DIGITS, has_overlong_number
 
 MAX_CASE_BYTES = 2**20
 ID_PATTERN = re.compile(r"[a-z0-9][a-z0-9_.]*(-[a-z0-9_.]+)+")
 PLACEHOLDER = "TODO"
-
-_PROSE = ("title", "when", "harm", "link")
-_HELPER_MODULES = ("distrepro_repros.", "distrepro_fixes.")
 
 
 class MalformedCase(UserError):
@@ -48,17 +46,17 @@ def read_case(path: Path) -> CaseFile:
         raise MalformedCase(path, problems)
     case = Case(**{**values, "package": canonicalize_name(values["package"])})
     bundled = "fix" not in functions and case.id in distrepro_fixes.available()
-    fix_module = [f"distrepro_fixes.{case.id.replace('-', '_')}"] if bundled else []
+    fix_module = f"distrepro_fixes.{case.id.replace('-', '_')}" if bundled else None
     return CaseFile(
         case=case,
         path=path,
         description=description,
         imports=tuple(_imports(tree)),
         fix="own" if "fix" in functions else "bundled" if bundled else None,
-        digest=_digest(tree, values, fix_module, path.parent),
+        find_digest=functools.partial(digest_of, case, source, path.absolute().parent, fix_module),
         control_arguments=tuple(_parameters(functions["control"])),
         trigger_arguments=tuple(_parameters(functions["trigger"])),
-        has_replacement=any(map(_defines_replacement, fix_module)),
+        has_replacement=fix_module is not None and _defines_replacement(fix_module),
     )
 
 
@@ -167,6 +165,8 @@ def _symptom_problem(symptom: Any) -> str | None:
 def _requirements_problem(requirements: Any) -> str | None:
     if not _is_list(requirements, lambda value: isinstance(value, str)):
         return 'must be a list such as ["torchdata>=0.11"]'
+    if any(map(has_overlong_number, requirements)):
+        return f"has a version with a number of more than {MAX_DIGITS} digits"
     for requirement in requirements:
         try:
             Requirement(requirement)
@@ -220,33 +220,3 @@ def _imports(tree: ast.Module) -> list[str]:
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             modules.append(node.module)
     return modules
-
-
-def _digest(tree: ast.Module, values: dict[str, Any], fix_module: list[str], folder: Path) -> str:
-    """Leaves out prose and layout, which cannot change a verdict."""
-    parts = [repr(sorted(item for item in values.items() if item[0] not in _PROSE)), _code(tree)]
-    pending, seen = _imports(tree) + fix_module, set()
-    while pending:
-        module = pending.pop()
-        if module not in seen and (source := _helper_source(module, folder)):
-            seen.add(module)
-            with contextlib.suppress(SyntaxError, ValueError):  # the ranks will report it
-                helper = ast.parse(source.read_bytes())
-                parts.append(_code(helper))
-                pending += _imports(helper)
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
-
-
-def _helper_source(module: str, folder: Path) -> Path | None:
-    """The file of one of our helper modules, or of one beside the case."""
-    if module.startswith(_HELPER_MODULES):
-        spec = importlib.util.find_spec(module)
-        return Path(spec.origin) if spec and spec.origin else None
-    beside = folder.joinpath(*module.split("."))
-    return next(filter(Path.is_file, (beside.with_suffix(".py"), beside / "__init__.py")), None)
-
-
-def _code(tree: ast.Module) -> str:
-    statements = tree.body[1:] if ast.get_docstring(tree) else tree.body
-    declared = declaration(tree)
-    return "\n".join(ast.unparse(node) for node in statements if node is not declared)

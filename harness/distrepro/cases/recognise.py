@@ -16,7 +16,7 @@ def is_case_file(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             source = file.read(2**20)
-    except OSError:
+    except (FileNotFoundError, PermissionError):  # any other error would hide a case that can be read
         return False
     if b"distrepro" not in source or not _looks_like_case(source):
         return False

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
 
 from distrepro import frameworks
-from distrepro.cases.inspection import Examine, Installation
+from distrepro.cases import conclusions
+from distrepro.cases.dependencies import unmet, worth_naming
+from distrepro.cases.inspection import Built, Examine, Installation
 from distrepro.cases.model import CaseFile
 from distrepro.cases.rank_program import RunScript
 from distrepro.cases.script import Script, compile_symptom
-from distrepro.cases.steps import CaseSteps, run_step, symptom_rules
-from distrepro.cases.verdicts import Judgement, Symptom, judge_triggers
+from distrepro.cases.steps import CaseSteps, RanOtherCode, run_step, symptom_rules
+from distrepro.cases.verdicts import Symptom, judge_triggers
 from distrepro.errors import UserError
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.cluster import gpus
@@ -25,9 +26,6 @@ from distrepro.ranks.limits import DEFAULT_RANKS, DEFAULT_TIMEOUT
 from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 from distrepro.results.model import Obstacle, Result
-from distrepro.text import one_line
-
-MAX_EVIDENCE = 8000
 
 
 @dataclass(frozen=True)
@@ -60,15 +58,23 @@ class CaseRunner:
         self._pool.cancel()
 
     def run(
-        self, cases: Sequence[CaseFile], interpreter: Interpreter, *, with_fix: bool = True
+        self,
+        cases: Sequence[CaseFile],
+        interpreter: Interpreter,
+        *,
+        with_fix: bool = True,
+        built: Built | None = None,
     ) -> Iterator[Result]:
         for file in cases:
             blank = Result.blank(file.id, file.package, self._options.world_size, file.digest)
-            yield self._guarded(blank, functools.partial(self._run_case, blank, file, interpreter, with_fix))
+            run = functools.partial(self._run_case, blank, file, interpreter, built, with_fix)
+            yield self._guarded(blank, run)
 
-    def run_script(self, script: Script, package: str, interpreter: Interpreter) -> Result:
+    def run_script(
+        self, script: Script, package: str, interpreter: Interpreter, built: Built | None = None
+    ) -> Result:
         blank = Result.blank(script.id, package, self._options.world_size, script.digest)
-        return self._guarded(blank, functools.partial(self._run_script, blank, script, interpreter))
+        return self._guarded(blank, functools.partial(self._run_script, blank, script, interpreter, built))
 
     def _guarded(self, blank: Result, run: Callable[[], Result]) -> Result:
         try:
@@ -77,31 +83,51 @@ class CaseRunner:
             result = replace(blank, obstacle=Obstacle.NO_GPU, detail=str(error))
         except ZygoteLost as error:
             self._pool.close()
-            result = _import_failure(blank, str(error), str(error))
+            result = conclusions.import_failure(blank, str(error), str(error))
         if self._pool.cancelled:
             raise UserError("the run was cancelled")
         return result
 
-    def _run_case(self, blank: Result, file: CaseFile, interpreter: Interpreter, with_fix: bool) -> Result:
+    def _run_case(
+        self, blank: Result, file: CaseFile, interpreter: Interpreter, built: Built | None, with_fix: bool
+    ) -> Result:
         case = file.case
         backend = self._backend(interpreter) if case.framework == "torch" else "gloo"
         config = WorldConfig(blank.world_size, case.framework, backend, case.devices)
         requirements = [Requirement(text) for text in (case.framework, *case.requires)]
         imports = [name for name in file.imports if _is_third_party(name, file)]
-        question = Examine(file.package, [each.name for each in requirements], case.component, imports)
+        names = worth_naming(file.package, [each.name for each in requirements], built)
+        question = Examine(file.package, names, case.component, imports, built)
         program, facts = self._examine(question, interpreter, backend, case.framework)
-        result = _with_facts(blank, facts, backend)
-        missing = _unmet(requirements, facts)
-        usable = blank.world_size in case.world_sizes
+        result = conclusions.with_facts(blank, facts, backend)
+        try:
+            return self._decide(result, file, program, facts, config, unmet(requirements, facts), with_fix)
+        except RanOtherCode as error:
+            return conclusions.other_code(result, str(error))
+
+    def _decide(
+        self,
+        result: Result,
+        file: CaseFile,
+        program: Program,
+        facts: Installation,
+        config: WorldConfig,
+        missing: list[str],
+        with_fix: bool,
+    ) -> Result:
+        case = file.case
+        usable = result.world_size in case.world_sizes
+        if facts.state == "other-code":
+            raise RanOtherCode(facts.error)
         if facts.state == "not-installed" or missing:
             absent = [file.package] if facts.state == "not-installed" else []
-            result = _not_installed(result, list(dict.fromkeys(absent + missing)))
+            result = conclusions.not_installed(result, list(dict.fromkeys(absent + missing)))
         elif not usable:
             sizes = ", ".join(map(str, case.world_sizes))
-            detail = f"its trigger is proven on {sizes} ranks, not on {blank.world_size}"
+            detail = f"its trigger is proven on {sizes} ranks, not on {result.world_size}"
             result = replace(result, obstacle=Obstacle.WORLD_SIZE, detail=detail)
         elif facts.state == "import":
-            result = _import_failure(result, facts.error, facts.evidence)
+            result = conclusions.import_failure(result, facts.error, facts.evidence)
         elif facts.state == "absent":
             names = " or ".join(dict.fromkeys(name.partition(":")[2] for name in case.component))
             result = replace(result, verdict="absent", detail=f"this release has no {names}")
@@ -109,17 +135,17 @@ class CaseRunner:
         else:
             # After the package, so that a failure in these cannot change how that imports.
             preload = [case.framework, *frameworks.package(file.package).preload, "distrepro.invariants"]
-            steps = self._steps(file, program, preload, config)
+            steps = self._steps(file, program, preload, config, facts)
             judgement, decided = steps.on_upstream()
-            result = _judged(result, judgement)
+            result = conclusions.judged(result, judgement)
             if with_fix and file.fix and judgement.verdict in ("affected", "not-affected"):
                 outcome, detail = steps.with_fix(file.fix, decided)
-                result = replace(result, fix=outcome, fix_detail=_shortened(detail))
+                result = replace(result, fix=outcome, fix_detail=conclusions.shortened(detail))
         lacks_component = facts.state in ("not-installed", "absent")
         if with_fix and file.has_replacement and lacks_component and usable and case.framework not in missing:
-            steps = self._steps(file, program, [case.framework], config)
+            steps = self._steps(file, program, [case.framework], config, facts)
             outcome, detail = steps.with_fix("replacement", file.variants())
-            result = replace(result, fix=outcome, fix_detail=_shortened(detail))
+            result = replace(result, fix=outcome, fix_detail=conclusions.shortened(detail))
         return result
 
     def _examine(
@@ -131,34 +157,45 @@ class CaseRunner:
         shared = [name for name in frameworks.package(question.package).preload if name.startswith("torch.")]
         zygote = self._pool.zygote(program, base, ["torch", *shared])
         facts: Installation = zygote.ask(question=question).reply
-        if facts.state == "import":
+        if facts.state in ("import", "other-code"):
             zygote.close()  # a second try in the same process can wrongly succeed
         return program, facts
 
-    def _steps(self, file: CaseFile, program: Program, preload: list[str], config: WorldConfig) -> CaseSteps:
+    def _steps(
+        self, file: CaseFile, program: Program, preload: list[str], config: WorldConfig, facts: Installation
+    ) -> CaseSteps:
         start = functools.partial(start_world, self._pool.starter(program, preload), config, self._note)
-        return CaseSteps(file, start, self._options.timeout, self._options.repeat or file.case.repeat)
+        repeat = self._options.repeat or file.case.repeat
+        return CaseSteps(file, start, self._options.timeout, repeat, facts.places)
 
-    def _run_script(self, blank: Result, script: Script, interpreter: Interpreter) -> Result:
+    def _run_script(
+        self, blank: Result, script: Script, interpreter: Interpreter, built: Built | None
+    ) -> Result:
         symptom = Symptom(compile_symptom(script.symptom), may_hang=True)
         backend = self._backend(interpreter)
-        program, facts = self._examine(Examine(blank.package, ["torch", "jax"]), interpreter, backend, None)
-        result = _with_facts(blank, facts, backend)
+        question = Examine(blank.package, worth_naming(blank.package, [], built), built=built)
+        program, facts = self._examine(question, interpreter, backend, None)
+        result = conclusions.with_facts(blank, facts, backend)
+        if facts.state == "other-code":
+            return conclusions.other_code(result, facts.error)
         if facts.state == "not-installed":
-            return _not_installed(result, [blank.package])
+            return conclusions.not_installed(result, [blank.package])
         if facts.state == "import":
-            return _import_failure(result, facts.error, facts.evidence)
+            return conclusions.import_failure(result, facts.error, facts.evidence)
         # Always fresh interpreters: a script may set variables or read its rank before its imports.
         config = WorldConfig(blank.world_size, None, backend)
         start = functools.partial(start_world, self._pool.spawner(program), config, self._note)
         rules = symptom_rules(symptom, self._options.timeout or DEFAULT_TIMEOUT)
         rules = replace(rules, on_mismatch="explain", must_exit=True)
-        task = RunScript(str(script.path), blank.package)
-        runs = [run_step(start, task, rules) for _ in range(self._options.repeat or 1)]
+        task = RunScript(str(script.path), blank.package, facts.places)
+        try:
+            runs = [run_step(start, task, rules) for _ in range(self._options.repeat or 1)]
+        except RanOtherCode as error:
+            return conclusions.other_code(result, str(error))
         judgement = judge_triggers(runs, symptom)
         detail = judgement.detail.replace("the trigger failed", "it failed")
-        passed = judgement.verdict == "not-affected"
-        return _judged(result, replace(judgement, detail="every rank exits 0" if passed else detail))
+        detail = "every rank exits 0" if judgement.verdict == "not-affected" else detail
+        return conclusions.judged(result, replace(judgement, detail=detail))
 
     def _backend(self, interpreter: Interpreter) -> str:
         options = self._options
@@ -177,40 +214,3 @@ def _is_third_party(module: str, file: CaseFile) -> bool:
     top = module.partition(".")[0]
     beside = file.path.parent / top
     return not (top.startswith("distrepro") or beside.with_suffix(".py").exists() or beside.is_dir())
-
-
-def _unmet(requirements: Sequence[Requirement], facts: Installation) -> list[str]:
-    python = {"python_full_version": facts.python, "python_version": facts.python.rpartition(".")[0]}
-    unmet = []
-    for requirement in requirements:
-        version = facts.versions[requirement.name]
-        applies = not requirement.marker or requirement.marker.evaluate(python)
-        if applies and not (version and requirement.specifier.contains(version, prereleases=True)):
-            unmet.append(f"{requirement.name}{requirement.specifier}")
-    return unmet
-
-
-def _with_facts(blank: Result, facts: Installation, backend: str) -> Result:
-    versions = {name: version for name, version in facts.versions.items() if version}
-    environment = {"python": facts.python, "platform": facts.platform, "backend": backend, **versions}
-    return replace(blank, version=facts.version, environment=environment)
-
-
-def _not_installed(result: Result, requirements: Sequence[str]) -> Result:
-    detail = f"not installed: pip install {shlex.join(requirements)}"
-    return replace(result, obstacle=Obstacle.NOT_INSTALLED, detail=detail)
-
-
-def _import_failure(result: Result, cause: str, evidence: str) -> Result:
-    return replace(result, obstacle=Obstacle.IMPORT, detail=one_line(cause), evidence=_shortened(evidence))
-
-
-def _judged(result: Result, judgement: Judgement) -> Result:
-    detail, evidence = one_line(judgement.detail), _shortened(judgement.evidence)
-    return replace(result, verdict=judgement.verdict, detail=detail, evidence=evidence)
-
-
-def _shortened(text: str) -> str:
-    half = MAX_EVIDENCE // 2
-    left_out = len(text) - MAX_EVIDENCE
-    return text if left_out <= 0 else f"{text[:half]}\n[{left_out:,} characters left out]\n{text[-half:]}"

@@ -8,13 +8,15 @@ from typing import Any
 
 from distrepro.cases import verdicts
 from distrepro.cases.model import CaseFile
-from distrepro.cases.rank_program import RunStep
+from distrepro.cases.origins import OtherCode, Places
+from distrepro.cases.rank_program import ImportFailed, RunStep
 from distrepro.cases.script import compile_symptom
 from distrepro.cases.verdicts import Judgement, StepRun, Symptom
+from distrepro.grouping import grouped
 from distrepro.ranks.limits import DEFAULT_TIMEOUT
 from distrepro.ranks.supervisor.supervision import Outcome, Rules, run_with_restarts, supervise
 from distrepro.ranks.supervisor.world import World
-from distrepro.ranks.worker.messages import Task
+from distrepro.ranks.worker.messages import Note, Task
 from distrepro.results.model import FixOutcome
 
 Variant = Mapping[str, Any]
@@ -23,21 +25,34 @@ _SLOWEST_TRIGGER = 5  # times the control's time: a busy machine must not look l
 _WAIT_FOR_SYMPTOM = 2.0  # after one rank has failed in another way
 
 
+class RanOtherCode(Exception):
+    """Whatever the step did, it says nothing of the version that was asked for."""
+
+
 def run_step(start_world: Callable[[], World], task: Task, rules: Rules) -> StepRun:
     def attempt(restarts: int) -> Outcome:
         world = start_world()
         try:
             world.send(replace(task, folder=folder, restarts=restarts))
-            return supervise(world, rules)
+            outcome = supervise(world, rules)
         finally:
             world.close()
+        for note in _notes(outcome):
+            if isinstance(note, OtherCode):
+                raise RanOtherCode(note.reason)
+        return outcome
 
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="distrepro-", ignore_cleanup_errors=True) as folder:
         outcome = run_with_restarts(attempt)
     withdrawal = outcome.transcript.ranks[0].withdrawal
     not_offered = withdrawal.reason if withdrawal and not outcome.causes else None
-    return StepRun(outcome.causes, not_offered, time.monotonic() - began)
+    failed_import = next((note.summary for note in _notes(outcome) if isinstance(note, ImportFailed)), "")
+    return StepRun(outcome.causes, not_offered, time.monotonic() - began, failed_import)
+
+
+def _notes(outcome: Outcome) -> list[Note]:
+    return [note for rank in outcome.transcript.ranks for note in rank.notes]
 
 
 def symptom_rules(symptom: Symptom, timeout: float) -> Rules:
@@ -55,6 +70,7 @@ class CaseSteps:
     start_world: Callable[[], World]
     timeout: float | None
     repeat: int
+    places: Places
 
     def on_upstream(self) -> tuple[Judgement, list[Variant]]:
         """The verdict, and the variants that were decided, on which a fix can be judged."""
@@ -63,7 +79,7 @@ class CaseSteps:
         controls: dict[str, StepRun] = {}
         judgements: list[tuple[Variant, Judgement]] = []
         for variant in self.file.variants():
-            used = repr([variant[name] for name in variant if name in self.file.control_arguments])
+            used = self._seen_by_control(variant)
             if used not in controls:
                 controls[used] = self._run("control", variant, None, self._rules_to_pass())
             judgement = verdicts.judge_control(controls[used])
@@ -77,16 +93,22 @@ class CaseSteps:
         return verdicts.combine(judgements), decided
 
     def with_fix(self, fix: str, variants: Sequence[Variant]) -> tuple[FixOutcome, str]:
-        for variant in variants:
-            for _ in range(self.repeat):
-                run = self._run("trigger", variant, fix, self._rules_to_pass())
-                if run.causes and run.causes[0].kind == "lost":
-                    return "none", f"it could not be run: {run.headline}"
-                if not run.passed:
-                    where = f" [{verdicts.label(variant)}]" if variant else ""
-                    rest = run.evidence.partition("\n")[2].strip()
-                    return "broken", f"{run.headline}{where}\n\n{rest}".strip()
+        """The fix must mend the trigger, and leave what the control does working."""
+        triggers = [("trigger", variant) for variant in variants for _ in range(self.repeat)]
+        controls = [("control", alike[0]) for alike in grouped(variants, self._seen_by_control).values()]
+        for step, variant in triggers + controls:
+            run = self._run(step, variant, fix, self._rules_to_pass())
+            if run.causes and run.causes[0].kind == "lost":
+                return "none", f"it could not be run: {run.headline}"
+            if not run.passed:
+                what = "the control failed: " if step == "control" else ""
+                where = f" [{verdicts.label(variant)}]" if variant else ""
+                rest = run.evidence.partition("\n")[2].strip()
+                return "broken", f"{what}{run.headline}{where}\n\n{rest}".strip()
         return "holds", ""
+
+    def _seen_by_control(self, variant: Variant) -> str:
+        return repr([variant[name] for name in variant if name in self.file.control_arguments])
 
     def _rules_to_pass(self) -> Rules:
         """A hang case's short limit is for its trigger on upstream alone."""
@@ -96,5 +118,7 @@ class CaseSteps:
 
     def _run(self, step: str, variant: Variant, fix: str | None, rules: Rules) -> StepRun:
         file, path = self.file, str(self.file.path.absolute())
-        task = RunStep(file.id, file.package, path, file.case.component, step, variant, fix, file.fix_module)
+        task = RunStep(
+            file.id, file.package, path, file.case.component, step, variant, fix, file.fix_module, self.places
+        )
         return run_step(self.start_world, task, rules)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distrepro.ranks.supervisor.diagnosis import Cause, full_text
@@ -16,6 +16,7 @@ class StepRun:
     causes: Sequence[Cause] = ()
     not_offered: str | None = None
     seconds: float = 0.0
+    failed_import: str = ""  # the error, where a rank's failure came from an import
 
     @property
     def passed(self) -> bool:
@@ -24,6 +25,15 @@ class StepRun:
     @property
     def headline(self) -> str:
         return self.causes[0].headline if self.causes else f"it raised NotOffered: {self.not_offered}"
+
+    @property
+    def reason(self) -> str:
+        """More than the headline, where that is only the first line of a longer message."""
+        if self.failed_import:
+            return f"an import failed: {self.failed_import}"
+        if self.causes and self.causes[0].kind == "failed":
+            return self.causes[0].facts.rpartition("\nin ")[0] or self.headline
+        return self.causes[0].facts if self.causes and self.causes[0].kind == "died" else self.headline
 
     @property
     def evidence(self) -> str:
@@ -35,6 +45,7 @@ class Judgement:
     verdict: Verdict
     detail: str
     evidence: str = ""
+    import_failed: bool = False  # so other dependencies might decide it
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,7 @@ class Symptom:
 def judge_control(control: StepRun) -> Judgement | None:
     """None when the trigger is worth running."""
     if control.causes:
-        return Judgement("inconclusive", f"the control failed: {control.headline}", control.evidence)
+        return _undecided("the control failed", control)
     return None if control.passed else Judgement("absent", f"not offered: {control.not_offered}")
 
 
@@ -69,9 +80,12 @@ def judge_triggers(runs: Sequence[StepRun], symptom: Symptom) -> Judgement:
         ordered = [cause, *(other for other in run.causes if other is not cause)]
         return Judgement("affected", disagree + cause.headline, full_text(ordered))
     if others:
-        detail = f"{disagree}the trigger failed without the symptom: {others[0].headline}"
-        return Judgement("inconclusive", detail, others[0].evidence)
+        return _undecided(f"{disagree}the trigger failed without the symptom", others[0])
     return Judgement("not-affected", "the control and the trigger pass")
+
+
+def _undecided(what: str, run: StepRun) -> Judgement:
+    return Judgement("inconclusive", f"{what}: {run.reason}", run.evidence, bool(run.failed_import))
 
 
 def combine(by_variant: Sequence[tuple[Mapping[str, Any], Judgement]]) -> Judgement:
@@ -91,7 +105,7 @@ def _among(
         chosen.detail if alike or chosen.verdict == "not-affected" else f"{chosen.detail} [{label(variant)}]"
     )
     plain = alike and not chosen.evidence
-    return Judgement(chosen.verdict, detail, "" if plain else f"{chosen.evidence}\n\n{listing}".strip())
+    return replace(chosen, detail=detail, evidence="" if plain else f"{chosen.evidence}\n\n{listing}".strip())
 
 
 def label(variant: Mapping[str, Any]) -> str:

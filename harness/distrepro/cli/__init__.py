@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from distrepro.cli.repeats import check_repeats
 from distrepro.cli.status import ExitStatus, note
 from distrepro.errors import UserError
 
@@ -16,6 +17,14 @@ _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in p
 
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, context: click.Context, arguments: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(context, arguments)
+        if command and not context.resilient_parsing:
+            check_repeats(command, rest)
+        return name, command, rest
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

@@ -41,13 +41,16 @@ def command(
     interpreter = Interpreter.checked(python) if python else Interpreter(sys.executable)
     words = [word for folder in case_folders for word in ("--cases", str(folder))]
     words += ["--python", python] if python else []
+    words += ["--repeat", str(repeat)] if repeat else []
     found: list[Result] = []
     with CaseRunner(RunOptions(nproc, backend, repeat=repeat), note) as runner:
         for number, result in enumerate(runner.run(chosen, interpreter), 1):
             command = ["distrepro", "check", *words, "--case", result.case, "--nproc", str(nproc)]
+            command += ["--backend", result.environment.get("backend", backend)]
             found.append(replace(result, command=shlex.join(command)))
             if result.obstacle is not Obstacle.NOT_INSTALLED:
-                note(f"[{number}/{len(chosen)}] {result.case}: {result.verdict}")
+                why = f": {result.detail}" if result.verdict == "inconclusive" else ""
+                note(f"[{number}/{len(chosen)}] {result.case}: {result.verdict}{why}")
             if verbose:
                 click.echo(printable("\n\n".join(filter(None, (result.evidence, result.fix_detail)))))
             if json_path:

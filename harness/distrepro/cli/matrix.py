@@ -14,18 +14,26 @@ from distrepro.environments.repository import Repository, split_ref
 from distrepro.environments.requirements import parse_requirement
 from distrepro.errors import UserError
 from distrepro.files import check_writable
+from distrepro.grouping import grouped
 from distrepro.matrix import recording
 from distrepro.matrix.jobs import Selection, is_bundled
 from distrepro.matrix.releases import parse_shard, run_all, search
 from distrepro.reports import terminal
 from distrepro.results import storage
 from distrepro.results.model import Result
+from distrepro.results.ranges import parse_release
 from distrepro.results.recorded import RECORDED, load_recorded
 
 
 @click.command("matrix")
 @click.argument("package")
-@click.option("--versions", metavar="SPECIFIER", help="Such as '>=0.19,<0.20'.  [default: every release]")
+@click.option(
+    "--versions",
+    multiple=True,
+    metavar="SPECIFIER",
+    callback=options.checked_digits,
+    help="Such as '>=0.19,<0.20'. Several add up.  [default: every release]",
+)
 @click.option("--git", "location", metavar="URL[@REF]", help="One commit, instead of releases.")
 @options.selection
 @options.running
@@ -38,7 +46,7 @@ from distrepro.results.recorded import RECORDED, load_recorded
 @options.recorded
 @options.json_path
 def command(
-    versions: str | None,
+    versions: Sequence[str],
     location: str | None,
     selection: Selection,
     open_scheduler: options.OpenScheduler,
@@ -51,7 +59,7 @@ def command(
 ) -> None:
     """Find which releases of PACKAGE have a bug."""
     package, part = selection.package, parse_shard(shard)
-    if location is not None and versions is not None:
+    if location is not None and versions:
         raise UserError("give either --versions or --git")
     if searching and part.step > 1:
         raise UserError("--search needs all the releases, so it cannot go with --shard")
@@ -90,16 +98,20 @@ def _check_recordable(selection: Selection, location: str | None, folder: Path |
 
 
 def _targets(
-    environments: Environments, package: str, versions: str | None, location: str | None
+    environments: Environments, package: str, versions: Sequence[str], location: str | None
 ) -> tuple[list[Target], list[Version]]:
     """What to run on, and the releases that exist."""
     if location is not None:
         url, ref = split_ref(location)
         (commit,) = Repository(url, environments.cache).commits(ref)
         return [Target(package, commit=commit)], []
-    selected = environments.index.select(package, parse_specifier(versions or ""))
+    specifiers = [parse_specifier(text) for text in versions or [""]]
+    selected = [version for each in specifiers for version in environments.index.select(package, each)]
+    # Builds of one release count once, under the shortest name.
+    by_release = grouped(selected, lambda version: parse_release(version) or Version(version))
+    chosen = [min(by_release[release], key=len) for release in sorted(by_release)]
     published = [release.version for release in environments.index.releases(package) if not release.yanked]
-    return [Target(package, version) for version in selected], published
+    return [Target(package, version) for version in chosen], published
 
 
 def _show(found: Sequence[Result], published: Sequence[Version]) -> None:

@@ -1,7 +1,8 @@
 """Options that several commands share."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,24 @@ from distrepro.errors import UserError
 from distrepro.matrix.jobs import Selection, Subject
 from distrepro.matrix.scheduler import MAX_JOBS, Scheduler
 from distrepro.ranks.limits import DEFAULT_RANKS, MAX_RANKS, checked_seconds
-from distrepro.results.model import Result
+from distrepro.results.model import MAX_DIGITS, Result, has_overlong_number
 from distrepro.results.recorded import load_recorded
 
 Command = Callable[..., None]
-OpenScheduler = Callable[..., Scheduler]
 
 PATH = click.Path(path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 STANDARD_STREAM = Path("-")
+
+
+def checked_digits(_: click.Context, option: click.Parameter, texts: Sequence[str]) -> Sequence[str]:
+    if any(map(has_overlong_number, texts)):
+        raise UserError(
+            f"{option.opts[0]} has a number of more than {MAX_DIGITS} digits, which is no version"
+        )
+    return texts
+
 
 case = click.option("--case", "case_ids", multiple=True, metavar="ID", help="Only this case.")
 cases = click.option(
@@ -56,6 +65,7 @@ _with = click.option(
     "additions",
     multiple=True,
     metavar="REQUIREMENT",
+    callback=checked_digits,
     help="Install or pin this too, torch included.",
 )
 rerun = click.option("--rerun", is_flag=True, help="Ignore saved results.")
@@ -79,8 +89,17 @@ _jobs = click.option(
 )
 
 
+@dataclass(frozen=True)
+class OpenScheduler:
+    options: RunOptions
+    width: int | None
+
+    def __call__(self, *, rerun: bool, with_fix: bool = True) -> Scheduler:
+        return Scheduler(self.options, note, width=self.width, rerun=rerun, with_fix=with_fix)
+
+
 def running(command: Command) -> Command:
-    """Adds the options that say how ranks run, and passes on `open_scheduler`, which has them."""
+    """Adds the options that say how ranks run, and passes them on as `open_scheduler`."""
 
     @wraps(command)
     def gathered(
@@ -88,7 +107,7 @@ def running(command: Command) -> Command:
     ) -> None:
         seconds = None if timeout is None else checked_seconds(timeout, "--timeout")
         options = RunOptions(world_size=nproc, backend=backend, timeout=seconds, repeat=repeat)
-        command(open_scheduler=partial(Scheduler, options, note, width=width), **others)
+        command(open_scheduler=OpenScheduler(options, width), **others)
 
     return nproc(backend(_timeout(repeat(_jobs(gathered)))))
 

@@ -11,6 +11,8 @@ from distrepro.cases.script import Script
 from distrepro.environments.builder import Recipe, Target
 from distrepro.environments.requirements import framework_of
 from distrepro.grouping import grouped
+from distrepro.matrix.pins import pins_of
+from distrepro.results.model import Result
 from distrepro.text import redacted
 
 Subject = CaseFile | Script
@@ -25,8 +27,8 @@ class Job:
     subjects: tuple[Subject, ...]
     indexes: tuple[str, ...] = ()  # beside the user's own
 
-    def command(self, subject: Subject, options: RunOptions) -> str:
-        """A shell line that runs `subject` again."""
+    def command(self, subject: Subject, options: RunOptions, result: Result) -> str:
+        """A shell line that runs `subject` again, on the backend and with the frameworks of its `result`."""
         words = ["distrepro", "matrix", self.target.package]
         if commit := self.target.commit:
             words += ["--git", f"{commit.repository.shown}@{commit.hash}"]
@@ -37,12 +39,12 @@ class Job:
         else:
             words += ["--case", subject.id]
             words += [] if is_bundled(subject) else ["--cases", str(subject.path)]
-        for requirement in self.recipe.chosen:
-            words += ["--with", redacted(requirement)]
+        for requirement in pins_of(result, self.recipe.required):
+            words += ["--with", requirement]
         usual = RunOptions()
         for option, value, default in (
             ("--nproc", options.world_size, usual.world_size),
-            ("--backend", options.backend, usual.backend),
+            ("--backend", result.environment.get("backend", options.backend), usual.backend),
             ("--timeout", options.timeout, usual.timeout),
             ("--repeat", options.repeat, usual.repeat),
         ):

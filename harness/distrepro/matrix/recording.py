@@ -10,9 +10,12 @@ from urllib.parse import urlsplit
 from distrepro.cases.catalog import BUNDLED
 from distrepro.environments.builder import Environments
 from distrepro.environments.cache import key_of
+from distrepro.grouping import grouped
 from distrepro.results import storage
-from distrepro.results.merging import update_recorded
+from distrepro.results.merging import is_decided_run, merge
 from distrepro.results.model import Result
+from distrepro.results.ranges import release_version
+from distrepro.results.setups import backend_of, setup_of
 
 MAX_EVIDENCE = 1500  # characters; the recorded results ship in the wheel
 
@@ -32,6 +35,35 @@ def record(folder: Path, package: str, fresh: Sequence[Result], environments: En
     with environments.cache.locked("results", key_of(path.resolve())):
         storage.save(path, update_recorded(storage.load(path) if path.exists() else [], public))
     return path
+
+
+def update_recorded(earlier: Sequence[Result], fresh: Sequence[Result]) -> list[Result]:
+    """Merges as a report does, without the results that the fresh ones have made needless."""
+    recorded = grouped(earlier, _spot)
+    news = [result for result in fresh if _is_news(result, recorded.get(_spot(result), ()))]
+    later = grouped(news, _spot)
+    current = [old for old in earlier if not any(_outdates(new, old) for new in later.get(_spot(old), ()))]
+    return merge([*current, *news])
+
+
+def _spot(result: Result) -> object:
+    return result.case, release_version(result), result.world_size, backend_of(result)
+
+
+def _is_news(result: Result, recorded: Sequence[Result]) -> bool:
+    """A failure to install or import casts no doubt on a verdict that the same code has reached."""
+    is_decided = any(is_decided_run(old) and old.digest == result.digest for old in recorded)
+    return not (result.obstacle.says_nothing_of_the_release or (result.obstacle and is_decided))
+
+
+def _outdates(new: Result, old: Result) -> bool:
+    """While the case's code is the same, a verdict or a broken fix gives way only to its own repeat."""
+    if new.digest != old.digest or old.inferred:
+        return True
+    if new.inferred or not (old.obstacle or setup_of(new) == setup_of(old)):
+        return False
+    is_repeat = new.verdict == old.verdict and (new.fix == "broken" or old.fix != "broken")
+    return is_repeat or old.verdict == "inconclusive"
 
 
 def without_machine(result: Result, hosts: Sequence[str], folders: Sequence[str] = ()) -> Result:

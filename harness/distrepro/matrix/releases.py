@@ -72,4 +72,6 @@ def _inferred(job: Job, before: Result, after: Result, options: RunOptions) -> R
     blank = Result.blank(subject.id, job.target.package, before.world_size, subject.digest)
     detail = f"not run: {before.version} and {after.version} are both {before.verdict}"
     guess = replace(blank, version=job.target.version, verdict=before.verdict, detail=detail, inferred=True)
-    return replace(guess, date=max(before.date, after.date), command=job.command(subject, options))
+    asked = {name: before.environment[name] for name in ("backend", "with") if name in before.environment}
+    guess = replace(guess, date=max(before.date, after.date), environment=asked)
+    return replace(guess, command=job.command(subject, options, guess))

@@ -8,17 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from distrepro.cases.conclusions import MAX_REASON
+from distrepro.cases.inspection import Built
 from distrepro.cases.model import CaseFile
 from distrepro.cases.runner import CaseRunner, RunOptions
 from distrepro.cases.script import Script
 from distrepro.environments import subprocesses
-from distrepro.environments.builder import Environment, Environments
+from distrepro.environments.builder import Environment, Environments, Target
+from distrepro.environments.requirements import name_of, parse_requirement
 from distrepro.errors import UserError
 from distrepro.matrix.jobs import Job, Subject
 from distrepro.matrix.pipeline import Pipeline, Ready
 from distrepro.matrix.saved_results import SavedResults
+from distrepro.ranks.cluster import gpus
 from distrepro.results.model import Obstacle, Result
-from distrepro.results.ranges import parse_version
+from distrepro.results.ranges import parse_release
 from distrepro.text import one_line, redacted
 
 MAX_JOBS = 64
@@ -69,17 +73,18 @@ class Scheduler:
         """By subject. Builds nothing and starts no rank."""
         if self._rerun:
             return {}
-        environments = self.environments(job.indexes)
+        job, environments = self._for_this_machine(job), self.environments(job.indexes)
         found = {}
         for kind in (environments.fallback(job.target), "usual"):
             if environment := environments.built(job.target, job.recipe, kind):
                 for subject in job.subjects:
                     if result := self._saved.find(subject, environment):
-                        found[subject.id] = replace(result, command=job.command(subject, self.options))
+                        found[subject.id] = self._placed(result, job, subject, environment)
         return found
 
     def run(self, jobs: Sequence[Job], *, counted: bool = True) -> list[Result]:
         """One result for each subject of each job, in their order."""
+        jobs = [self._for_this_machine(job) for job in jobs]
         total, done = sum(len(job.subjects) for job in jobs), 0
         found = [self.saved(job) for job in jobs]
 
@@ -89,7 +94,7 @@ class Scheduler:
             count = f"[{done:>{len(str(total))}}/{total}] " if counted else ""
             fix = "" if result.fix == "none" else f", fix {result.fix}"
             how = " (saved)" if was_saved else ""
-            why = f": {one_line(result.detail, 160)}" if result.verdict == "inconclusive" else ""
+            why = f": {one_line(result.detail, MAX_REASON)}" if result.verdict == "inconclusive" else ""
             self.note(f"{count}{job.target}  {one_line(result.case)}  {result.verdict}{fix}{how}{why}")
 
         for number, job in enumerate(jobs):
@@ -103,6 +108,11 @@ class Scheduler:
             found[number][result.case] = result
             show(jobs[number], result, was_saved)
         return [found[number][subject.id] for number, job in enumerate(jobs) for subject in job.subjects]
+
+    def _for_this_machine(self, job: Job) -> Job:
+        backend, world_size = self.options.backend, self.options.world_size
+        on_cpu = backend == "gloo" or (backend == "auto" and len(gpus.visible_devices()) < world_size)
+        return replace(job, recipe=replace(job.recipe, cpu_only=on_cpu or job.recipe.framework == "jax"))
 
     def _build(self, number: int, job: Job) -> Ready[_Arrival]:
         try:
@@ -140,7 +150,10 @@ class Scheduler:
             return None
         try:
             return environments.build(job.target, job.recipe, environments.fallback(job.target))
-        except UserError:  # the first failure is the one to report
+        except UserError as error:  # the first failure is the one that the result gives
+            self.note(
+                f"{job.target} cannot be tried with other dependencies: {subprocesses.summary(str(error))}"
+            )
             return None
 
     def _results(self, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[Result]:
@@ -149,15 +162,17 @@ class Scheduler:
             if self._pipeline.closed:  # a cancelled run says nothing of the release
                 return
             subject = subjects[raw.case]
-            result = self._placed(_confirmed(raw, environment), job, subject, environment)
+            result = self._placed(_confirmed(raw, job.target, environment), job, subject, environment)
             self._saved.keep(subject, environment, result)
             yield result
 
     def _raw_results(self, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[Result]:
+        added = [name_of(parse_requirement(text)) for text in job.recipe.chosen]
+        built = Built(environment.home, str(self.environments(job.indexes).cache.root), added)
         if cases := [subject for subject in job.subjects if isinstance(subject, CaseFile)]:
-            yield from runner.run(cases, environment.interpreter, with_fix=self._with_fix)
+            yield from runner.run(cases, environment.interpreter, with_fix=self._with_fix, built=built)
         for script in (subject for subject in job.subjects if isinstance(subject, Script)):
-            yield runner.run_script(script, job.target.package, environment.interpreter)
+            yield runner.run_script(script, job.target.package, environment.interpreter, built)
 
     def _not_built(self, job: Job, subject: Subject, error: UserError) -> Result:
         blank = Result.blank(subject.id, job.target.package, self.options.world_size, subject.digest)
@@ -165,25 +180,34 @@ class Scheduler:
         result = replace(blank, detail=detail, evidence=str(error), obstacle=Obstacle.BUILD)
         return self._placed(result, job, subject, None)
 
+    def _is_usual(self, job: Job, environment: Environment | None) -> bool:
+        """Whether the user's requirements are known to have changed nothing, as a command's pins often do."""
+        if not (job.recipe.chosen and environment):
+            return False
+        usual = self.environments(job.indexes).built(job.target, replace(job.recipe, chosen=()))
+        return usual is not None and usual.key == environment.key
+
     def _placed(self, result: Result, job: Job, subject: Subject, environment: Environment | None) -> Result:
         facts = {
             "dependencies": environment.note if environment else "",
-            "with": shlex.join(map(redacted, job.recipe.chosen)),
+            "with": "" if self._is_usual(job, environment) else shlex.join(map(redacted, job.recipe.chosen)),
         }
-        return replace(
+        ran_with = {name: text for name, text in {**result.environment, **facts}.items() if text}
+        result = replace(
             result,
             version=job.target.version or (environment.version if environment else None),
             commit=job.target.commit.hash if job.target.commit else "",
-            environment={**result.environment, **{name: text for name, text in facts.items() if text}},
-            command=job.command(subject, self.options),
+            environment=ran_with,
         )
+        return replace(result, command=job.command(subject, self.options, result))
 
 
-def _confirmed(result: Result, environment: Environment) -> Result:
-    """A verdict counts only if the ranks imported the version that was installed for them."""
-    imported, installed = (parse_version(text) or text for text in (result.version, environment.version))
-    if imported == installed or result.verdict == "inconclusive":
+def _confirmed(result: Result, target: Target, environment: Environment) -> Result:
+    """The ranks have checked where their code came from. That place must hold the version asked for."""
+    wanted = target.version or environment.version
+    imported, expected = (parse_release(text) or text for text in (result.version, wanted))
+    if imported == expected or result.verdict == "inconclusive":
         return result
     seen = f"{result.package} {result.version or 'of no version'}"
-    detail = f"the ranks imported {seen}, not {environment.version}: check PYTHONPATH"
-    return replace(result, verdict="inconclusive", fix="none", detail=detail, obstacle=Obstacle.IMPORT)
+    detail = f"the ranks imported {seen}, not {wanted}: check the installer's overrides and constraints"
+    return replace(result, verdict="inconclusive", fix="none", detail=detail, evidence="", fix_detail="")

@@ -12,6 +12,7 @@ from distrepro.grouping import grouped
 from distrepro.reports.terminal import fix_summary
 from distrepro.results import ranges
 from distrepro.results.model import Result, Verdict
+from distrepro.results.setups import backend_of
 from distrepro.text import count
 
 MAX_CELLS = 200_000
@@ -60,10 +61,12 @@ def repeat_command(result: Result) -> str:
     if result.command or result.commit:
         return result.command
     what = ["--case", result.case, "--nproc", str(result.world_size)]
+    what += ["--backend", backend_of(result)] if "backend" in result.environment else []
     if not result.version:
         return shlex.join(["distrepro", "check", *what])
     # A bare version, since zsh expands a word that starts with "=".
-    return shlex.join(["distrepro", "matrix", result.package, "--versions", result.version, *what])
+    version = str(ranges.release_version(result) or result.version)
+    return shlex.join(["distrepro", "matrix", result.package, "--versions", version, *what])
 
 
 def totals(results: Sequence[Result]) -> str:

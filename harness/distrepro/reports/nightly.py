@@ -6,6 +6,7 @@ from distrepro.reports import markdown
 from distrepro.reports.terminal import version_label
 from distrepro.results.changes import Change, changes_in
 from distrepro.results.model import Result
+from distrepro.results.setups import backend_of
 from distrepro.text import count, one_line
 
 
@@ -48,6 +49,8 @@ class Summary:
         for part, change in sorted(self._changes, key=lambda item: not item[1].fails):
             result, before = change.result, change.before
             was = f"{before.verdict} on {version_label(before)}" if before else "never decided"
+            if before and backend_of(before) != backend_of(result):
+                was += f" with {backend_of(before)}, not {backend_of(result)}"
             what = f"{result.case} on {result.package} {version_label(result)} is {result.verdict}, was {was}"
             why = result.fix_detail if change.kind == "our fix broken" else result.detail
             rows.append((change.kind, one_line(what), part, one_line(why)))

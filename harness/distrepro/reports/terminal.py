@@ -131,7 +131,7 @@ def _table(results: Sequence[Result], width: int) -> list[Text]:
         else:
             lines.append(_row(cells, widths))
             lines += _under(whole if result.verdict == "inconclusive" else one_line(whole, below), below)
-        if result.fix == "broken" and result.fix_detail:
+        if result.fix != "holds" and result.fix_detail:
             lines += _under(f"with the fix: {one_line(result.fix_detail.splitlines()[0], 600)}", below)
     return [*lines, Text(_totals(results))]
 

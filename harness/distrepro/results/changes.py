@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from distrepro.results import ranges
 from distrepro.results.model import Result
+from distrepro.results.setups import backend_of, most_alike
 
 FAILING = ("regressed", "our fix broken", "newly inconclusive")
 
@@ -21,22 +22,25 @@ class Change:
 
 
 def changes_in(result: Result, recorded: Iterable[Result]) -> list[Change]:
+    """Like is held against like: of a release's results, those whose set-up is nearest to this one's."""
     if result.obstacle.says_nothing_of_the_release:
         return []
     version = ranges.release_version(result)  # a commit has none, and counts as later than every release
     releases = ranges.releases_of(recorded, result.package, result.case)
     earlier = [release for release in releases if version is None or release.version <= version]
-    last = earlier[-1].results[0] if earlier else None
     # A release that could not be decided must not hide a regression, nor excuse a later failure.
-    decided = next((r.results[0] for r in reversed(earlier) if r.verdict != "inconclusive"), None)
+    decided = [[each for each in release.results if each.verdict != "inconclusive"] for release in earlier]
+    alike = most_alike(next(filter(None, reversed(decided)), []), result)
+    before = next((each for each in alike if each.verdict == result.verdict), alike[0] if alike else None)
     if result.verdict == "inconclusive":
-        known = bool(earlier) and earlier[-1].version == version and last is not decided
-        return [] if known else [Change("newly inconclusive", result, decided)]
-    kinds = [_turn(decided, result)]
-    held = decided is not None and (decided.verdict, decided.fix) == ("affected", "holds")
+        same = most_alike(earlier[-1].results, result) if earlier and earlier[-1].version == version else []
+        known = any(each.verdict == "inconclusive" for each in same)
+        return [] if known else [Change("newly inconclusive", result, before)]
+    kinds = [_turn(before, result)]
+    held = before is not None and (before.verdict, before.fix) == ("affected", "holds")
     if result.fix == "broken" or (held and (result.verdict, result.fix) == ("affected", "none")):
         kinds.append("our fix broken")
-    return [Change(kind, result, decided) for kind in kinds if kind]
+    return [Change(kind, result, before) for kind in kinds if kind]
 
 
 def _turn(before: Result | None, now: Result) -> str:
@@ -48,4 +52,6 @@ def _turn(before: Result | None, now: Result) -> str:
         return "regressed"
     if now.verdict == "absent":
         return "newly absent"
-    return "newly fixed" if before.verdict == "affected" else "newly decided"
+    # A pass on another backend does not show that the bug has gone.
+    is_fixed = before.verdict == "affected" and backend_of(before) == backend_of(now)
+    return "newly fixed" if is_fixed else "newly decided"

@@ -1,4 +1,4 @@
-"""Joins results files, such as the shards of one matrix, and adds fresh results to recorded ones."""
+"""Joins results files, such as the shards of one matrix. Recording merges in the same way."""
 
 import json
 from collections import defaultdict
@@ -39,21 +39,10 @@ def merge(results: Iterable[Result]) -> list[Result]:
         spots[spot].setdefault(json.dumps(result.to_json(), sort_keys=True), result)
     kept = []
     for group in spots.values():
-        runs = [result for result in group.values() if _is_decided_run(result)]
+        runs = [result for result in group.values() if is_decided_run(result)]
         kept += [result for _, result in sorted(group.items()) if not _is_settled(result, runs)]
     # Commits have no order that results tell, so they keep the one they came in.
     return sorted(kept, key=_order)
-
-
-def update_recorded(earlier: Iterable[Result], fresh: Iterable[Result]) -> list[Result]:
-    """A fresh result replaces the earlier one, unless it knows less about the same case."""
-    kept = {_place(result): result for result in earlier}
-    for result in fresh:
-        before = kept.get(_place(result))
-        knows_less = before and before.digest == result.digest and _certainty(result) < _certainty(before)
-        if not (result.obstacle.says_nothing_of_the_release or knows_less):
-            kept[_place(result)] = result
-    return [kept[place] for place in sorted(kept)]
 
 
 def _with_canonical_package(result: Result) -> Result:
@@ -63,7 +52,7 @@ def _with_canonical_package(result: Result) -> Result:
         return result
 
 
-def _is_decided_run(result: Result) -> bool:
+def is_decided_run(result: Result) -> bool:
     return not result.inferred and result.verdict != "inconclusive"
 
 
@@ -82,13 +71,3 @@ def _is_retry(run: Result, failed: Result) -> bool:
 def _order(result: Result) -> tuple[str, str, bool, Version, int]:
     version = release_version(result)
     return result.package, result.case, version is None, version or Version("0"), result.world_size
-
-
-def _place(result: Result) -> tuple[str, Version, int, bool]:
-    on_gpus = result.environment.get("backend") == "nccl"
-    return result.case, release_version(result) or Version("0"), result.world_size, on_gpus
-
-
-def _certainty(result: Result) -> int:
-    """An inconclusive run outweighs a guess."""
-    return 0 if result.inferred else 1 if result.verdict == "inconclusive" else 2

@@ -1,6 +1,7 @@
 """Turns one case's results into ranges of releases, claiming no more than was run."""
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from distrepro.text import one_line
 
 NOT_RUN = "not-run"
 CLEAR_VERDICTS = ("not-affected", "absent")
+# A label such as +cu121 names a build of the release. Any other, such as a commit's hash, is other code:
+# DeepSpeed's main calls itself 0.19.6+<hash> before 0.19.6 is out.
+_HARDWARE_WORDS = {"cpu", "cu", "cuda", "cudnn", "rocm", "xpu", "tpu", "torch", "pt", "cxx", "abi"}
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,16 @@ def parse_version(text: str | None) -> Version | None:
         return None
 
 
+def parse_release(text: str | None) -> Version | None:
+    """2.13.0 for 2.13.0+cpu."""
+    version = parse_version(text)
+    words = re.findall("[a-z]+", version.local or "") if version else []
+    return Version(version.public) if version and words and _HARDWARE_WORDS.issuperset(words) else version
+
+
 def release_version(result: Result) -> Version | None:
     """None for a git commit, a package that is not installed, and a version that cannot be ordered."""
-    return None if result.commit else parse_version(result.version)
+    return None if result.commit else parse_release(result.version)
 
 
 def by_case(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
@@ -116,7 +127,7 @@ def releases(results: Iterable[Result], published: Iterable[Version] = ()) -> li
     groups = {version: group for version, group in grouped(results, release_version).items() if version}
     if groups:
         oldest, newest = min(groups), max(groups)
-        for version in published:
+        for version in filter(None, (parse_release(str(each)) for each in published)):
             if oldest < version < newest and not (version.is_prerelease or version.local):
                 groups.setdefault(version, [])
     return [Release(deciding_first(groups[version]), version) for version in sorted(groups)]

@@ -1,30 +1,18 @@
 """Joins a few modules into one script, with only those definitions of ours that they use."""
 
 import ast
-import importlib.util
 import re
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from distrepro.cases.export.scopes import bound_names, eager_names, global_names, local_names
+from distrepro.cases.code.reach import Definition, Import, Module, Reach, imported_name, top
+from distrepro.cases.code.scopes import bound_names, eager_nodes, local_names
 from distrepro.errors import UserError
 
 _LIBRARY = "distrepro"
-_OURS = (_LIBRARY, "distrepro_repros", "distrepro_fixes")
-_Import = ast.Import | ast.ImportFrom
-
-
-@dataclass(eq=False)
-class _Module:
-    name: str
-    lines: list[bytes]  # as bytes, since that is what the parser's columns count
-    body: list[ast.stmt]
-    links: dict[str, str] = field(default_factory=dict)  # a name -> the dotted name of ours that it imports
-    names: dict[str, str] = field(default_factory=dict)  # a name in use -> what the script calls it
-    kept: list[ast.stmt] = field(default_factory=list)
-    edits: list[tuple[ast.stmt | ast.expr, str]] = field(default_factory=list)
+_Edit = tuple[ast.stmt | ast.expr, str]
 
 
 @dataclass(frozen=True)
@@ -34,14 +22,12 @@ class Parts:
     code: str
 
 
-class Inliner:
+class Inliner(Reach):
     """`sources` stand in for modules by name; `folder` may hold helper modules that are inlined too."""
 
     def __init__(self, sources: Mapping[str, str], folder: Path) -> None:
-        self._sources = dict(sources)
-        self._folder = folder
-        self._modules: dict[str, _Module] = {}
-        self._order: list[_Module] = []  # a module comes after those that it imports
+        super().__init__(folder, sources)
+        self._names: dict[Definition, str] = {}  # what the script calls each
         self._meanings: dict[str, object] = {}  # a name in the script -> what holds it
         self._imports: dict[str, None] = {}
 
@@ -53,189 +39,88 @@ class Inliner:
         for node in wanted:
             for bound in bound_names(node):
                 if bound not in module.links:
-                    self._claim(module, bound)
+                    self._on_use(module, bound)
         for node in wanted:
             self._keep(module, node)
 
     def add(self, name: str, source: str, entry: str) -> str:
         """Keep what `entry` needs of a module, and return the script's name for it."""
         self._sources[name] = source
-        return self._use(self._module(name), entry)
+        return self._names[self._use(self._module(name), entry)]
 
     def replace(self, module: str, name: str, by: str) -> None:
         """Give whoever uses a module's `name` the definition with the dotted name `by`."""
         self._module(module).links[name] = by
 
     def uses(self, module: str, name: str) -> bool:
-        return module in self._modules and name in self._modules[module].names
+        return module in self._modules and Definition(self._modules[module], name) in self._names
 
     def parts(self) -> Parts:
-        standard = [line for line in self._imports if _top(line.split()[1]) in sys.stdlib_module_names]
+        for module in self._order:
+            for node in module.body if module.kept else ():
+                if isinstance(node, ast.ImportFrom) and node.module == "__future__":
+                    self._on_import(module, node, None)
+        standard = [line for line in self._imports if top(line.split()[1]) in sys.stdlib_module_names]
         standard.sort(key=lambda line: ("__future__" not in line, line.startswith("from"), line))
         others = [line for line in self._imports if line not in standard]
         modules = list(self._order)
-        if not any(_calls_on_import(module) for module in modules if _top(module.name) != _LIBRARY):
-            modules.sort(key=lambda module: _top(module.name) == _LIBRARY)  # a reader wants the case first
-        code = "\n\n\n".join(filter(None, map(_text, modules)))
-        return Parts(_grouped(standard), _grouped(others), code)
+        if not any(_calls_on_import(module) for module in modules if top(module.name) != _LIBRARY):
+            modules.sort(key=lambda module: top(module.name) == _LIBRARY)  # a reader wants the case first
+        texts = [_text(module, list(self._edits(module)), self._names) for module in modules]
+        return Parts(_grouped(standard), _grouped(others), "\n\n\n".join(filter(None, texts)))
 
-    def _module(self, name: str) -> _Module:
-        if name in self._modules:
-            return self._modules[name]
-        source = self._source(name)
-        if source is None:
-            raise UserError(f"it imports {name}, which does not exist")
-        tree = ast.parse(source, name)
-        body = tree.body[1:] if ast.get_docstring(tree) else tree.body
-        module = self._modules[name] = _Module(name, source.encode().splitlines(keepends=True), body)
-        for node in ast.walk(tree):
-            if isinstance(node, _Import):
-                self._link(module, node)
-            elif isinstance(node, ast.Assign) and ast.unparse(node) == "__tracebackhide__ = True":
-                module.edits.append((node, ""))
-        self._order.append(module)
-        return module
+    def _unclear(self, problem: str) -> None:
+        raise UserError(problem)
 
-    def _source(self, name: str) -> str | None:
-        if name in self._sources:
-            return self._sources[name]
-        if _top(name) in _OURS:
-            try:
-                spec = importlib.util.find_spec(name)
-            except ImportError:
-                return None
-            if spec and not spec.origin:
-                return ""
-            paths = [Path(spec.origin)] if spec and spec.origin else []
-        else:
-            stem = self._folder.joinpath(*name.split("."))
-            paths = [stem / "__init__.py", stem.with_suffix(".py")]
-        return next((importlib.util.decode_source(p.read_bytes()) for p in paths if p.is_file()), None)
-
-    def _is_inlined(self, name: str) -> bool:
-        return _top(name) in _OURS or self._source(name) is not None
-
-    def _link(self, module: _Module, node: _Import) -> None:
-        """Note what an import of inlined code binds, and take it out of the text."""
-        if isinstance(node, ast.ImportFrom) and node.level:
-            raise UserError(f"`{ast.unparse(node)}` is relative: import by the module's full name")
-        foreign = []
-        for alias in node.names:
-            home = alias.name if isinstance(node, ast.Import) else str(node.module)
-            if not self._is_inlined(home):
-                foreign.append(alias)
-                continue
-            if alias.name == "*":
-                raise UserError(f"`{ast.unparse(node)}` hides what it uses: import each name")
-            if isinstance(node, ast.ImportFrom):
-                target = f"{home}.{alias.name}"
-            else:
-                target = home if alias.asname else _top(home)
-            module.links[alias.asname or _top(alias.name)] = target
-            self._module(target if self._source(target) is not None else home)
-        if len(foreign) < len(node.names):
-            module.edits.append((node, ast.unparse(ast.Import(foreign)) if foreign else "pass"))
-            node.names = foreign
-
-    def _use(self, module: _Module, name: str) -> str:
-        """Keep whatever gives `name` its value in `module`, and return the script's name for it."""
-        if name in module.links:
-            return self._follow(module.links[name].split("."))[0]
-        definitions = [node for node in module.body if name in bound_names(node)]
-        if not definitions:
-            raise UserError(f"it uses {module.name}.{name}, which does not exist")
-        final = self._claim(module, name)
-        for node in definitions:
-            if isinstance(node, _Import) and _is_in_header(module, node):
-                self._import(module, node, name)
-            else:
-                self._keep(module, node)
-        for node in module.body:
-            if _acts_on_import(node):
-                self._keep(module, node)
-        return final
-
-    def _follow(self, path: list[str]) -> tuple[str, int]:
-        """The script's name for the first part of a dotted path that is no module, and that part's index."""
-        for index in range(1, len(path)):
-            if self._source(".".join(path[: index + 1])) is None:
-                return self._use(self._module(".".join(path[:index])), path[index]), index
-        raise UserError(f"it uses the module {'.'.join(path)} as a value: import the names that it needs")
-
-    def _claim(self, module: _Module, name: str) -> str:
-        if name not in module.names:
-            first = next(node for node in module.body if name in bound_names(node))
-            meaning = _imported(first, name) if isinstance(first, _Import) else (module, name)
+    def _on_use(self, module: Module, name: str) -> None:
+        if (definition := Definition(module, name)) not in self._names:
+            first = module.bindings[name][0]
+            meaning = imported_name(first, name) if isinstance(first, Import) else definition
             final = name
             while self._meanings.setdefault(final, meaning) != meaning:
                 final += "_"
-            module.names[name] = final
-        return module.names[name]
+            self._names[definition] = final
 
-    def _import(self, module: _Module, node: _Import, name: str | None = None) -> None:
+    def _on_import(self, module: Module, node: Import, name: str | None) -> bool:
+        if node.names and not _is_in_header(module, node):
+            return True
         for alias in node.names:
-            bound = alias.asname or _top(alias.name)
+            bound = alias.asname or top(alias.name)
             if name in (None, bound):
-                final = module.names.get(bound, bound)
+                final = self._names.get(Definition(module, bound), bound)
                 start = "import" if isinstance(node, ast.Import) else f"from {node.module} import"
                 if final != bound and not alias.asname and "." in alias.name:
                     raise UserError(f"it defines {bound}, which {module.name} imports: rename it")
                 renamed = "" if final == bound and not alias.asname else f" as {final}"
                 self._imports[f"{start} {alias.name}{renamed}"] = None
+        return False
 
-    def _keep(self, module: _Module, node: ast.stmt) -> None:
-        if isinstance(node, _Import) and (_is_in_header(module, node) or not node.names):
-            self._import(module, node)
-            return
-        if node in module.kept:
-            return
-        module.kept.append(node)
-        for header in module.body:
-            if isinstance(header, ast.ImportFrom) and header.module == "__future__":
-                self._import(module, header)
-        defined = {name for statement in module.body for name in bound_names(statement)}
-        local = local_names(node)
-        for chain in global_names(node):
-            name = ast.unparse(chain[0])
-            if name in module.links:
-                start = module.links[name].split(".")
-                final, index = self._follow(start + [part.attr for part in chain[1:]])
-                mention = chain[max(0, index + 1 - len(start))]
-            elif name in defined:
-                mention, final = chain[0], self._use(module, name)
-            else:
-                continue
-            if final != ast.unparse(
-                mention
-            ):  # `engine = helpers.engine()` must not become `engine = engine()`
-                module.edits.append((mention, f"globals()[{final!r}]" if final in local else final))
+    def _edits(self, module: Module) -> Iterator[_Edit]:
+        for statement in module.kept:
+            local = local_names(statement)
+            for node in ast.walk(statement):
+                if isinstance(node, Import) and node in module.followed:
+                    yield node, ast.unparse(node) if node.names else "pass"
+                elif isinstance(node, ast.Assign) and ast.unparse(node) == "__tracebackhide__ = True":
+                    yield node, ""
+                elif isinstance(node, ast.expr) and node in self._mentions:
+                    final = self._names[self._mentions[node]]
+                    # `engine = helpers.engine()` must not become `engine = engine()`.
+                    if final != ast.unparse(node):
+                        yield node, f"globals()[{final!r}]" if final in local else final
 
 
-def _top(dotted: str) -> str:
-    return dotted.partition(".")[0]
-
-
-def _imported(node: _Import, name: str) -> str:
-    alias = next(alias for alias in node.names if name == (alias.asname or _top(alias.name)))
-    if isinstance(node, ast.ImportFrom):
-        return f"{node.module}.{alias.name}"
-    return alias.name if alias.asname else name
-
-
-def _is_in_header(module: _Module, node: ast.stmt) -> bool:
+def _is_in_header(module: Module, node: ast.stmt) -> bool:
     """A later import stays in its place, since the code above it may prepare for it."""
-    return all(isinstance(above, _Import) for above in module.body[: module.body.index(node)])
+    return all(isinstance(above, Import) for above in module.body[: module.body.index(node)])
 
 
-def _acts_on_import(node: ast.stmt) -> bool:
-    return not isinstance(node, _Import) and not any(bound_names(node))
-
-
-def _calls_on_import(module: _Module) -> bool:
+def _calls_on_import(module: Module) -> bool:
     """Whether importing the module may need code that is inlined."""
     definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
     inlined = {*module.links, *(node.name for node in module.kept if isinstance(node, definitions))}
-    return any(name in inlined for node in module.kept for name in eager_names(node))
+    eager = [part for node in module.kept for part in eager_nodes(node)]
+    return any(isinstance(part, ast.Name) and part.id in inlined for part in eager)
 
 
 def _grouped(imports: list[str]) -> list[str]:
@@ -247,19 +132,17 @@ def _grouped(imports: list[str]) -> list[str]:
     return [f"{start} import {', '.join(names)}" if any(names) else start for start, names in lines.items()]
 
 
-def _text(module: _Module) -> str:
+def _text(module: Module, edits: list[_Edit], names: Mapping[Definition, str]) -> str:
     """The kept statements as they were written, with their comments, under the script's names."""
-    lines = list(module.lines)
-    for node, text in sorted(
-        module.edits, key=lambda edit: (edit[0].lineno, edit[0].col_offset), reverse=True
-    ):
+    lines = module.source.encode().splitlines(keepends=True)  # the parser's columns count bytes
+    for node, text in sorted(edits, key=lambda edit: (edit[0].lineno, edit[0].col_offset), reverse=True):
         first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
         line = lines[first][: node.col_offset] + text.encode() + lines[last][node.end_col_offset :]
         lines[first : last + 1] = [line if line.strip() else b""] + [b""] * (last - first)
     text, written, was_block = "", 0, False
     for node in sorted(module.kept, key=lambda node: node.lineno):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            renamed = rb"\1 " + module.names.get(node.name, node.name).encode()
+            renamed = rb"\1 " + names.get(Definition(module, node.name), node.name).encode()
             lines[node.lineno - 1] = re.sub(
                 rb"(def|class)\s+[^\s(:\[]+", renamed, lines[node.lineno - 1], count=1
             )

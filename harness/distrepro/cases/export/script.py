@@ -18,8 +18,9 @@ from distrepro.cases.model import Case, CaseFile
 from distrepro.cases.reading import MAX_CASE_BYTES
 from distrepro.errors import UserError
 from distrepro.files import read_bounded
+from distrepro.grouping import grouped
 from distrepro.results.model import Result
-from distrepro.results.ranges import parse_version
+from distrepro.results.ranges import deciding_first, release_version
 from distrepro.text import one_line, printable
 
 _WIDTH = 110
@@ -169,7 +170,9 @@ def _versions(case: Case, results: Sequence[Result]) -> Iterator[str]:
     if not run:
         return
     yield f"Versions of {case.package} that were run, on {size} ranks:"
-    run.sort(key=lambda result: (bool(result.commit), parse_version(result.version) or Version("0")))
+    by_version = grouped(run, lambda result: result.commit or release_version(result) or result.version)
+    run = [deciding_first(group)[0] for group in by_version.values()]
+    run.sort(key=lambda result: (bool(result.commit), release_version(result) or Version("0")))
     for verdict in ("affected", "not-affected", "absent", "inconclusive"):
         labels = [
             f"commit {r.commit[:10]}" if r.commit else str(r.version) for r in run if r.verdict == verdict

@@ -40,14 +40,13 @@ def global_names(node: ast.AST, hidden: frozenset[str] = frozenset()) -> Iterato
         yield from global_names(child, hidden | local if child in inner else hidden)
 
 
-def eager_names(node: ast.AST) -> Iterator[str]:
-    """The names that `node` mentions outside the bodies of its `def`s."""
-    if isinstance(node, ast.Name):
-        yield node.id
+def eager_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """`node`, and what is in it outside the bodies of its `def`s."""
+    yield node
     later = node.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else []
     for child in ast.iter_child_nodes(node):
         if child not in later:
-            yield from eager_names(child)
+            yield from eager_nodes(child)
 
 
 def local_names(node: ast.AST) -> set[str]:

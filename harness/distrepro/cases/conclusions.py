@@ -1,0 +1,50 @@
+"""Writes what was found into a result, in words that fit a line."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+from distrepro.cases.inspection import Installation
+from distrepro.cases.verdicts import Judgement
+from distrepro.results.model import Obstacle, Result
+from distrepro.text import one_line, printable
+
+MAX_EVIDENCE = 8000
+MAX_REASON = 600
+
+
+def with_facts(blank: Result, facts: Installation, backend: str) -> Result:
+    environment = {"python": facts.python, "platform": facts.platform, "backend": backend, **facts.versions}
+    return replace(blank, version=facts.version, environment=environment)
+
+
+def not_installed(result: Result, requirements: Sequence[str]) -> Result:
+    detail = f"not installed: pip install {shlex.join(requirements)}"
+    return replace(result, obstacle=Obstacle.NOT_INSTALLED, detail=detail)
+
+
+def import_failure(result: Result, cause: str, evidence: str) -> Result:
+    return replace(result, obstacle=Obstacle.IMPORT, detail=_reason(cause), evidence=shortened(evidence))
+
+
+def other_code(result: Result, reason: str) -> Result:
+    return replace(result, detail=_reason(reason))
+
+
+def judged(result: Result, judgement: Judgement) -> Result:
+    detail = (_reason if judgement.verdict == "inconclusive" else one_line)(judgement.detail)
+    obstacle = Obstacle.IMPORT if judgement.import_failed else Obstacle.NONE
+    evidence = shortened(judgement.evidence)
+    return replace(result, verdict=judgement.verdict, detail=detail, evidence=evidence, obstacle=obstacle)
+
+
+def _reason(text: str) -> str:
+    """Why nothing was decided, on one line. A long message often ends in its cause, so the middle goes."""
+    line, half = " ".join(printable(text).split()), MAX_REASON // 2
+    return line if len(line) <= MAX_REASON else f"{line[: half - 5]} ... {line[-half:]}"
+
+
+def shortened(text: str) -> str:
+    half = MAX_EVIDENCE // 2
+    left_out = len(text) - MAX_EVIDENCE
+    return text if left_out <= 0 else f"{text[:half]}\n[{left_out:,} characters left out]\n{text[-half:]}"

@@ -1,0 +1,70 @@
+"""Notices a module that comes from another place than the code whose version the result will name."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+
+from distrepro.ranks.worker.messages import Note
+
+# A package's or a module's dotted name -> where its files may be. A module's path has no suffix.
+Places = Mapping[str, Sequence[str]]
+
+
+class OtherCode(Note):
+    reason: str
+
+
+class OriginWatch:
+    """Also a finder that finds nothing, so that it speaks before the module can hang or end the rank."""
+
+    def __init__(self, places: Places, tell: Callable[[OtherCode], None]) -> None:
+        self._places, self._tell = places, tell
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> None:
+        if self._root_of(name):
+            self._check(name, PathFinder.find_spec(name, path))
+
+    def check_imported(self) -> None:
+        """For what was imported before the watch began, or without the finders."""
+        for name, module in list(sys.modules.items()):
+            # Statically, since any attribute of a lazy module would load it.
+            spec = inspect.getattr_static(module, "__spec__", None) if self._root_of(name) else None
+            # A package may list another's module under a name of its own.
+            if isinstance(spec, ModuleSpec) and (spec.name == name or name in self._places):
+                self._check(name, spec)
+
+    def _root_of(self, name: str) -> str | None:
+        return next((root for root in _parents_first(name) if root in self._places), None)
+
+    def _check(self, name: str, spec: ModuleSpec | None) -> None:
+        if not (spec and spec.has_location and spec.origin and (root := self._root_of(name))):
+            return
+        places = self._places[root]
+        if not any(is_at(spec.origin, place) for place in places):
+            self._tell(
+                OtherCode(
+                    f"{name} comes from {spec.origin}, which is other code than the {root} under test: "
+                    f"move it away, or take its folder off sys.path. It should come from {places[0]}"
+                )
+            )
+
+
+def is_at(file: str, place: str) -> bool:
+    """Whether `file` is in the package at `place`, or is the module there."""
+
+    def matches(path: str, stem: str) -> bool:
+        is_module = os.path.dirname(path) == os.path.dirname(stem) and path.startswith(f"{stem}.")
+        return is_module or path.startswith(stem + os.sep)
+
+    if matches(os.path.abspath(file), place):
+        return True
+    # Only folders are resolved: an installer may link each file to its own cache.
+    folder, name = os.path.split(file)
+    return matches(os.path.join(os.path.realpath(folder), name), os.path.realpath(place))
+
+
+def _parents_first(name: str) -> Iterator[str]:
+    parts = name.split(".")
+    return (".".join(parts[:length]) for length in range(1, len(parts) + 1))

@@ -1,0 +1,47 @@
+"""The requirements that give a run the same frameworks again, on any machine."""
+
+import shlex
+from collections.abc import Collection, Iterable
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from distrepro.environments.requirements import name_of, parse_requirement
+from distrepro.errors import UserError
+from distrepro.results.model import Result
+from distrepro.results.ranges import parse_release
+from distrepro.results.setups import dependency_versions
+
+
+def pins_of(result: Result, required: Iterable[str], unpinned: Collection[str] = ()) -> list[str]:
+    """What the user chose, and a pin for each version that the result names, but those in `unpinned`.
+
+    `required` are the case's requirements, whose extras and addresses a pin must not displace.
+    """
+    chosen = [parse_requirement(text) for text in _chosen(result)]
+    asked = [*chosen, *map(parse_requirement, required)]
+    pins = {}
+    for name, text in dependency_versions(result).items():
+        name, release = canonicalize_name(name), parse_release(text)
+        own = [requirement for requirement in asked if name_of(requirement) == name]
+        is_chosen = any(name_of(requirement) == name for requirement in chosen)
+        # A development build or a fork came from somewhere else than the index.
+        is_on_index = release and not (release.is_devrelease or release.local)
+        is_settled = any(each.url or (each in chosen and _is_exact(each)) for each in own)
+        if is_on_index and not is_settled and (is_chosen or name not in unpinned):
+            pins[name] = pin = parse_requirement(name)
+            pin.extras = {extra for requirement in own for extra in requirement.extras}
+            pin.specifier = SpecifierSet(f"=={release}")
+    return [*(str(each) for each in chosen if name_of(each) not in pins), *map(str, pins.values())]
+
+
+def _chosen(result: Result) -> list[str]:
+    try:
+        return shlex.split(str(result.environment.get("with", "")))
+    except ValueError as error:
+        raise UserError(f'a result of {result.case} has a "with" that cannot be read: {error}') from error
+
+
+def _is_exact(requirement: Requirement) -> bool:
+    return any(part.operator in ("==", "===") and "*" not in part.version for part in requirement.specifier)
