@@ -23,7 +23,11 @@ def cases(project, write_case):
 @pytest.mark.parametrize("arguments", [(), ("-n", "2")], ids=["alone", "xdist"])
 def test_verdicts_as_outcomes(project, cases, toy, arguments):
     run = project.run(
-        "--nproc=3", "--repro-json=out/found.json", "cases", *arguments, env={"PYTHONPATH": str(toy)}
+        "--nproc=3",
+        "--repro-json=out/found.json",
+        "cases",
+        *arguments,
+        env={"PYTHONPATH": str(toy), "CUDA_VISIBLE_DEVICES": ""},
     )
     assert run.outcomes() == {
         "toy-affected": "xfailed",
@@ -48,11 +52,12 @@ def test_verdicts_as_outcomes(project, cases, toy, arguments):
         "fix": "holds",
     }
     assert expected.items() <= stored["results"][1].items()
+    assert stored["results"][1]["command"].startswith("pytest --nproc 3 --ranks-backend gloo ")
 
 
 def test_failing_on_affected_and_naming_files(project, cases, toy):
     project.write("test_it.py", "import pytest\n@pytest.mark.ranks(framework=None)\ndef test_beside(): pass")
     files = ["test_it.py", "cases/toy_affected.py", "cases/toy_uninstalled.py"]
-    run = project.run("--fail-on-affected", *files, env={"PYTHONPATH": str(toy)})
+    run = project.run("--fail-on-affected", *files, env={"PYTHONPATH": str(toy), "CUDA_VISIBLE_DEVICES": ""})
     assert run.outcomes() == {"test_beside": "passed", "toy-affected": "failed", "toy-uninstalled": "skipped"}
     assert run.tests["toy-affected"].text.startswith("toy 1.5 is affected: rank ")

@@ -22,7 +22,7 @@ RACY = "path = __file__ + '.count'\nif rank == 0:\n    open(path, 'a').write('x'
 
 @pytest.fixture(scope="module")
 def runner():
-    with CaseRunner(RunOptions(), print) as runner:
+    with CaseRunner(RunOptions(backend="gloo"), print) as runner:
         yield runner
 
 
@@ -86,6 +86,7 @@ def test_affected(run, case, detail):
         ),
         ({"trigger": BUG, "requires": ["pytest<2"]}, "not installed: pip install 'pytest<2'"),
         ({"trigger": BUG, "package": "nowhere"}, "not installed: pip install nowhere"),
+        ({"trigger": "raise OSError(24, os.strerror(24))", "symptom": "OSError"}, "Too many open files"),
     ],
     ids=[
         "unrelated exception",
@@ -110,6 +111,7 @@ def test_affected(run, case, detail):
         "missing requirement",
         "old requirement",
         "missing package",
+        "out of descriptors",
     ],
 )
 def test_inconclusive(run, case, detail):
@@ -161,6 +163,40 @@ def test_a_fix_that_harms_a_clear_release_is_broken(run):
     assert (result.verdict, result.fix) == ("not-affected", "broken")
 
 
+def test_a_fix_that_destroys_what_the_control_uses_is_broken(run):
+    result = run(**FIXABLE, control="toy.Part()", rest="def fix(): toy.WORKS, toy.Part = True, None")
+    assert (result.verdict, result.fix) == ("affected", "broken")
+    assert result.fix_detail.startswith("the control failed: rank ")
+
+
+def test_each_distinct_control_runs_once_with_the_fix(runner, write_case, toy, tmp_path):
+    control = "rank or open(__file__ + '.log', 'a').write(f'{stage} {toy.WORKS}\\n')"
+    variants = {"stage": [1, 2], "size": [1, 2]}
+    fix = "def fix(): toy.WORKS = True"
+    path = write_case(
+        tmp_path, "1", control=control, arguments="rank, stage", variants=variants, rest=fix, **FIXABLE
+    )
+    (result,) = runner.run([read_case(path)], Interpreter(sys.executable, (str(toy),)))
+    log = path.with_suffix(".py.log").read_text().splitlines()
+    assert (result.fix, log) == ("holds", ["1 False", "2 False", "1 True", "2 True"])
+
+
+@pytest.mark.parametrize(
+    ("control", "outcome"), [("assert component", "holds"), ("component.gone", "broken")]
+)
+def test_a_replacement_runs_the_control_too(run, control, outcome):
+    case = {"id": "maxtext-4122", "package": "nowhere", "framework": "jax", "component": ["nowhere:Part"]}
+    assert run(**case, arguments="component", control=control, trigger="assert component").fix == outcome
+
+
+@pytest.mark.parametrize("step", ["control", "trigger"])
+def test_an_import_that_fails_in_a_step_is_an_obstacle_and_is_named(run, step):
+    code = "try:\n    import toy.broken\nexcept ImportError:\n    raise RuntimeError('see above')"
+    result = run(**{"trigger": BUG, step: code})
+    assert (result.verdict, result.obstacle) == ("inconclusive", "import")
+    assert "No module named 'a_dependency_that_is_missing'" in result.detail
+
+
 @pytest.fixture
 def run_in_turn(runner, write_case, tmp_path):
     """Runs cases one after another on one folder of modules, as `check` does on an environment."""
@@ -206,7 +242,7 @@ def test_a_case_runs_offline_and_with_its_packages_variables(run_in_turn):
 def test_optimised_python_keeps_the_assertions(write_case, toy, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONOPTIMIZE", "1")
     case = read_case(write_case(tmp_path, "1", BUG))
-    with CaseRunner(RunOptions(), print) as runner:
+    with CaseRunner(RunOptions(backend="gloo"), print) as runner:
         (result,) = runner.run([case], Interpreter(sys.executable, (str(toy),)))
     assert result.verdict == "affected"
 
@@ -231,7 +267,7 @@ def test_optimised_python_keeps_the_assertions(write_case, toy, tmp_path, monkey
 def test_scripts(toy, tmp_path, code, verdict):
     script = tmp_path / "report.py"
     script.write_text(f"import atexit, os, sys, time\nrank = int(os.environ['RANK'])\n{code}\n")
-    with CaseRunner(RunOptions(timeout=1 if "sleep" in code else None), print) as runner:
+    with CaseRunner(RunOptions(backend="gloo", timeout=1 if "sleep" in code else None), print) as runner:
         result = runner.run_script(
             Script.read(script, "BUG"), "toy", Interpreter(sys.executable, (str(toy),))
         )
@@ -247,7 +283,7 @@ def test_a_script_that_hangs(toy, tmp_path):
             dist.barrier()
     """
     script.write_text(textwrap.dedent(code))
-    with CaseRunner(RunOptions(timeout=8), print) as runner:
+    with CaseRunner(RunOptions(backend="gloo", timeout=8), print) as runner:
         result = runner.run_script(
             Script.read(script, "waiting in barrier"), "toy", Interpreter(sys.executable, (str(toy),))
         )

@@ -1,6 +1,8 @@
 import http.server
 import shlex
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -33,6 +35,15 @@ REFUSALS = {
     "matrix toy --record": "not a bundled case",
     "matrix toy --record --git .": "--record is for cases on releases",
     "matrix toy --record --recorded cut": "is cut short",
+    "matrix toy --versions HUGE": "--versions has a number of more than 100 digits",
+    "matrix toy --versions '<1.HUGE'": "--versions has a number of more than 100 digits",
+    "matrix toy --with numpy==HUGE": "--with has a number of more than 100 digits",
+    "matrix toy --script report.py --script large.py --symptom BUG": "--script is given 2 times",
+    "matrix toy --script report.py --symptom BUG --symptom FAULT": "--symptom is given 2 times",
+    "matrix toy --shard 1/2 --shard 2/2": "--shard is given 2 times",
+    "matrix toy --git one --git other": "--git is given 2 times",
+    "check --python one --python other": "--python is given 2 times",
+    "nightly toy --source toy=one --source toy=other": "--source names toy twice",
     "repro toy-2": "Did you mean toy-1?",
     "repro toy-1 --recorded missing": "does not exist",
     "repro toy-1 --recorded newer": "upgrade distrepro",
@@ -50,7 +61,7 @@ def test_bad_input_gets_a_message_and_runs_nothing(quick, command):
     quick.write("large.py", "#" * (2**20 + 1))
     quick.write("cut/toy.json", '{"format": 1, "res')
     quick.write("newer/toy.json", '{"format": 2}')
-    outcome = quick.distrepro(*shlex.split(command))
+    outcome = quick.distrepro(*shlex.split(command.replace("HUGE", "9" * 5000)))
     assert (outcome.status, quick.runs) == (2, [])
     assert REFUSALS[command] in outcome.output
 
@@ -98,3 +109,27 @@ def test_an_unusable_cache_folder_is_named(quick, monkeypatch):
     monkeypatch.setenv("DISTREPRO_CACHE_DIR", str(quick.write("a file", "") / "cache"))
     outcome = quick.distrepro("matrix", "toy")
     assert (outcome.status, "Set DISTREPRO_CACHE_DIR" in outcome.output) == (2, True)
+
+
+def with_open_files(option, limit, command):
+    shell = f"ulimit {option} {limit} && exec {shlex.quote(sys.executable)} -m distrepro {command}"
+    return subprocess.run(["sh", "-c", shell], capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(("limit", "command"), [(16, "check"), (24, "matrix toy"), (32, "nightly releases")])
+def test_too_few_open_files_are_refused_with_the_number_needed(sandbox, limit, command):
+    sandbox.index.publish_toys("bad")
+    done = with_open_files("-n", limit, f"{command} --case toy-1")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith(
+        f"error: too few open files: the limit is {limit}, and a run on 2 ranks needs"
+    )
+
+
+@pytest.mark.parametrize(("option", "limit"), [("-Sn", 16), ("-n", 64)], ids=["soft", "hard"])
+def test_a_low_limit_is_raised_or_fewer_releases_run_at_once(sandbox, option, limit):
+    sandbox.index.publish_toys("bad", "good")
+    sandbox.write("report.py", "import toy\nassert toy.total([1, 2, 4]) == 7, 'BUG'")
+    done = with_open_files(option, limit, "matrix toy --script report.py --symptom BUG --jobs 4")
+    assert "affected 1.0, fixed in 1.1" in done.stdout
+    assert ("running 1 at a time, not 4" in done.stderr) == (option == "-n")

@@ -26,10 +26,13 @@ def distrepro(*arguments):
 )
 def test_check(write_case, toy, tmp_path, monkeypatch, trigger, verdict, status):
     monkeypatch.setenv("PYTHONPATH", str(toy))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     write_case(tmp_path, "1", trigger)
     done = distrepro("check", "--cases", tmp_path, "--case", "toy-1", "--json", tmp_path / "found.json")
     assert (done.exit_code, verdict in done.stdout) == (status, True)
-    assert [result.verdict for result in storage.load(tmp_path / "found.json")] == [verdict]
+    (result,) = storage.load(tmp_path / "found.json")
+    assert (result.verdict, result.command.endswith("--backend gloo")) == (verdict, True)
+    assert {"torch", "numpy"} <= result.environment.keys()
 
 
 def test_check_excuses_a_world_size_but_not_a_lack_of_gpus(write_case, toy, tmp_path, monkeypatch):

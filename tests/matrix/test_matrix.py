@@ -1,16 +1,17 @@
-import json
 import shlex
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distrepro.matrix import recording, scheduler
-from distrepro.matrix.recording import update_recorded
+import distrepro
+from distrepro.matrix import scheduler
 from distrepro.matrix.releases import WIDEST_GAP, next_places
 from distrepro.results import storage
-from distrepro.results.model import Obstacle, Result
+from distrepro.results.model import Result
 
 SCRIPT = """
 import toy
@@ -136,52 +137,7 @@ def test_a_search_finds_every_range_as_long_as_its_widest_gap(spans):
         assert truth[place] == known[max(p for p in known if p < place)] != "inconclusive"
 
 
-def test_recording_merges_and_a_failed_run_loses_nothing(quick):
-    quick.index.publish_toys("bad", "good")
-    quick.record("--versions", "1.1")
-    quick.record("--versions", "1.0")
-    before = (quick.recorded / "toy.json").read_text()
-    assert [result["version"] for result in json.loads(before)["results"]] == ["1.0", "1.1"]
-    assert quick.record("--with", "no-such-helper").status == 2
-    assert (quick.recorded / "toy.json").read_text() == before
-
-
 SEEN = Result("toy-1", "toy", "1.0", 2, "affected", "none", "", digest="a")
-
-
-@pytest.mark.parametrize(
-    ("change", "replaces"),
-    [
-        ({"verdict": "not-affected"}, True),
-        ({"verdict": "inconclusive"}, False),
-        ({"verdict": "inconclusive", "digest": "edited"}, True),
-        ({"verdict": "inconclusive", "digest": "edited", "obstacle": Obstacle.NO_GPU}, False),
-        ({"inferred": True}, False),
-    ],
-)
-def test_a_recorded_result_gives_way_only_to_one_that_knows_as_much(change, replaces):
-    fresh = replace(SEEN, **change)
-    assert update_recorded([SEEN], [fresh]) == [fresh if replaces else SEEN]
-
-
-@pytest.mark.parametrize(
-    ("text", "public"),
-    [
-        ('File "/my cache/release/0123456789abcdef-012345/toy/a.py", line 1', 'File "toy/a.py", line 1'),
-        ("from 'x' (/srv/venv/lib/python3.11/site-packages/x/y.py)", "from 'x' (x/y.py)"),
-        ("/usr/lib/python3.12/importlib/util.py:3", "importlib/util.py:3"),
-        ("/home/me/distrepro/harness/distrepro/cases/steps.py", "distrepro/cases/steps.py"),
-        ("cannot open /tmp/distrepro-a1/state.pt", "cannot open .../state.pt"),
-        ("cc -I/home/me/include a.c", "cc -I.../include a.c"),
-        ("cannot fetch `https://index.example/simple/toy/`", "cannot fetch `<address>`"),
-        ("index.example refused; box:4242 box", "<host> refused; <host>:4242 box"),
-        ("3/4 of isend/irecv/wait, a / b", "3/4 of isend/irecv/wait, a / b"),
-    ],
-)
-def test_nothing_of_the_machine_is_recorded(text, public):
-    given = replace(SEEN, detail=text, evidence=text, fix_detail=text, environment={"with": text})
-    cleaned = recording.without_machine(given, ["index.example", "box"], ["/my cache"])
-    assert {cleaned.detail, cleaned.evidence, cleaned.fix_detail, cleaned.environment["with"]} == {public}
 
 
 @pytest.mark.parametrize(
@@ -210,3 +166,93 @@ def test_repro_fails_unless_the_fix_holds(quick, monkeypatch, fix, status):
     quick.index.publish_toys("bad")
     storage.save(quick.recorded / "toy.json", [SEEN])
     assert quick.distrepro("repro", "toy-1", "--recorded", quick.recorded).status == status
+
+
+def test_a_clone_beside_a_script_gets_no_verdict_and_none_is_saved(sandbox):
+    sandbox.index.publish_toys("good")
+    script = sandbox.write("report.py", "import toy\nassert toy.total([1, 2, 4]) == 7, 'BUG'")
+    clone = sandbox.write("toy.py", "total = len")
+    beside = sandbox.distrepro("matrix", "toy", "--script", script, "--symptom", "BUG")
+    assert (beside.status, beside.verdicts()) == (2, {"1.0": "inconclusive"})
+    assert f"toy comes from {clone}" in beside.output
+    assert not list(sandbox.cache.glob("results/*.json"))
+    clone.unlink()
+    alone = sandbox.distrepro("matrix", "toy", "--script", script, "--symptom", "BUG")
+    assert alone.verdicts() == {"1.0": "not-affected"}
+
+
+def test_pythonpath_cannot_replace_a_framework_that_was_installed_for_the_release(sandbox, monkeypatch):
+    sandbox.index.publish("accelerate", "1.12.0")
+    sandbox.index.publish("toy", "1.0", "import accelerate", requires=["accelerate"])
+    clone = sandbox.write("clone/accelerate.py", "")
+    monkeypatch.setenv("PYTHONPATH", str(clone.parent))
+    outcome = sandbox.distrepro("matrix", "toy", "--script", sandbox.write("a.py", ""), "--symptom", "BUG")
+    assert outcome.verdicts() == {"1.0": "inconclusive"}
+    assert f"accelerate comes from {clone}" in outcome.output
+
+
+LAZY = """
+def total(values):
+    try:
+        import helper
+        from helper import add
+    except Exception as error:
+        raise RuntimeError("Failed to import a part, because of the following error:") from error
+    return add(values[:2])
+"""
+
+
+@pytest.mark.parametrize("today", ["", "None.add"], ids=["a name has gone", "it raises"])
+def test_a_dependency_that_is_imported_late_is_tried_as_of_the_releases_day(sandbox, today):
+    sandbox.index.publish("helper", "1.0", "add = sum", date="2024-01-01")
+    sandbox.index.publish("helper", "2.0", today, date="2026-01-01")
+    sandbox.index.publish("toy", "1.0", LAZY, requires=["helper"])
+    script = sandbox.write("report.py", "import toy\nassert toy.total([1, 2, 4]) == 7, 'BUG'")
+    (result,) = sandbox.distrepro("matrix", "toy", "--script", script, "--symptom", "BUG").results
+    assert (result["verdict"], result["environment"]["dependencies"]) == ("affected", "as of 2025-01-01")
+
+
+def test_the_progress_line_and_the_table_both_show_why_nothing_was_decided(sandbox):
+    sandbox.index.publish_toys("good")
+    script = sandbox.write(
+        "report.py", "raise RuntimeError('See below.\\n' + 'Words. ' * 200 + '\\nTheCause')"
+    )
+    output = sandbox.distrepro("matrix", "toy", "--script", script, "--symptom", "BUG").output
+    assert output.count("TheCause") == 2
+
+
+def test_repeated_versions_add_up(quick):
+    quick.index.publish_toys("bad", "bad", "good", "good")
+    outcome = quick.distrepro(
+        "matrix", "toy", "--versions", ">=1.2", "--versions", "1.0", "--versions", "1.3"
+    )
+    assert [result["version"] for result in outcome.results] == ["1.0", "1.2", "1.3"]
+
+
+def test_a_setting_that_is_given_twice_says_which_counts(quick):
+    quick.index.publish_toys("bad")
+    outcome = quick.distrepro("matrix", "toy", "--nproc", 3, "--nproc=4", "--rerun", "--rerun")
+    assert [result["world_size"] for result in outcome.results] == [4]
+    assert outcome.output.count("is given") == outcome.output.count("--nproc is given 2 times") == 1
+
+
+def test_a_saved_result_does_not_outlive_a_change_to_the_runner(sandbox, monkeypatch):
+    def is_saved():
+        process = sandbox.start("matrix", "toy", "--script", script, "--symptom", "BUG", "--nproc", 1)
+        output = process.communicate()[0]
+        assert "not-affected" in output
+        return "(saved)" in output
+
+    def edit(name):
+        path = sandbox.folder / "site/distrepro" / name
+        path.write_text(path.read_text() + "EDITED = True\n")
+
+    sandbox.index.publish_toys("good")
+    script = sandbox.write("report.py", "import toy")
+    shutil.copytree(Path(distrepro.__file__).parent, sandbox.folder / "site/distrepro")
+    monkeypatch.setenv("PYTHONPATH", str(sandbox.folder / "site"))
+    assert not is_saved()
+    edit("reports/markdown.py")
+    assert is_saved()
+    edit("cases/verdicts.py")
+    assert not is_saved()

@@ -101,3 +101,28 @@ HISTORY = [
 )
 def test_a_result_is_held_against_the_nearest_decided_release_before_it(result, kinds):
     assert [change.kind for change in changes_in(result, HISTORY)] == kinds
+
+
+USUAL, ON_GPUS = {"backend": "gloo", "torch": "2.13.0+cpu"}, {"backend": "nccl", "torch": "2.13.0"}
+OLD_TORCH = {"backend": "gloo", "torch": "2.6.0", "with": "torch==2.6.0"}
+NEXT_TORCH = {"backend": "gloo", "torch": "2.99.0.dev1", "with": "torch==2.99.0.dev1"}
+
+
+@pytest.mark.parametrize(
+    ("recorded", "now", "kinds"),
+    [
+        ([("affected", OLD_TORCH), ("not-affected", USUAL)], ("not-affected", USUAL), []),
+        ([("affected", OLD_TORCH), ("not-affected", USUAL)], ("affected", USUAL), ["regressed"]),
+        ([("affected", OLD_TORCH), ("not-affected", USUAL)], ("affected", NEXT_TORCH), ["regressed"]),
+        ([("affected", ON_GPUS), ("not-affected", USUAL)], ("affected", USUAL), ["regressed"]),
+        ([("affected", ON_GPUS), ("not-affected", USUAL)], ("affected", ON_GPUS), []),
+        ([("affected", USUAL)], ("not-affected", ON_GPUS), ["newly decided"]),
+        ([("affected", USUAL), ("not-affected", USUAL)], ("not-affected", USUAL), []),
+        ([("inconclusive", OLD_TORCH), ("not-affected", USUAL)], ("affected", USUAL), ["regressed"]),
+        ([("inconclusive", ON_GPUS), ("absent", USUAL)], ("inconclusive", USUAL), ["newly inconclusive"]),
+        ([("inconclusive", ON_GPUS), ("affected", USUAL)], ("inconclusive", ON_GPUS), []),
+    ],
+)
+def test_of_a_releases_results_the_most_alike_counts(recorded, now, kinds):
+    *history, result = (seen("1.0", verdict, environment=setup) for verdict, setup in [*recorded, now])
+    assert [change.kind for change in changes_in(result, history)] == kinds

@@ -23,6 +23,12 @@ def test_a_broken_fix_says_why(result):
     assert table.endswith("    with the fix: still wrong\n1 affected, 1 with a broken fix")
 
 
+def test_a_fix_that_could_not_be_run_says_why(result):
+    assert "it could not be run" in results_table(
+        [result(fix_detail="it could not be run")], 140, colour=False
+    )
+
+
 def test_error_text_stays_text(result):
     table = results_table([result(case="[red]a[/]", detail=":smile: \x1b[2J\x1b]0;x\x07")], 140, colour=False)
     assert "[red]a[/]" in table

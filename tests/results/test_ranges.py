@@ -61,3 +61,10 @@ def test_ranges_hold_every_result_once_in_order_whatever_order_it_came_in(histor
     found = ranges.ranges(random.sample(ordered, len(ordered)), PUBLISHED)
     assert [r for span in found for release in span.releases for r in release.results] == ordered
     assert all(release.verdict == span.verdict for span in found for release in span.releases)
+
+
+def test_a_build_for_some_hardware_is_its_release_and_a_fork_is_not(result):
+    given = [result("1.0+cpu"), result("1.0", "not-affected"), result("1.1+cu128", "not-affected")]
+    published = map(Version, ["1.0", "1.0+cpu", "1.1"])
+    assert ranges.describe(given, published) == "affected 1.0, fixed in 1.1"
+    assert len(ranges.releases([result("1.0"), result("1.0+4f2a")])) == 2

@@ -3,6 +3,7 @@
 import pytest
 
 from distrepro.cases.catalog import load_catalog
+from distrepro.results.ranges import releases_of
 from distrepro.results.recorded import load_recorded
 
 RECORDED = load_recorded()
@@ -39,7 +40,9 @@ KNOWN = {
 
 @pytest.mark.parametrize("case", KNOWN)
 def test_boundaries(case):
-    verdicts = {result.version: result.verdict for result in RECORDED if result.case == case}
+    verdicts = {
+        str(release.version): release.verdict for release in releases_of(RECORDED, CASES[case].package, case)
+    }
     for versions, verdict in zip(KNOWN[case], ("affected", "not-affected"), strict=True):
         assert [verdicts[version] for version in versions.split()] == [verdict] * len(versions.split())
 

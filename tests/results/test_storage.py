@@ -63,6 +63,7 @@ def test_a_file_saved_on_windows_opens(encoding):
         ("[]", "not a results file"),
         (DESIGN.replace('"affected"', '"fine"'), 'result 1 has a "verdict" that is none of'),
         (DESIGN.replace('"0.19.5"', "0.19"), 'result 1 has a "version" of the wrong type'),
+        pytest.param(DESIGN.replace("0.19.5", "9" * 5000), "more than 100 digits", id="a huge version"),
     ],
 )
 def test_a_bad_file_leaves_the_earlier_report_intact(command, text, message):
@@ -123,3 +124,9 @@ def test_a_run_replaces_only_an_inference_or_an_earlier_failure(result, other, k
 
 def test_spellings_of_one_package_merge(result):
     assert merge([result(package="DeepSpeed"), result()]) == [result()]
+
+
+def test_builds_of_one_release_merge_and_share_a_column(result, report):
+    run = result("1.0+cpu", "not-affected")
+    assert merge([result("1.0", inferred=True), run]) == [run]
+    assert "| affected 1.0 |" in report([run, result("1.0")], "markdown").read_text()

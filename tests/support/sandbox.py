@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from distrepro.cli import main
 from distrepro.matrix import scheduler
+from distrepro.ranks.cluster import gpus
 from distrepro.results.model import Obstacle, Result
 
 SOURCES = {
@@ -212,6 +213,7 @@ try:
 except ImportError:
     print("inconclusive")
 print(importlib.metadata.version("toy"))
+print(next((each.version for each in importlib.metadata.distributions(name="torch")), "none"))
 """
 
 
@@ -227,10 +229,11 @@ def quick(sandbox, monkeypatch):
                     "-c",
                     f"import sys; sys.path[:0] = {interpreter.paths!r}{PROBE}",
                 ]
-                verdict, version = subprocess.check_output(command, text=True).split()
+                verdict, version, torch = subprocess.check_output(command, text=True).split()
                 sandbox.runs.append((case.id, version))
                 obstacle = Obstacle.IMPORT if verdict == "inconclusive" else Obstacle.NONE
                 size = self._options.world_size
+                backend = gpus.backend_for(interpreter.python, self._options.backend, size)
                 yield Result(
                     case.id,
                     "toy",
@@ -241,6 +244,7 @@ def quick(sandbox, monkeypatch):
                     "seen",
                     obstacle=obstacle,
                     digest=case.digest,
+                    environment={"backend": backend, **({} if torch == "none" else {"torch": torch})},
                 )
 
     monkeypatch.setattr(scheduler, "CaseRunner", QuickRunner)

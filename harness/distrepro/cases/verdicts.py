@@ -8,6 +8,8 @@ from typing import Any
 from distrepro.ranks.supervisor.diagnosis import Cause, full_text
 from distrepro.results.model import Verdict
 
+_NO_FILES = re.compile(r"many open files|Errno 24\b")
+
 
 @dataclass(frozen=True)
 class StepRun:
@@ -59,7 +61,9 @@ class Symptom:
     def _is_shown_by(self, cause: Cause) -> bool:
         kinds = ("failed", "died", "hang", "mismatch") if self.may_hang else ("failed", "died")
         eligible = cause.kind in kinds and cause.phase != "start" and not cause.is_import_error
-        return eligible and bool(self.pattern.search(cause.facts))
+        # Too few descriptors can end a step in any way. That is the machine's fault, unless it is the bug.
+        is_starved = _NO_FILES.search(cause.facts) and not _NO_FILES.search(self.pattern.pattern)
+        return eligible and not is_starved and bool(self.pattern.search(cause.facts))
 
 
 def judge_control(control: StepRun) -> Judgement | None:

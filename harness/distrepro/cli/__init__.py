@@ -1,6 +1,8 @@
 """The `distrepro` command: parses arguments and calls the rest. A subcommand is a module's `command`."""
 
+import errno
 import importlib
+import os
 import pkgutil
 import sys
 from typing import Any
@@ -31,7 +33,8 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except (UserError, OSError) as error:
-            note(f"error: {error}")
+            is_out_of_files = os.strerror(errno.EMFILE) in str(error) and "ulimit" not in str(error)
+            note(f"error: {error}" + (". Raise the limit with `ulimit -n`." if is_out_of_files else ""))
             sys.exit(ExitStatus.UNDECIDED)
         except KeyboardInterrupt:
             note("interrupted")

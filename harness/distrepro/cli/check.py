@@ -9,6 +9,7 @@ import click
 from distrepro.cases.runner import CaseRunner, RunOptions
 from distrepro.cli import options
 from distrepro.cli.status import ExitStatus, note
+from distrepro.matrix.capacity import reserve_open_files
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.reports import terminal
 from distrepro.results import storage
@@ -36,6 +37,7 @@ def command(
     verbose: bool,
 ) -> None:
     """Run the cases on an existing environment."""
+    reserve_open_files(nproc)
     catalog = options.open_catalog(case_folders)
     chosen = sorted(catalog.select(case_ids), key=lambda case: case.package)
     interpreter = Interpreter.checked(python) if python else Interpreter(sys.executable)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +16,7 @@ from distrepro.environments import subprocesses
 from distrepro.environments.builder import Environment, Environments, Target
 from distrepro.environments.requirements import name_of, parse_requirement
 from distrepro.errors import UserError
+from distrepro.matrix.capacity import default_width, reserve_open_files
 from distrepro.matrix.jobs import Job, Subject
 from distrepro.matrix.pipeline import Pipeline, Ready
 from distrepro.matrix.saved_results import SavedResults
@@ -28,12 +28,6 @@ from distrepro.text import one_line, redacted
 MAX_JOBS = 64
 
 _Arrival = tuple[int, Result, bool]  # the job's number, a result, and whether it was a saved one
-
-
-def default_width(world_size: int) -> int:
-    """Imports keep one core busy, not one a rank, so even two cores take two jobs."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, max(2, cores // world_size), 8)
 
 
 class Scheduler:
@@ -49,12 +43,13 @@ class Scheduler:
         with_fix: bool = True,
     ) -> None:
         self.options, self.note = options, note
+        wanted = width or default_width(options.world_size)
+        if (width := reserve_open_files(options.world_size, wanted)) < wanted:
+            note(f"running {width} at a time, not {wanted}: `ulimit -n` allows too few open files for more")
         self._rerun, self._with_fix = rerun, with_fix
         self._by_indexes: dict[tuple[str, ...], Environments] = {}
         self._saved = SavedResults(self.environments().cache, options, with_fix)
-        self._pipeline: Pipeline[_Arrival] = Pipeline(
-            lambda: CaseRunner(options, note), width or default_width(options.world_size)
-        )
+        self._pipeline: Pipeline[_Arrival] = Pipeline(lambda: CaseRunner(options, note), width)
 
     def __enter__(self) -> Scheduler:
         return self

@@ -1,0 +1,33 @@
+"""How many jobs this machine can run side by side."""
+
+import os
+import resource
+
+from distrepro.errors import UserError
+from distrepro.text import count
+
+# Open files: for the installers, for a job's zygotes, and for each of its ranks.
+_SHARED, _PER_JOB, _PER_RANK = 24, 20, 10
+
+
+def default_width(world_size: int) -> int:
+    """Imports keep one core busy, not one a rank, so even two cores take two jobs."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, max(2, cores // world_size), 8)
+
+
+def reserve_open_files(world_size: int, width: int = 1) -> int:
+    """Raises this process's limit for `width` jobs as far as it may, and returns how many then fit."""
+    per_job = _PER_JOB + _PER_RANK * world_size
+    wanted = _SHARED + width * per_job
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return width
+    limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if limit < _SHARED + per_job:
+        raise UserError(
+            f"too few open files: the limit is {limit}, and a run on {count(world_size, 'rank')} needs "
+            f"{_SHARED + per_job}. Raise it with `ulimit -n`."
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return (limit - _SHARED) // per_job
