@@ -17,6 +17,7 @@ CLEAR_VERDICTS = ("not-affected", "absent")
 # A label such as +cu121 names a build of the release. Any other, such as a commit's hash, is other code:
 # DeepSpeed's main calls itself 0.19.6+<hash> before 0.19.6 is out.
 _HARDWARE_WORDS = {"cpu", "cu", "cuda", "cudnn", "rocm", "xpu", "tpu", "torch", "pt", "cxx", "abi"}
+_HARDWARE_WORDS |= {"with", "pypi"}  # torch 2.1.0+cu121.with.pypi.cudnn
 
 
 @dataclass(frozen=True)
