@@ -139,6 +139,11 @@ def test_what_can_change_a_verdict_changes_the_digest(digest, edit):
     assert digest(edit) != digest()
 
 
+def test_a_methods_name_in_a_string_is_no_module(digest):
+    files = {"_lazy": "VALUE = getattr(list, '__init__')", "__init__": "UNUSED = 'here'"}
+    assert digest(("here", "there"), **files) == digest(**files)
+
+
 def test_a_name_counts_where_the_symptom_has_it(digest):
     assert digest(("class Odd", "class Even"), ("raise Odd", "raise Even")) != digest()
 

@@ -184,7 +184,7 @@ class _ReachableCode(Reach):
                 yield self._module(text)
 
     def _names_a_helper(self, text: str) -> bool:
-        is_name = _MODULE_NAME.fullmatch(text) and text not in OURS
+        is_name = _MODULE_NAME.fullmatch(text) and text not in (*OURS, "__init__")
         return bool(is_name) and self._is_followed(text) and self._source(text) is not None
 
 
