@@ -113,7 +113,7 @@ def test_one_undecidable_commit_keeps_a_search_within_its_bound(data):
     undecidable = {str(data.draw(st.integers(1, length)))} - {str(first - 1), str(first)}
     suspects, runs = narrowed(line(length), {str(place) for place in range(first, length + 1)}, undecidable)
     assert suspects == [str(first)]
-    assert runs <= math.log2(length) + 4
+    assert runs <= 2 + math.ceil(math.log2(length)) + 3  # the ends, the halvings, and the way round it
 
 
 @given(st.data())
