@@ -1,12 +1,15 @@
 """The `distrepro` command: parses arguments and calls the rest. A subcommand is a module's `command`."""
 
+import errno
 import importlib
+import os
 import pkgutil
 import sys
 from typing import Any
 
 import click
 
+from distrepro.cli.repeats import check_repeats
 from distrepro.cli.status import ExitStatus, note
 from distrepro.errors import UserError
 
@@ -16,13 +19,22 @@ _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in p
 
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, context: click.Context, arguments: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(context, arguments)
+        if command and not context.resilient_parsing:
+            check_repeats(command, rest)
+        return name, command, rest
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
         except BrokenPipeError:
             raise
         except (UserError, OSError) as error:
-            note(f"error: {error}")
+            is_out_of_files = os.strerror(errno.EMFILE) in str(error) and "ulimit" not in str(error)
+            note(f"error: {error}" + (". Raise the limit with `ulimit -n`." if is_out_of_files else ""))
             sys.exit(ExitStatus.UNDECIDED)
         except KeyboardInterrupt:
             note("interrupted")
