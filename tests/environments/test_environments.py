@@ -1,8 +1,6 @@
 import os
 import signal
-import subprocess
 import sys
-import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,12 +14,7 @@ from distrepro.errors import UserError
 from distrepro.text import redacted
 
 
-def evaluate(interpreter, expression):
-    code = f"import sys; sys.path[:0] = {interpreter.paths!r}; import toy; print({expression})"
-    return subprocess.check_output([interpreter.python, "-c", code], text=True).strip()
-
-
-def test_releases_share_a_python_and_a_torch_and_are_compiled(sandbox):
+def test_releases_share_a_python_and_a_torch_and_are_compiled(sandbox, evaluate):
     sandbox.index.publish("helper", "1.0")
     for version, requires in (("1.0", ["torch>=2"]), ("1.1", ["torch"]), ("1.2", ["helper"])):
         sandbox.index.publish("toy", version, f"VERSION = {version}", requires=requires)
@@ -39,7 +32,7 @@ def test_a_built_environment_needs_no_index(sandbox):
     assert interpreter_for("toy", "1.0") == built
 
 
-def test_the_users_pin_wins_over_the_releases_and_may_be_torch(sandbox):
+def test_the_users_pin_wins_over_the_releases_and_may_be_torch(sandbox, evaluate):
     sandbox.index.publish_torch("2.6.0")
     for version in ("1.0", "2.0"):
         sandbox.index.publish("helper", version)
@@ -50,7 +43,7 @@ def test_the_users_pin_wins_over_the_releases_and_may_be_torch(sandbox):
     assert evaluate(interpreter, "toy.version('helper'), toy.version('torch')") == "1.0 2.6.0"
 
 
-def test_a_rebuilt_wheel_in_pips_find_links_is_installed_again(sandbox, monkeypatch):
+def test_a_rebuilt_wheel_in_pips_find_links_is_installed_again(sandbox, monkeypatch, evaluate):
     links = sandbox.new_index("links")
     config = sandbox.write("pip.conf", f"[global]\nfind-links = {links.folder / 'toy'}\n")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(config))
@@ -59,14 +52,14 @@ def test_a_rebuilt_wheel_in_pips_find_links_is_installed_again(sandbox, monkeypa
         assert evaluate(interpreter_for("toy", "1.0"), "toy.total([1, 2, 4])") == total
 
 
-def test_a_rebuilt_wheel_given_as_a_requirement_is_installed_again(sandbox):
+def test_a_rebuilt_wheel_given_as_a_requirement_is_installed_again(sandbox, evaluate):
     sandbox.index.publish("toy", "1.0", "from helper import VALUE")
     for value in ("1", "22"):
         wheel = sandbox.new_index("links").publish("helper", "1.0", f"VALUE = {value}")
         assert evaluate(interpreter_for("toy", "1.0", [f"helper @ {wheel.as_uri()}"]), "toy.VALUE") == value
 
 
-def test_a_release_gets_the_python_that_it_needs(sandbox):
+def test_a_release_gets_the_python_that_it_needs(sandbox, evaluate):
     needed = f"!=3.{sys.version_info.minor}.*"
     try:
         python_for(needed)
@@ -142,15 +135,9 @@ def test_a_kill_during_a_build_leaves_nothing_that_looks_ready(quick, ending):
     assert len([path for path in (quick.cache / "release").iterdir() if path.is_dir()]) == 1
 
 
-def test_a_release_that_does_not_build_is_inconclusive_with_the_cause(quick):
+def test_a_release_that_does_not_build_is_inconclusive_with_the_cause(quick, publish_source):
     quick.index.publish_toys("bad")
-    source = quick.new_repository().folder
-    (source / "backend.py").write_text("raise SystemExit('no compiler for \\x1b[2J here')")
-    with tarfile.open(quick.index.folder / "toy/toy-1.1.tar.gz", "w:gz") as archive:
-        for name in ("backend.py", "pyproject.toml"):
-            archive.add(source / name, f"toy-1.1/{name}")
-    with (quick.index.folder / "toy/index.html").open("a") as page:
-        page.write('<a href="toy-1.1.tar.gz">toy-1.1.tar.gz</a>')
+    publish_source("toy", "1.1", "raise SystemExit('no compiler for \\x1b[2J here')")
     outcome = quick.distrepro("matrix", "toy")
     assert (outcome.status, outcome.verdicts()) == (0, {"1.0": "affected", "1.1": "inconclusive"})
     assert outcome.results[1]["obstacle"] == "build"

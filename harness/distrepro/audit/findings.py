@@ -1,7 +1,6 @@
 """Looks pins up in results. It runs nothing, and calls a version clear only where a run did."""
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from distrepro.audit.pins import read_pins
 from distrepro.audit.pins.combining import effective_pins
 from distrepro.audit.pins.model import Pin
 from distrepro.cases.model import CaseFile, case_file
+from distrepro.environments.versions import release_of
 from distrepro.errors import UserError
 from distrepro.ranks.limits import DEFAULT_RANKS
 from distrepro.results import ranges
@@ -22,10 +22,6 @@ from distrepro.results.ranges import Release
 from distrepro.text import one_line
 
 Status = Literal["affected", "may be affected", "not tested", "clear where tested", "clear"]
-
-# A label such as +cu121 names a build of the release. Any other, such as a commit's hash, is other code:
-# DeepSpeed's main calls itself 0.19.6+<hash> before 0.19.6 is out.
-_HARDWARE_WORDS = {"cpu", "cu", "cuda", "cudnn", "rocm", "xpu", "tpu", "torch", "pt", "cxx", "abi"}
 
 
 @dataclass(frozen=True)
@@ -142,7 +138,7 @@ def _look_up_version(pin: Pin, bug: Bug, version: Version) -> Finding:
     seen = release.verdict.replace("-", " ")
     affected = [release] if release.verdict == "affected" else []
     unsure: Status = "may be affected" if affected else "not tested"
-    if release.version != version and not _names_hardware(version.local or ""):
+    if release.version not in (version, release_of(version)):
         basis = "inferred to be " if release.inferred else ""
         reason = f"+{version.local} may be other code than {release.version}, which is {basis}{seen}"
         return Finding(pin, bug, unsure, reason, affected)
@@ -153,11 +149,6 @@ def _look_up_version(pin: Pin, bug: Bug, version: Version) -> Finding:
     if release.verdict == "inconclusive":
         return Finding(pin, bug, "not tested", f"inconclusive: {one_line(result.detail, 200)}", (), result)
     return Finding(pin, bug, "affected" if affected else "clear", "", affected, result)
-
-
-def _names_hardware(label: str) -> bool:
-    words = re.findall("[a-z]+", label)
-    return bool(words) and _HARDWARE_WORDS.issuperset(words)
 
 
 def _look_up_range(pin: Pin, bug: Bug) -> Finding:

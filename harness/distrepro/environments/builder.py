@@ -4,49 +4,38 @@ torch is shared by all. The other dependencies are a small venv, shared by the r
 the same pins. The release itself is a folder that goes in front of both.
 """
 
+import codecs
 import json
 import os
-import re
-import tempfile
+import sysconfig
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from packaging.requirements import Requirement
-from packaging.version import Version
 
-from distrepro.environments import requirements
+from distrepro.environments import failures, requirements
 from distrepro.environments.cache import Cache, Layer, key_of, mark_used, read_json
-from distrepro.environments.index import Index, Listed
-from distrepro.environments.installer import Installer, Pins
+from distrepro.environments.index import Index
+from distrepro.environments.installer import Installer
+from distrepro.environments.layers import Layers, has_python, holds, pins_in
 from distrepro.environments.pythons import Python, python_for, running_python
-from distrepro.environments.repository import Commit
-from distrepro.environments.requirements import name_of
+from distrepro.environments.requirements import Pins, applicable, name_of
 from distrepro.environments.subprocesses import CommandFailed
+from distrepro.environments.targets import Target
+from distrepro.environments.versions import checked_version
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.text import redacted
 
+__all__ = ["Dependencies", "Environment", "Environments", "Recipe", "Target", "interpreter_for"]
+
 # Today's dependencies; all that a release declares, where a short list came first; those of its day.
 Dependencies = Literal["usual", "wide", "dated"]
 
 _TORCH_KEEPS = ("torch", "sympy", "typing-extensions")  # today's torch does not import with old ones
-_NEEDS_PYTHON = re.compile(r"does\s+not\s+satisfy\s+Python\s*([<>=!~][^\s]*(?:,\s*[<>=!~][^\s,]*)*)")
-
-
-@dataclass(frozen=True)
-class Target:
-    """A release of a package, or a commit."""
-
-    package: str
-    version: str = ""
-    commit: Commit | None = None
-
-    def __str__(self) -> str:
-        return f"{self.package} {self.commit.hash[:10] if self.commit else self.version}"
 
 
 @dataclass(frozen=True)
@@ -69,16 +58,24 @@ class Environment:
 
 
 class Environments:
-    """Safe to use from several threads and processes at once. A failed build raises UserError."""
+    """Once made, safe to use from several threads and processes at once. A failed build raises UserError."""
 
     def __init__(
-        self, extra_indexes: Sequence[str] = (), note: Callable[[str], None] = lambda _: None
+        self,
+        extra_indexes: Sequence[str] = (),
+        note: Callable[[str], None] = lambda _: None,
+        *,
+        retry: bool = False,
     ) -> None:
+        """With `retry`, a build is tried even if it failed in an earlier run."""
+        _make_first_calls()
         self.cache = Cache()
         self.installer = Installer(extra_indexes)
         self.index = Index(self.installer)
         self.extra_indexes = tuple(extra_indexes)
         self.note = note
+        self._layers = Layers(self.cache, self.installer, self.index, note)
+        self._retry = retry
 
     def built(self, target: Target, recipe: Recipe, kind: Dependencies = "usual") -> Environment | None:
         """The environment if it is ready. Needs neither the resolver nor the network."""
@@ -86,14 +83,23 @@ class Environments:
         layers = [layer for name, key in manifest.get("layers", ()) if (layer := self.cache.find(name, key))]
         if not layers or [layer.folder.name for layer in layers] != manifest["folders"]:
             return None
-        environment = _assemble(layers, manifest["version"], manifest["note"])
-        return environment if os.path.exists(environment.interpreter.python) else None
+        if not _sound(layers, target, recipe):
+            return None
+        return _assemble(layers, manifest["version"], manifest["note"])
 
     def build(self, target: Target, recipe: Recipe, kind: Dependencies = "usual") -> Environment:
         if ready := self.built(target, recipe, kind):
             return ready
+        path = self._manifest_path(target, recipe, kind)
+        if not self._retry and (failure := failures.recall(self.cache, path.stem)):
+            self.note(f"{target}: its {kind} build failed earlier; `distrepro envs prune` forgets that")
+            raise UserError(failure)
         before = self._date(target) if kind == "dated" else ""
-        layers, version = self._layers(target, recipe, kind, before)
+        try:
+            layers, version = self._obtain_layers(target, recipe, kind, before)
+        except CommandFailed as error:
+            failures.remember(self.cache, path.stem, str(error))
+            raise
         note = {"usual": "", "wide": "as declared", "dated": f"as of {before}"}[kind]
         manifest = {
             "layers": [(layer.kind, layer.key) for layer in layers],
@@ -101,13 +107,13 @@ class Environments:
             "version": version,
             "note": note,
         }
-        write_atomically(self._manifest_path(target, recipe, kind), json.dumps(manifest))
+        write_atomically(path, json.dumps(manifest))
         return _assemble(layers, version, note)
 
     def fallback(self, target: Target) -> Dependencies:
         """What to try where the target does not install or import with its usual dependencies."""
         lists = requirements.short_lists(target.package)
-        outgrown = lists and (target.commit or Version(target.version) not in lists)
+        outgrown = lists and (target.commit or checked_version(target.version) not in lists)
         return "wide" if outgrown else "dated"
 
     def _manifest_path(self, target: Target, recipe: Recipe, kind: Dependencies) -> Path:
@@ -115,93 +121,60 @@ class Environments:
         lists += [[line] for line in requirements.undeclared(target.package, target.version or "0")]
         torch = requirements.TORCH_VERSION, os.environ.get("UV_TORCH_BACKEND")
         beside = {"framework": recipe.framework, "required": recipe.required, "chosen": recipe.chosen}
-        contents = self._identity(target), beside, requirements.file_stamps(recipe.chosen)
-        key = key_of(*contents, kind, running_python(), lists, torch)
+        contents = self._layers.identity(target), beside, requirements.file_stamps(recipe.chosen)
+        unusual = [*self._layers.steering, *(["cpu"] if self._takes_cpu_torch(recipe) else [])]
+        key = key_of(*contents, kind, running_python(), lists, torch, *unusual)
         return self.cache.root / "manifests" / f"{key}.json"
 
-    def _identity(self, target: Target) -> list[object]:
-        if target.commit:
-            return [target.package, target.commit.hash]
-        return self.index.identity(target.package, target.version)
-
-    def _listed(self, target: Target) -> Listed:
-        for release in self.index.releases(target.package):
-            if release.version == Version(target.version):
-                return release
-        raise UserError(f"the index has no {target}")
+    def _takes_cpu_torch(self, recipe: Recipe) -> bool:
+        return recipe.cpu_only and self._layers.cpu_torch.applies
 
     def _date(self, target: Target) -> str:
-        if date := target.commit.date if target.commit else self._listed(target).date:
+        if date := (target.commit or self.index.find(target.package, target.version)).date:
             return date
         raise UserError(f"the index does not say when {target} was released")
 
-    def _layers(
+    def _obtain_layers(
         self, target: Target, recipe: Recipe, kind: Dependencies, before: str
     ) -> tuple[list[Layer], str]:
-        python = python_for((target.commit or self._listed(target)).requires_python)
-        chosen = _applicable(recipe.chosen, python)
+        python = python_for(
+            (target.commit or self.index.find(target.package, target.version)).requires_python
+        )
         release, own, version = None, [], target.version
-        if target.package == "torch" and not target.commit:  # the shared layer is the release
-            chosen.append(Requirement(f"torch=={target.version}"))
-        else:
-            python, release = self._release(target, python)
-            version, declared = release.facts["version"], _applicable(release.facts["requires"], python)
+        if not _is_shared_torch(target):
+            python, release = self._layers.release(target, python)
+            version, declared = (
+                release.facts["version"],
+                applicable(release.facts["requires"], python.version),
+            )
             own = requirements.dependencies(target.package, version, declared, widely=kind == "wide")
-        required = _applicable(recipe.required, python)
+        chosen, required = (
+            applicable(recipe.chosen, python.version),
+            applicable(recipe.required, python.version),
+        )
+        if not release:
+            chosen.append(Requirement(self.index.pin("torch", target.version)))
         framework = [Requirement("jax")] if recipe.framework == "jax" else []
         wanted = requirements.overridden([*own, *required, *framework], chosen)
+        binding = _binding(target, recipe, python.version)
+
+        def torch_layer(lines: list[str]) -> Layer:
+            of_torch = [each for each in binding if name_of(each) == "torch"]
+            return self._layers.torch(python, lines, of_torch, self._takes_cpu_torch(recipe))
+
         torch = None
         if recipe.framework == "torch" or any(name_of(r) == "torch" for r in wanted):
-            torch = self._torch(python, requirements.torch_requirements(wanted, chosen))
+            torch = torch_layer(requirements.torch_requirements(wanted, chosen))
         undated = [name_of(requirement) for requirement in (*required, *chosen)]
         pins = self._resolve(python, target.package, wanted, torch, before, undated)
         if "torch" in pins and not torch:  # it came in through another package: share it all the same
-            torch = self._torch(python, requirements.torch_requirements((), ()))
+            torch = torch_layer(requirements.torch_requirements((), ()))
             pins = self._resolve(python, target.package, wanted, torch, before, undated)
+        requirements.refuse_unmet(binding, {**(pins_in(torch) if torch else {}), **pins})
         if torch and not release:
-            version = torch.facts["pins"]["torch"].partition("==")[2]  # with its "+cpu"
-        venv = self._venv(python, pins, torch)
+            version = pins_in(torch)["torch"].partition("==")[2]  # with its "+cpu"
+        venv = self._layers.dependencies(python, pins, torch)
         return [layer for layer in (torch, venv, release) if layer], version
-
-    def _release(self, target: Target, python: Python) -> tuple[Python, Layer]:
-        try:
-            return python, self._release_on(target, python)
-        except CommandFailed as error:
-            # A setup.py or a find-links folder tells which Python it needs only when it is installed.
-            if not (needed := _NEEDS_PYTHON.search(str(error))) or python_for(needed[1]) == python:
-                raise
-        return python_for(needed[1]), self._release_on(target, python_for(needed[1]))
-
-    def _release_on(self, target: Target, python: Python) -> Layer:
-        def build(folder: Path) -> dict[str, Any]:
-            self.note(f"installing {target}")
-            with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
-                pin = f"{target.package}=={target.version}"
-                if target.commit:
-                    target.commit.check_out(Path(scratch, "source"))
-                    pin = f"{target.package} @ {Path(scratch, 'source').as_uri()}"
-                variables = requirements.build_variables(target.package)
-                self.installer.install(python.path, [pin], folder, variables, refresh=target.package)
-            for installed in metadata.distributions(name=target.package, path=[str(folder)]):
-                facts = {"version": installed.version, "requires": installed.requires or []}
-                return {"label": str(target), "python": python.version, **facts}
-            raise UserError(f"installing {target} gave no package of that name")
-
-        return self.cache.obtain("release", key_of(self._identity(target), python), build)
-
-    def _torch(self, python: Python, lines: list[str]) -> Layer:
-        stamps = requirements.file_stamps(lines)
-
-        def build(folder: Path) -> dict[str, Any]:
-            pins = self.installer.resolve(python.path, [*lines, "numpy"])
-            label = redacted(pins["torch"]).replace("==", " ")
-            self.note(f"installing {label} for Python {python.version}, once for all releases")
-            self.installer.install(python.path, pins.values(), folder)
-            stored = {name: redacted(pin) for name, pin in pins.items()}
-            return {"label": label, "python": python.version, "pins": stored, "stamps": stamps or None}
-
-        key = key_of(python, lines, os.environ.get("UV_TORCH_BACKEND"), *stamps)
-        return self.cache.obtain("torch", key, build)
 
     def _resolve(
         self,
@@ -213,7 +186,7 @@ class Environments:
         undated: list[str],
     ) -> Pins:
         """The pins that the torch layer lacks. They go in front of it, so another numpy wins."""
-        shared: Pins = torch.facts["pins"] if torch else {}
+        shared = pins_in(torch) if torch else {}
         wanted = [each for each in wanted if name_of(each) not in ("torch", package)]
         if not wanted:
             return {}
@@ -222,28 +195,12 @@ class Environments:
             leave_out += [name for name in _TORCH_KEEPS if name not in undated or name == "torch"]
         elif torch:
             lines.append(shared["torch"])
-        pins = self.installer.resolve(
+        pins = self._layers.installer_beside(torch).resolve(
             python.path, lines, prefer=shared.values(), leave_out=leave_out, before=before, undated=undated
         )
+        if torch:  # under an override such as torch>=2, uv may name another, which would hide the layer's
+            pins.pop("torch", None)
         return {name: pin for name, pin in pins.items() if shared.get(name) != redacted(pin)}
-
-    def _venv(self, python: Python, pins: Pins, torch: Layer | None) -> Layer:
-        stamps = requirements.file_stamps(pins.values())
-
-        def build(folder: Path) -> dict[str, Any]:
-            self.installer.make_venv(python.path, folder)
-            if pins:
-                self.note(f"installing {len(pins)} dependencies")
-                self.installer.install(str(folder / "bin/python"), pins.values())
-            if torch:
-                packages = next(folder.glob("lib/python*/site-packages"))
-                # addsitedir, since torch's dependencies have .pth files of their own.
-                line = f"import site; site.addsitedir({str(torch.folder)!a})\n"
-                (packages / "distrepro-torch.pth").write_text(line)
-            label, stored = ", ".join(pins) or "none", [redacted(pin) for pin in pins.values()]
-            return {"label": label, "python": python.version, "pins": stored, "stamps": stamps or None}
-
-        return self.cache.obtain("dependencies", key_of(python, pins, torch and torch.folder, *stamps), build)
 
 
 def interpreter_for(package: str, version: str, chosen: Iterable[str] = ()) -> Interpreter:
@@ -253,11 +210,32 @@ def interpreter_for(package: str, version: str, chosen: Iterable[str] = ()) -> I
     return Environments().build(Target(name, version), recipe).interpreter
 
 
-def _applicable(lines: Iterable[str], python: Python) -> list[Requirement]:
-    minor = ".".join(python.version.split(".")[:2])
-    facts = {"extra": "", "python_version": minor, "python_full_version": python.version}
-    parsed = [requirements.parse_requirement(line) for line in lines]
-    return [each for each in parsed if not each.marker or each.marker.evaluate(facts)]
+def _make_first_calls() -> None:
+    """Loads what the standard library loads on first use, before threads can race for it."""
+    sysconfig.get_config_vars()  # finding uv reads these, and in 3.11 a thread can see them half filled
+    codecs.lookup("idna")  # for host names
+
+
+def _is_shared_torch(target: Target) -> bool:
+    """A release of torch needs no layer but the one that all share."""
+    return target.package == "torch" and not target.commit
+
+
+def _binding(target: Target, recipe: Recipe, python_version: str) -> list[Requirement]:
+    """What a result claims to have run with, so that no override may change it."""
+    required, chosen = applicable(recipe.required, python_version), applicable(recipe.chosen, python_version)
+    beside = [each for each in requirements.overridden(required, chosen) if name_of(each) != target.package]
+    return [*beside, Requirement(f"torch=={target.version}")] if _is_shared_torch(target) else beside
+
+
+def _sound(layers: list[Layer], target: Target, recipe: Recipe) -> bool:
+    by_kind = {layer.kind: layer for layer in layers}
+    if "release" in by_kind and not holds(by_kind["release"], target):
+        return False
+    venv = by_kind["dependencies"]
+    pins = {name: pin for layer in layers for name, pin in pins_in(layer).items()}
+    binding = _binding(target, recipe, venv.facts["python"])
+    return has_python(venv) and not requirements.first_unmet(binding, pins)
 
 
 def _assemble(layers: list[Layer], version: str, note: str) -> Environment:
@@ -272,4 +250,4 @@ def _assemble(layers: list[Layer], version: str, note: str) -> Environment:
         for layer in layers
     ]
     home = folders.get("release") or folders["torch"]
-    return Environment(interpreter, version, key_of(contents), note, str(home))
+    return Environment(interpreter, version, key_of(contents, version), note, str(home))

@@ -77,15 +77,25 @@ class Cache:
         folder = self.root / kind / str(facts.get("folder", key))
         return Layer(kind, key, folder, facts) if "label" in facts and folder.is_dir() else None
 
-    def obtain(self, kind: str, key: str, build: Callable[[Path], dict[str, Any]]) -> Layer:
-        """The layer, built by whoever asks first while the others wait."""
-        if layer := self.find(kind, key):
+    def obtain(
+        self,
+        kind: str,
+        key: str,
+        build: Callable[[Path], dict[str, Any]],
+        sound: Callable[[Layer], bool] = lambda _: True,
+    ) -> Layer:
+        """The layer, built by whoever asks first while the others wait. An unsound one is replaced."""
+
+        def usable() -> Layer | None:
+            return layer if (layer := self.find(kind, key)) and sound(layer) else None
+
+        if layer := usable():
             return layer
         with self.locked(kind, key):
             if failure := self._failures.get((kind, key)):  # many releases may wait for the same layer
                 raise failure
             try:
-                return self.find(kind, key) or self._build(kind, key, build)
+                return usable() or self._build(kind, key, build)
             except UserError as error:
                 self._failures[kind, key] = error
                 raise
@@ -113,6 +123,7 @@ class Cache:
         return sorted(filter(None, found), key=lambda layer: (KINDS.index(layer.kind), layer.facts["label"]))
 
     def _build(self, kind: str, key: str, build: Callable[[Path], dict[str, Any]]) -> Layer:
+        (self.root / kind / f"{key}.json").unlink(missing_ok=True)
         for leftover in (self.root / kind).glob(f"{key}-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         # A new name each time: the installer of a killed run may still be writing to the old one.

@@ -1,16 +1,13 @@
 """Lists a package's releases from the configured indexes and find-links."""
 
-import base64
 import http.client
 import json
-import netrc
 import os
-import ssl
+import threading
 import urllib.error
-import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -19,16 +16,19 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
+from distrepro.environments.fetching import fetch
 from distrepro.environments.installer import Installer
 from distrepro.environments.requirements import local_path
+from distrepro.environments.versions import (
+    checked_version,
+    has_overlong_number,
+    refuse_overlong_numbers,
+    release_of,
+)
 from distrepro.errors import UserError
 from distrepro.text import redacted
 
-MAX_PAGE_BYTES = 64 * 2**20
-TIMEOUT = 30.0
-
 _ANY = SpecifierSet()
-_ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 
 
 @dataclass(frozen=True)
@@ -50,39 +50,25 @@ class _File:
 class Index:
     def __init__(self, installer: Installer) -> None:
         self._installer = installer
-        self._listings: dict[str, list[Listed]] = {}
+        self._files: dict[str, list[_File]] = {}
+        self._reading = threading.Lock()
 
     def releases(self, package: str) -> list[Listed]:
-        """Oldest first. Any source that fails is an error: a partial list would give wrong ranges."""
-        if package not in self._listings:
-            sources = self._installer.sources
-            pages = [f"{index.rstrip('/')}/{package}/" for index in sources.indexes]
-            if not (found := self.listed_at(package, [*pages, *sources.find_links])):
-                where = ", ".join(map(redacted, (*sources.indexes, *sources.find_links))) or "no index"
-                raise UserError(f"unknown package {package!r}: it has no release in {where}")
-            self._listings[package] = found
-        return self._listings[package]
+        """Oldest first. Builds such as 2.13.0 and 2.13.0+cpu are one release."""
+        return _listing(package, self._all_files(package), release_of)
+
+    def builds(self, package: str) -> list[Listed]:
+        return _listing(package, self._all_files(package))
 
     def listed_at(self, package: str, pages: Sequence[str]) -> list[Listed]:
-        files: dict[Version, list[_File]] = {}
-        for page in pages:
-            for file in _files_at(page, self._installer.pip):
-                if version := _version_of(file.name, package):
-                    files.setdefault(version, []).append(file)
-        return [
-            Listed(
-                version,
-                requires_python=next((f.requires_python for f in found if f.requires_python), ""),
-                date=min((f.date for f in found if f.date), default=""),
-                yanked=all(f.yanked for f in found),
-            )
-            for version, found in sorted(files.items())
-        ]
+        """The builds on these pages alone."""
+        return _listing(package, [file for page in pages for file in self._files_at(page)])
 
     def select(self, package: str, specifier: SpecifierSet = _ANY) -> list[str]:
-        """Yanked releases count only when pinned, and pre-releases only when asked for."""
-        pinned = any(part.operator in ("==", "===") and "*" not in part.version for part in specifier)
-        listed = self.releases(package)
+        """Yanked releases count only when pinned, and pre-releases and single builds only when asked for."""
+        pins = [part.version for part in specifier if part.operator in ("==", "===")]
+        pinned = any("*" not in pin for pin in pins)
+        listed = self.builds(package) if any("+" in pin for pin in pins) else self.releases(package)
         usable = [release.version for release in listed if pinned or not release.yanked]
         wanted = bool(specifier.prereleases)
         matching = [version for version in usable if specifier.contains(version, prereleases=wanted)]
@@ -93,28 +79,97 @@ class Index:
             )
         return [str(version) for version in matching]
 
+    def find(self, package: str, version: str) -> Listed:
+        """A release, or one build of it."""
+        wanted = checked_version(version)
+        for listed in self.builds(package) if wanted.local else self.releases(package):
+            if listed.version == wanted:
+                return listed
+        raise UserError(f"the index has no {package} {version}")
+
+    def pin(self, package: str, version: str) -> str:
+        """A requirement for this release alone: to an installer, 1.0+fork is a better 1.0."""
+        wanted = checked_version(version)
+        builds = [listed.version for listed in self.builds(package)]
+        others = [b for b in builds if Version(b.public) == wanted and release_of(b) != wanted]
+        return f"{package}=={version}" + "".join(f",!={other}" for other in others)
+
     def identity(self, package: str, version: str) -> list[object]:
         """What tells this release from a namesake elsewhere, or from a local wheel since rebuilt."""
-        sources = self._installer.sources
+        sources, wanted = self._installer.sources, checked_version(version)
         folders = [path for link in sources.find_links if (path := local_path(link)) and path.is_dir()]
         local = [
             (file, file.stat().st_size, file.stat().st_mtime_ns)
             for folder in folders
             for file in sorted(folder.iterdir())
-            if _version_of(file.name, package) == Version(version)
+            if (build := _version_of(file.name, package)) and wanted in (build, release_of(build))
         ]
         return [package, version, [redacted(index) for index in sources.indexes], local]
+
+    def _all_files(self, package: str) -> list[_File]:
+        """Any source that fails is an error: a partial list would give wrong ranges."""
+        with self._reading:  # so that threads wait for one download, and see one list
+            if package not in self._files:
+                sources = self._installer.sources
+                pages = [*(f"{i.rstrip('/')}/{package}/" for i in sources.indexes), *sources.find_links]
+                files = [file for page in pages for file in self._files_at(page)]
+                if not (own := [file for file in files if _version_of(file.name, package)]):
+                    where = ", ".join(map(redacted, (*sources.indexes, *sources.find_links))) or "no index"
+                    raise UserError(f"unknown package {package!r}: it has no release in {where}")
+                self._files[package] = own
+            return self._files[package]
+
+    def _files_at(self, address: str) -> list[_File]:
+        try:
+            if path := local_path(address):
+                return _local_files(path)
+            return _parse(fetch(address, self._installer.pip, self._installer.configuration.logins()))
+        except urllib.error.HTTPError as error:
+            # Indexes served from a storage bucket, such as PyTorch's, say 403 for a name that they lack.
+            if error.code == 404 or (error.code == 403 and "AmazonS3" in error.headers.get("Server", "")):
+                return []
+            reason = f"HTTP {error.code} {error.reason}"
+        except http.client.InvalidURL:
+            reason = "its address is not valid"
+        except (OSError, http.client.HTTPException) as error:
+            reason = str(getattr(error, "reason", error))
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            reason = f"it is not a package index ({error})"
+        advice = "Check the network and pip's or uv's settings."
+        raise UserError(redacted(f"cannot read the index at {address} ({reason}). {advice}"))
 
 
 def parse_specifier(text: str) -> SpecifierSet:
     """A bare version means that version."""
+    refuse_overlong_numbers(text)
     try:
         return SpecifierSet(f"=={text.strip()}" if text.strip()[:1].isdigit() else text)
     except InvalidSpecifier:
         raise UserError(f"{text!r} is not a version specifier such as '>=0.19,<0.20' or '==1.2.3'") from None
 
 
+def _listing(
+    package: str, files: Sequence[_File], name: Callable[[Version], Version] = lambda build: build
+) -> list[Listed]:
+    by_version: dict[Version, list[_File]] = {}
+    for file in files:
+        if build := _version_of(file.name, package):
+            by_version.setdefault(name(build), []).append(file)
+    return [
+        Listed(
+            version,
+            requires_python=next((f.requires_python for f in found if f.requires_python), ""),
+            date=min((f.date for f in found if f.date), default=""),
+            yanked=all(f.yanked for f in found),
+        )
+        for version, found in sorted(by_version.items())
+    ]
+
+
+@cache
 def _version_of(filename: str, package: str) -> Version | None:
+    if has_overlong_number(filename):  # uv passes over it too
+        return None
     parse = parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename
     try:
         name, version, *_ = parse(filename)
@@ -123,65 +178,11 @@ def _version_of(filename: str, package: str) -> Version | None:
     return version if name == canonicalize_name(package) else None
 
 
-def _files_at(address: str, pip: Mapping[str, str]) -> list[_File]:
-    try:
-        if path := local_path(address):
-            return _local_files(path)
-        return _parse(_download(address, pip))
-    except urllib.error.HTTPError as error:
-        # Indexes served from a storage bucket, such as PyTorch's, say 403 for a name that they lack.
-        if error.code == 404 or (error.code == 403 and "AmazonS3" in error.headers.get("Server", "")):
-            return []
-        reason = f"HTTP {error.code} {error.reason}"
-    except http.client.InvalidURL:
-        reason = "its address is not valid"
-    except (OSError, http.client.HTTPException) as error:
-        reason = str(getattr(error, "reason", error))
-    except (ValueError, KeyError, TypeError) as error:
-        reason = f"it is not a package index ({error})"
-    advice = "Check the network and pip's or uv's settings."
-    raise UserError(redacted(f"cannot read the index at {address} ({reason}). {advice}"))
-
-
 def _local_files(path: Path) -> list[_File]:
     page = path / "index.html" if path.is_dir() else path
     found = _parse(page.read_bytes()) if page.is_file() else []
     unlisted = set(os.listdir(path) if path.is_dir() else ()) - {file.name for file in found}
     return [*found, *map(_File, sorted(unlisted))]
-
-
-def _download(address: str, pip: Mapping[str, str]) -> bytes:
-    parts = urlsplit(address)
-    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    request = urllib.request.Request(bare, headers={"Accept": _ACCEPT})
-    if login := _login(address):
-        # Unredirected, so that the password does not follow a redirect to another host.
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
-    context = ssl.create_default_context()
-    if "cert" in pip:
-        context.load_verify_locations(pip["cert"])
-    trusted = f"{pip.get('trusted-host', '')} {os.environ.get('UV_INSECURE_HOST', '')}".split()
-    if parts.hostname in trusted or f"{parts.hostname}:{parts.port}" in trusted:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    proxies = dict.fromkeys(("http", "https"), pip["proxy"]) if "proxy" in pip else None
-    opener = urllib.request.build_opener(
-        urllib.request.HTTPSHandler(context=context), urllib.request.ProxyHandler(proxies)
-    )
-    with opener.open(request, timeout=TIMEOUT) as response:
-        content: bytes = response.read(MAX_PAGE_BYTES + 1)
-    if len(content) > MAX_PAGE_BYTES:
-        raise ValueError(f"the page is larger than the limit of {MAX_PAGE_BYTES // 2**20} MiB")
-    return content
-
-
-def _login(address: str) -> str | None:
-    parts = urlsplit(address)
-    if parts.username is not None:
-        return f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-    with suppress(OSError, netrc.NetrcParseError):
-        if entry := netrc.netrc(os.environ.get("NETRC")).authenticators(parts.hostname or ""):
-            return f"{entry[0]}:{entry[2]}"
-    return None
 
 
 def _parse(page: bytes) -> list[_File]:
@@ -195,7 +196,7 @@ def _parse(page: bytes) -> list[_File]:
 def _json_files(page: bytes) -> Iterator[_File]:
     for file in json.loads(page)["files"]:
         name, python, date = file["filename"], file.get("requires-python"), file.get("upload-time")
-        yield _File(name, python or "", (date or "")[:10], bool(file.get("yanked")))
+        yield _File(str(name), str(python or ""), str(date or "")[:10], bool(file.get("yanked")))
 
 
 class _Links(HTMLParser):

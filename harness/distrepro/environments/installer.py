@@ -1,54 +1,23 @@
 """uv, set up with the user's pip settings as well as its own."""
 
-import configparser
+import copy
 import os
-import sys
 import tempfile
+import tomllib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Self
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
-from distrepro.environments import subprocesses
+from distrepro.environments import subprocesses, uv_settings
+from distrepro.environments.pip_settings import pip_settings
+from distrepro.environments.requirements import Pins, local_path, pins_from
 from distrepro.errors import UserError
 
-Pins = dict[str, str]  # a package's name, and the requirement line that pins it
-
 _NEVER = "2999-01-01"
-
-
-def pip_settings() -> dict[str, str]:
-    """What `pip install` would use: its files in pip's order, then the PIP_ variables."""
-    parser = configparser.RawConfigParser(strict=False)
-    for path in _pip_files():
-        try:
-            parser.read(path, encoding="utf-8")
-        except (configparser.Error, UnicodeError):  # the error would quote a line, maybe with a password
-            raise UserError(f"pip's configuration file {path} is not valid") from None
-    found = [
-        item for name in ("global", "install") if parser.has_section(name) for item in parser.items(name)
-    ]
-    found += [(name[4:], value) for name, value in os.environ.items() if name.startswith("PIP_") and value]
-    return {name.lower().replace("_", "-"): value for name, value in found}
-
-
-def _pip_files() -> list[Path]:
-    chosen = os.environ.get("PIP_CONFIG_FILE")
-    if chosen == os.devnull:
-        return []
-    home = Path.home()
-    shared = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
-    folders = [*(Path(folder, "pip") for folder in shared), Path("/etc")]
-    if not (chosen and os.path.exists(chosen)):
-        folders += [home / ".pip", Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "pip")]
-        if sys.platform == "darwin":
-            folders.append(home / "Library/Application Support/pip")
-    files = [folder / "pip.conf" for folder in (*folders, Path(sys.prefix))]
-    return [*files, Path(chosen)] if chosen else files
 
 
 @dataclass(frozen=True)
@@ -58,25 +27,31 @@ class Sources:
     indexes: tuple[str, ...]  # the default index last
     find_links: tuple[str, ...]
     best_of_all: bool = False  # as pip does; uv alone would stop at the first index that has a name
+    untouched: bool = False  # the user has named none
 
 
 class Installer:
     def __init__(self, extra_indexes: Sequence[str] = ()) -> None:
         self.pip = pip_settings()
+        self.configuration = uv_settings.Configuration()
         self._extra_indexes = tuple(extra_indexes)
 
     @cached_property
     def sources(self) -> Sources:
-        own = self._own_settings
-        unset = {name: v for name, v in _clean().items() if not name.startswith("UV_") or "CACHE" in name}
-        (public,) = _uv_settings({**unset, "UV_NO_CONFIG": "1"})["--index-url"]
+        own, public = self._own_settings, uv_settings.public_index()
         default = next((url for url in own.get("--index-url", []) if url != public), None)
         added = [*self._extra_indexes, *self.pip.get("extra-index-url", "").split()]
         indexes = [*own.get("--extra-index-url", []), *added, default or self.pip.get("index-url", public)]
         if self.pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             indexes = list(self._extra_indexes)
         links = [*own.get("--find-links", []), *self.pip.get("find-links", "").split()]
-        return Sources(_usable(indexes), _usable(links, skip_missing=True), best_of_all=bool(added))
+        found = Sources(_usable(indexes), _usable(links, skip_missing=True), best_of_all=bool(added))
+        return replace(found, untouched=not links and [i.rstrip("/") for i in found.indexes] == [public])
+
+    def with_links(self, links: Iterable[str]) -> Self:
+        other = copy.copy(self)
+        other.sources = replace(self.sources, find_links=(*self.sources.find_links, *links))
+        return other
 
     def resolve(
         self,
@@ -100,9 +75,23 @@ class Installer:
                 options += [f"--exclude-newer={before}"]
                 options += [f"--exclude-newer-package={name}={_NEVER}" for name in undated]
             self._pip("compile", "-", *options, stdin="\n".join(requirements))
-            lines = [line for line in pinned.read_text().splitlines() if line[:1].isalnum()]
-        requirements = [line.removesuffix("\\").strip() for line in lines]
-        return {canonicalize_name(Requirement(line).name): line for line in requirements}
+            lines = [line.removesuffix("\\").rstrip() for line in pinned.read_text().splitlines()]
+        if path := next(filter(_is_unstamped, lines), None):
+            raise UserError(f"uv gave {path}. In its overrides, give a wheel: 'name @ file:///path/to.whl'.")
+        return pins_from(line for line in lines if line[:1].isalnum())
+
+    def download_sizes(self, python: str, pins: Iterable[str]) -> dict[str, int | None]:
+        """Bytes by package, of those that come over the network. None where the index does not say."""
+        with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
+            lock = Path(scratch, "pylock.toml")  # it lists the wheels that suit this Python
+            options = ["--python", python, "--no-deps", "--output-file", str(lock)]
+            self._pip("compile", "-", *options, stdin="\n".join(pins))
+            packages = tomllib.loads(lock.read_text(encoding="utf-8")).get("packages", [])
+        files: dict[str, dict[str, Any]] = {
+            each["name"]: (each.get("wheels") or [each.get("sdist") or each.get("archive", {})])[0]
+            for each in packages
+        }
+        return {name: file.get("size") for name, file in files.items() if not local_path(file.get("url", ""))}
 
     def install(
         self,
@@ -113,29 +102,39 @@ class Installer:
         refresh: str = "",
     ) -> None:
         """Exactly `pins`, byte-compiled: without .pyc files, importing torch takes several times as long."""
-        options = ["--python", python, "--no-deps", "--compile-bytecode"]
+        options = ["--python", python, "--compile-bytecode"]
         options += ["--target", str(target)] if target else []
         # uv would take a wheel rebuilt in a find-links folder for the one that it has cached.
         options += [f"--refresh-package={refresh}"] if refresh else []
-        self._pip("install", "--requirements", "-", *options, stdin="\n".join(pins), variables=variables)
+        # Not `install --no-deps`, in which an override replaces even an exact pin.
+        self._pip("sync", "-", *options, stdin="\n".join(pins), variables=variables)
 
-    def make_venv(self, python: str, folder: Path) -> None:
-        subprocesses.run(
-            [find_uv_bin(), "venv", "--quiet", "--no-project", "--python", python, folder], _clean()
-        )
+    def make_venv(self, python: str, folder: Path) -> Path:
+        """Gives its site-packages."""
+        command = [find_uv_bin(), "venv", "--quiet", "--no-project", "--python", python, str(folder)]
+        subprocesses.run(command, uv_settings.variables())
+        return next(folder.glob("lib/python*/site-packages"))
+
+    def install_in_venv(self, folder: Path, packages: Path, pins: Iterable[str]) -> None:
+        # These settings would have uv sync a folder of the user's, unless it is given another.
+        diverted = self.configuration.may_set("target") or self.configuration.may_set("prefix")
+        self.install(str(folder / "bin/python"), pins, packages if diverted else None)
 
     @cached_property
     def _own_settings(self) -> dict[str, list[str]]:
-        return _uv_settings(_clean())
+        return uv_settings.addresses(uv_settings.variables())
 
     def _pip(self, *arguments: str, stdin: str, variables: Mapping[str, str] | None = None) -> None:
         command = [find_uv_bin(), "pip", *arguments, "--quiet", "--color=never"]
         command += [] if self.sources.indexes else ["--no-index"]
-        subprocesses.run(command, {**self._variables(), **(variables or {})}, stdin)
+        given = {**self._variables(), **(variables or {})}
+        if arguments[0] == "sync":  # a constraint is for dependencies, and would bar other releases
+            given.pop("UV_CONSTRAINT", None)
+        subprocesses.run(command, given, stdin)
 
     def _variables(self) -> dict[str, str]:
         """Addresses go by variable, since other users of a machine can read a command line."""
-        variables = _clean()
+        variables = uv_settings.variables()
         own = {url for urls in self._own_settings.values() for url in urls}
         if self.sources.indexes:
             *extra, default = self.sources.indexes
@@ -157,24 +156,12 @@ class Installer:
         return variables
 
 
-def _uv_settings(variables: Mapping[str, str]) -> dict[str, list[str]]:
-    """uv says which indexes its variables and files name, so they need not be read twice."""
-    command = [find_uv_bin(), "pip", "compile", "-", "--no-header", "--python", sys.executable, "--offline"]
-    try:
-        output = subprocesses.run([*command, "--emit-index-url", "--emit-find-links"], variables)
-    except subprocesses.CommandFailed as error:
-        raise UserError(f"uv cannot use its settings: {error}") from None
-    settings: dict[str, list[str]] = {}
-    for line in output.splitlines():
-        option, _, value = line.partition(" ")
-        settings.setdefault(option, []).append(value)
-    return settings
-
-
-def _clean() -> dict[str, str]:
-    """The user's variables, less those that would send an install elsewhere."""
-    elsewhere = ("PYTHONPATH", "VIRTUAL_ENV", "UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_REQUIRE_HASHES")
-    return {name: value for name, value in os.environ.items() if name not in elsewhere}
+def _is_unstamped(line: str) -> bool:
+    """A folder, or a path with no name. An edit there would go unseen."""
+    if line.startswith(("-e ", ".", "/", "file:")):
+        return True
+    path = local_path(line.partition(" @ ")[2].partition(" ")[0] or "://")
+    return bool(path and path.is_dir())
 
 
 def _usable(addresses: Iterable[str], skip_missing: bool = False) -> tuple[str, ...]:

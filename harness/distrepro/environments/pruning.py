@@ -3,6 +3,7 @@
 import shutil
 import time
 
+from distrepro.environments import failures
 from distrepro.environments.cache import KINDS, Cache, read_json, size_of
 
 _DAY = 24 * 60 * 60
@@ -11,7 +12,8 @@ _DAY = 24 * 60 * 60
 def prune(cache: Cache, days: float) -> tuple[int, int]:
     """Removes what was not used for `days`, and what killed builds left. Gives the folders and the bytes.
 
-    Saved results stay: they count again once their environment is rebuilt with the same contents.
+    Failed builds are forgotten. Saved results stay: they count again once their environment is rebuilt with
+    the same contents.
     """
     with cache.alone():
         oldest = time.time() - days * _DAY
@@ -25,4 +27,5 @@ def prune(cache: Cache, days: float) -> tuple[int, int]:
             if (read_json(marker) or {}).get("folder", folder.name) == folder.name:
                 marker.unlink(missing_ok=True)
             shutil.rmtree(folder)
+        failures.forget_all(cache)
         return len(doomed), freed

@@ -14,6 +14,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from uv import find_uv_bin
 
 from distrepro.environments import subprocesses
+from distrepro.environments.versions import refuse_overlong_numbers
 from distrepro.errors import UserError
 
 _MINORS = range(11, 20)  # the ranks need 3.11
@@ -33,15 +34,16 @@ def running_python() -> Python:
     return Python(os.path.realpath(base), platform.python_version())
 
 
+def suits(python: Python, requires_python: str) -> bool:
+    return _parse(requires_python).contains(python.version, prereleases=True)
+
+
 @cache
 def python_for(requires_python: str) -> Python:
     """The running Python where it suits, else the oldest that does: it has the most wheels."""
-    try:
-        wanted = SpecifierSet(requires_python)
-    except InvalidSpecifier:  # pip ignores a malformed one too
-        wanted = SpecifierSet()
-    if wanted.contains(running_python().version, prereleases=True):
+    if suits(running_python(), requires_python):
         return running_python()
+    wanted = _parse(requires_python)
     minors = [f"3.{n}" for n in _MINORS if f"3.{n}.0" in wanted or f"3.{n}.99" in wanted]
     for minor in minors:
         for path in _candidates(minor):
@@ -52,6 +54,14 @@ def python_for(requires_python: str) -> Python:
     if not minors:
         raise UserError(f"it needs Python {wanted}, and ranks need 3.11 or later")
     raise UserError(f"it needs Python {wanted} and none was found: run `uv python install {minors[0]}`")
+
+
+def _parse(requires_python: str) -> SpecifierSet:
+    refuse_overlong_numbers(requires_python, "its requires-python")
+    try:
+        return SpecifierSet(requires_python)
+    except InvalidSpecifier:  # pip ignores a malformed one too
+        return SpecifierSet()
 
 
 def _candidates(minor: str) -> Iterator[str | Path]:

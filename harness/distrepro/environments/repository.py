@@ -51,7 +51,7 @@ class Commit:
         try:
             project = tomllib.loads(self.repository.git("cat-file", "blob", f"{self.hash}:pyproject.toml"))
             return str(project["project"]["requires-python"])
-        except (CommandFailed, tomllib.TOMLDecodeError, KeyError, TypeError):
+        except (CommandFailed, ValueError, RecursionError, KeyError, TypeError):
             return ""
 
     def check_out(self, folder: Path) -> None:

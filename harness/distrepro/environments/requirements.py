@@ -5,26 +5,80 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidName, canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from distrepro import frameworks
+from distrepro.environments.versions import checked_version, refuse_overlong_numbers
 from distrepro.errors import UserError
 from distrepro.frameworks import jax
-from distrepro.text import redacted
+from distrepro.text import one_line, redacted
 
 TORCH_VERSION = "2.13.0"
 
+Pins = dict[str, str]  # a package's name, and the requirement line that pins it
+
 
 def parse_requirement(text: str) -> Requirement:
+    refuse_overlong_numbers(text)
     try:
         return Requirement(text)
-    except InvalidRequirement:
+    except (ValueError, RecursionError):
         raise UserError(
-            f"{redacted(text)!r} is not a requirement such as 'numpy<2' or 'name @ file:///path/to.whl'"
+            f"{one_line(redacted(text))!r} is not a requirement such as 'numpy<2' or "
+            "'name @ file:///path/to.whl'"
         ) from None
+
+
+def pins_from(lines: Iterable[str]) -> Pins:
+    return {name_of(parse_requirement(line)): line for line in lines}
+
+
+def applicable(lines: Iterable[str], python_version: str) -> list[Requirement]:
+    """Those whose markers hold on that Python."""
+    minor = ".".join(python_version.split(".")[:2])
+    facts = {"extra": "", "python_version": minor, "python_full_version": python_version}
+    found = []
+    for requirement in map(parse_requirement, lines):
+        try:
+            if not requirement.marker or requirement.marker.evaluate(facts):
+                found.append(requirement)
+        except (ValueError, KeyError):
+            raise UserError(f"cannot evaluate the marker in {redacted(str(requirement))!r}") from None
+    return found
+
+
+def first_unmet(asked: Iterable[Requirement], pins: Pins) -> str:
+    """What uv gave in the place of a requirement, as its overrides let it. Empty where all are met."""
+    for requirement in asked:
+        pin = pins.get(name_of(requirement))
+        if not pin or not _meets(parse_requirement(pin), requirement):
+            return redacted(f"uv gave {pin or 'nothing'} for {requirement}")
+    return ""
+
+
+def refuse_unmet(asked: Iterable[Requirement], pins: Pins) -> None:
+    if unmet := first_unmet(asked, pins):
+        raise UserError(
+            f"{unmet}. Take it out of uv's overrides and excludes (UV_OVERRIDE, UV_EXCLUDE, uv.toml or "
+            "pyproject.toml)."
+        )
+
+
+def _meets(pin: Requirement, asked: Requirement) -> bool:
+    if not (asked.specifier or asked.url):
+        return True
+    if asked.url or pin.url:
+        return _place(asked.url) == _place(pin.url)
+    return all(asked.specifier.contains(exact.version, prereleases=True) for exact in pin.specifier)
+
+
+def _place(url: str | None) -> str:
+    """Without the login, which is not stored, and the git ref, which uv replaces with a hash."""
+    parts = urlsplit(url or "")
+    return f"{parts.hostname or ''}{unquote(parts.path).partition('@')[0]}"
 
 
 def name_of(requirement: Requirement) -> str:
@@ -63,8 +117,11 @@ def local_path(address: str) -> Path | None:
 
 def file_stamps(requirements: Iterable[str]) -> list[tuple[int, int]]:
     """Tells a local wheel from the one that it replaced."""
-    paths = [local_path(parse_requirement(text).url or "://") for text in requirements]
-    return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path and path.is_file()]
+    return stamps_of(local_path(parse_requirement(text).url or "://") for text in requirements)
+
+
+def stamps_of(paths: Iterable[Path | None]) -> list[tuple[int, int]]:
+    return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path and os.path.isfile(path)]
 
 
 def build_variables(package: str) -> dict[str, str]:
@@ -78,8 +135,8 @@ def short_lists(package: str) -> dict[Version, list[str]]:
 
 
 def undeclared(package: str, version: str) -> list[str]:
-    known = frameworks.package(package).undeclared.items()
-    return [line for releases, line in known if SpecifierSet(releases).contains(version, prereleases=True)]
+    known, parsed = frameworks.package(package).undeclared.items(), checked_version(version)
+    return [line for releases, line in known if SpecifierSet(releases).contains(parsed, prereleases=True)]
 
 
 def dependencies(
@@ -92,10 +149,7 @@ def dependencies(
     lists = short_lists(package)
     if not lists:
         return [*declared, *map(Requirement, undeclared(package, version))]
-    try:
-        nearest = max((known for known in lists if known <= Version(version)), default=min(lists))
-    except InvalidVersion:
-        nearest = max(lists)
+    nearest = max((known for known in lists if known <= checked_version(version)), default=min(lists))
     listed = [Requirement(line) for line in lists[nearest]]
     if widely:
         for requirement in listed:

@@ -1,6 +1,7 @@
 """Runs uv and git, and keeps credentials out of what they say."""
 
 import re
+import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,11 +9,17 @@ from pathlib import Path
 from distrepro.errors import UserError
 from distrepro.text import printable, redacted
 
+_STOPPED = {status for each in (signal.SIGINT, signal.SIGTERM) for status in (-each, 128 + each)}
+
 _running: set[subprocess.Popen[str]] = set()
 
 
 class CommandFailed(UserError):
     """The message is the program's own."""
+
+
+class CommandStopped(CommandFailed):
+    """It was told to end, so nothing else should be tried in its place."""
 
 
 def summary(errors: str) -> str:
@@ -46,7 +53,8 @@ def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = N
             _running.discard(process)
     if process.returncode:
         silent = f"{Path(command[0]).name} ended with status {process.returncode}"
-        raise CommandFailed(redacted(errors.strip()) or silent)
+        failure = CommandStopped if process.returncode in _STOPPED else CommandFailed
+        raise failure(redacted(errors.strip()) or silent)
     return output
 
 

@@ -36,6 +36,7 @@ def read_pins(path: Path) -> list[Pin]:
 def _toml_pins(path: Path, text: str) -> Iterator[Pin]:
     try:
         document = tomllib.loads(text)
+        str(document)  # a hexadecimal number can be read, and yet be too long to show in a message
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is cut short or is not valid TOML ({error})") from error
     if "lock-version" in document:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
+from distrepro.environments.versions import refuse_overlong_numbers
 from distrepro.errors import UserError
 from distrepro.files import read_bounded
 from distrepro.text import one_line, redacted
@@ -38,6 +39,7 @@ def read_text(path: Path) -> str:
 def check_length(entry: str, where: str) -> None:
     if len(entry) > MAX_ENTRY_LENGTH:
         raise UserError(f"{where}: the entry is longer than the limit of {MAX_ENTRY_LENGTH} characters")
+    refuse_overlong_numbers(entry, where)
 
 
 def unreadable(where: str, entry: str, expected: str) -> UserError:

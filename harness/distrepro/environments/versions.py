@@ -1,0 +1,41 @@
+"""Which versions can be compared, and which are builds of one release."""
+
+import re
+
+from packaging.version import Version
+
+from distrepro.errors import UserError
+from distrepro.text import one_line, redacted
+
+# packaging accepts any number, and fails when it first compares one that is too long for `int`.
+MAX_DIGITS = 100
+_OVERLONG = re.compile(rf"(?<!\d)\d{{{MAX_DIGITS + 1}}}")
+
+# A label such as +cu121 names a build of the release. Any other, such as a commit's hash, is other code:
+# DeepSpeed's main calls itself 0.19.6+<hash> before 0.19.6 is out.
+_HARDWARE_WORDS = {"cpu", "cu", "cuda", "cudnn", "rocm", "xpu", "tpu", "torch", "pt", "cxx", "abi"}
+_HARDWARE_WORDS |= {"with", "pypi"}  # torch 2.1.0+cu121.with.pypi.cudnn
+
+
+def has_overlong_number(text: str) -> bool:
+    return bool(_OVERLONG.search(text))
+
+
+def refuse_overlong_numbers(text: str, where: str = "") -> None:
+    if has_overlong_number(text):
+        shown = f"{where}: " * bool(where) + repr(one_line(redacted(text), 40))
+        raise UserError(f"{shown} has a number longer than the limit of {MAX_DIGITS} digits")
+
+
+def checked_version(text: str) -> Version:
+    refuse_overlong_numbers(text)
+    try:
+        return Version(text)
+    except ValueError:
+        raise UserError(f"{one_line(text, 40)!r} is not a version such as 1.2.3") from None
+
+
+def release_of(build: Version) -> Version:
+    """2.13.0 for 2.13.0+cpu. A version whose label names no hardware is a release of its own."""
+    words = re.findall("[a-z]+", build.local or "")
+    return Version(build.public) if words and _HARDWARE_WORDS.issuperset(words) else build
