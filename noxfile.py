@@ -1,5 +1,7 @@
 """The project's tasks. Environments for the frameworks are built by distrepro itself."""
 
+import re
+
 import nox
 
 nox.needs_version = ">=2025.2.9"
@@ -7,11 +9,28 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup"]
+RUNNER_TESTS = ["tests/ranks", "tests/_pytest", "tests/test_invariants.py"]
+# Between them, these use every dependency.
+QUICK_TESTS = [
+    "tests/_pytest",
+    "tests/audit",
+    "tests/cli",
+    "tests/environments",
+    "tests/reports/test_markdown.py",
+    "tests/reports/test_terminal.py",
+]
 
 
 def install(session: nox.Session, *groups: str) -> None:
     # pip, unlike uv, follows the user's index and find-links settings, and so finds their CPU torch.
     session.install("--editable", ".", *nox.project.dependency_groups(PROJECT, *groups))
+
+
+def minimum(requirement: str) -> str:
+    if not (found := re.fullmatch(r"([\w.-]+)>=([\d.]+)", requirement)):
+        raise ValueError(f"pyproject.toml should give {requirement!r} as name>=version")
+    return f"{found[1]}=={found[2]}"
 
 
 @nox.session
@@ -32,7 +51,36 @@ def nightly(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the test suite."""
     install(session, "tests")
-    session.run("pytest", *(session.posargs or ["-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup"]))
+    session.run("pytest", *(session.posargs or IN_PARALLEL))
+
+
+@nox.session
+def minimums(session: nox.Session) -> None:
+    """Run the quicker tests on the lowest versions that pyproject.toml allows."""
+    declared = [*PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"]["xdist"]]
+    session.install(
+        "--editable", ".", *map(minimum, declared), *nox.project.dependency_groups(PROJECT, "tests")
+    )
+    session.run("pytest", *(session.posargs or [*IN_PARALLEL, *QUICK_TESTS]))
+
+
+# Not reused, or the newest would stay what it once was.
+@nox.session(
+    venv_backend="micromamba|mamba|conda",
+    venv_params=["--override-channels", "--channel=conda-forge"],
+    python="3.11",
+    reuse_venv=False,
+)
+@nox.parametrize("torch", ["pytorch-cpu=2.6", "pytorch-cpu"], ids=["2.6", "newest"])
+def torches(session: nox.Session, torch: str) -> None:
+    """Run the runner's tests on conda-forge's CPU builds of torch 2.6 and the newest."""
+    session.conda_install("--override-channels", torch, "numpy", channel="conda-forge", auto_offline=False)
+    others = [
+        each for each in nox.project.dependency_groups(PROJECT, "tests") if not each.startswith("torch=")
+    ]
+    session.install("--editable", ".", *others)
+    session.run("python", "-c", "import torch; print('torch', torch.__version__)")
+    session.run("pytest", *(session.posargs or [*IN_PARALLEL, *RUNNER_TESTS]))
 
 
 @nox.session

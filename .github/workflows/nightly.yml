@@ -22,10 +22,10 @@ jobs:
       jobs: ${{ steps.plan.outputs.jobs }}
       gpu-parts: ${{ steps.plan.outputs.gpu-parts }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: pip install .
@@ -45,10 +45,10 @@ jobs:
       SHARD: ${{ matrix.shard }}
       NAME: cpu-${{ strategy.job-index }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           # The last is the default. MaxText and recent JAX need 3.12.
           python-version: |
@@ -60,7 +60,7 @@ jobs:
         run: echo UV_TORCH_BACKEND=cpu >> "$GITHUB_ENV"
       - run: pip install nox
       - run: nox -s nightly -- "$PART" --shard "$SHARD" --json "results/$NAME.json" --summary "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: results-${{ env.NAME }}
@@ -72,10 +72,10 @@ jobs:
     runs-on: [self-hosted, linux]
     timeout-minutes: 180
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: pip install nox
@@ -84,7 +84,7 @@ jobs:
         run: |
           read -ra parts <<< "$PARTS"
           nox -s nightly -- "${parts[@]}" --backend nccl --json results/gpu.json --summary "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: results-gpu
@@ -95,13 +95,13 @@ jobs:
     if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: results-*
           merge-multiple: true
@@ -109,7 +109,7 @@ jobs:
       - run: pip install .
       - run: distrepro report results/*.json --format markdown >> "$GITHUB_STEP_SUMMARY"
       - run: distrepro report results/*.json --format html --output site/index.html
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: site
 
@@ -125,4 +125,4 @@ jobs:
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5

@@ -19,15 +19,19 @@ env:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           # The last is the default. MaxText needs 3.12.
           python-version: |
             3.12
             3.11
+      - name: Install micromamba, for the tests on other releases of torch
+        uses: mamba-org/setup-micromamba@v3
+        with:
+          init-shell: none
       - run: .ci/run

@@ -88,7 +88,7 @@ def test_an_interrupt_starts_no_other_download(installed, notes, monkeypatch):
     def terminated(*arguments, **options):
         subprocesses.run(["sh", "-c", "kill -TERM $$"])
 
-    monkeypatch.setattr(Installer, "download_sizes", terminated)
+    monkeypatch.setattr(Installer, "locked", terminated)
     with pytest.raises(subprocesses.CommandStopped):
         installed("torch")
     assert notes == ["installing toy 1.0"]
@@ -99,15 +99,16 @@ def test_an_interrupt_starts_no_other_download(installed, notes, monkeypatch):
 )
 def test_a_large_download_is_announced_before_it_starts(sandbox, server, size, said):
     sandbox.index.publish("torch", "2.14.0", requires=["nvidia-cublas"])
-    sandbox.index.publish("nvidia_cublas", "1.0")
+    wheel = sandbox.index.publish("nvidia_cublas", "1.0")
+    wheel.with_name("nvidia_cublas-1.0-cp27-cp27m-win32.whl").touch()
 
     def with_sizes(request):
         if request.path.endswith("/"):
             folder = request.path.replace("-", "_")
             files = [
                 {"filename": path.name, "url": folder + path.name, "hashes": {}}
-                | ({"size": size} if size and "nvidia" in path.name else {})
-                for path in (sandbox.folder / folder[1:]).glob("*.whl")
+                | ({"size": size} if size and path == wheel else {})
+                for path in sorted((sandbox.folder / folder[1:]).glob("*.whl"))
             ]
             kind = "application/vnd.pypi.simple.v1+json"
             return request.answer(200, json.dumps({"files": files}).encode(), Content_Type=kind)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from packaging.requirements import Requirement
+from packaging.tags import platform_tags
 
 from distrepro.environments import failures, requirements
 from distrepro.environments.cache import Cache, Layer, key_of, mark_used, read_json
@@ -214,6 +215,7 @@ def _make_first_calls() -> None:
     """Loads what the standard library loads on first use, before threads can race for it."""
     sysconfig.get_config_vars()  # finding uv reads these, and in 3.11 a thread can see them half filled
     codecs.lookup("idna")  # for host names
+    list(platform_tags())
 
 
 def _is_shared_torch(target: Target) -> bool:

@@ -80,18 +80,13 @@ class Installer:
             raise UserError(f"uv gave {path}. In its overrides, give a wheel: 'name @ file:///path/to.whl'.")
         return pins_from(line for line in lines if line[:1].isalnum())
 
-    def download_sizes(self, python: str, pins: Iterable[str]) -> dict[str, int | None]:
-        """Bytes by package, of those that come over the network. None where the index does not say."""
+    def locked(self, python: str, pins: Iterable[str]) -> list[dict[str, Any]]:
+        """Each pin's files and where they are, as a package of a pylock.toml."""
         with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
-            lock = Path(scratch, "pylock.toml")  # it lists the wheels that suit this Python
+            lock = Path(scratch, "pylock.toml")
             options = ["--python", python, "--no-deps", "--output-file", str(lock)]
             self._pip("compile", "-", *options, stdin="\n".join(pins))
-            packages = tomllib.loads(lock.read_text(encoding="utf-8")).get("packages", [])
-        files: dict[str, dict[str, Any]] = {
-            each["name"]: (each.get("wheels") or [each.get("sdist") or each.get("archive", {})])[0]
-            for each in packages
-        }
-        return {name: file.get("size") for name, file in files.items() if not local_path(file.get("url", ""))}
+            return list(tomllib.loads(lock.read_text(encoding="utf-8")).get("packages", []))
 
     def install(
         self,

@@ -12,7 +12,7 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from distrepro.environments import requirements
+from distrepro.environments import downloads, requirements
 from distrepro.environments.cache import Cache, Layer, key_of, read_json
 from distrepro.environments.cpu_torch import CpuTorch
 from distrepro.environments.index import Index
@@ -25,8 +25,6 @@ from distrepro.environments.versions import checked_version
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.text import redacted
-
-LARGE_DOWNLOAD = 200 * 10**6  # bytes
 
 _NEEDS_PYTHON = re.compile(r"does\s+not\s+satisfy\s+Python\s*([<>=!~][^\s]*(?:,\s*[<>=!~][^\s,]*)*)")
 _CHECKOUT = re.compile(r"/distrepro-\w+/source$")
@@ -144,14 +142,8 @@ class Layers:
         return self._cache.obtain("torch", key, build, sound)
 
     def _announce(self, text: str, installer: Installer, python: Python, pins: Pins) -> None:
-        sizes = installer.download_sizes(python.path, pins.values())
-        known, unknown = sum(filter(None, sizes.values())), [name for name in sizes if sizes[name] is None]
-        if any(name.startswith("nvidia-") for name in unknown):
-            text += ": CUDA libraries, usually about 3 GB to download"
-        elif known >= LARGE_DOWNLOAD:
-            amount = f"{known / 1e9:.1f} GB" if known >= 1e9 else f"{known / 1e6:.0f} MB"
-            text += f": {'at least ' if unknown else ''}{amount} to download, less what uv has cached"
-        self._note(text)
+        large = downloads.warning(installer, python, pins.values())
+        self._note(f"{text}: {large}" if large else text)
 
 
 def holds(layer: Layer, target: Target) -> bool:

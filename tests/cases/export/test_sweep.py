@@ -1,4 +1,4 @@
-"""Every bundled case's exported script on real releases. Slow, so it needs DISTREPRO_TEST_EXPORTS=1."""
+"""Exported scripts on real releases: a few quick cases, or all with DISTREPRO_TEST_EXPORTS=1."""
 
 import os
 import re
@@ -15,14 +15,12 @@ from distrepro.results.recorded import load_recorded
 
 LOCAL_TORCHRUN = Path(__file__).parents[3] / "benchmarks" / "workloads" / "local_torchrun.py"
 CASES = load_catalog().cases
+QUICK = ("accelerate-4245", "deepspeed-8312", "jax-34249")
 
 pytestmark = [
     pytest.mark.releases,
     pytest.mark.timeout(1800),
-    pytest.mark.skipif(
-        os.environ.get("DISTREPRO_TEST_EXPORTS") != "1", reason="set DISTREPRO_TEST_EXPORTS=1"
-    ),
-    pytest.mark.parametrize("case_id", CASES),
+    pytest.mark.parametrize("case_id", CASES if os.environ.get("DISTREPRO_TEST_EXPORTS") == "1" else QUICK),
 ]
 
 
