@@ -13,10 +13,12 @@ IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup"]
 RUNNER_TESTS = ["tests/ranks", "tests/_pytest", "tests/test_invariants.py"]
 # Between them, these use every dependency.
 QUICK_TESTS = [
-    "tests/_pytest",
+    "tests/_pytest/test_still_pytest.py",
     "tests/audit",
-    "tests/cli",
-    "tests/environments",
+    "tests/cli/test_case_commands.py",
+    "tests/environments/test_cpu_torch.py",
+    "tests/environments/test_environments.py",
+    "tests/environments/test_overrides.py",
     "tests/reports/test_markdown.py",
     "tests/reports/test_terminal.py",
 ]
@@ -61,7 +63,8 @@ def minimums(session: nox.Session) -> None:
     session.install(
         "--editable", ".", *map(minimum, declared), *nox.project.dependency_groups(PROJECT, "tests")
     )
-    session.run("pytest", *(session.posargs or [*IN_PARALLEL, *QUICK_TESTS]))
+    # With -m, since an old pytest finds the tests' helpers only if the checkout is on the path.
+    session.run("python", "-m", "pytest", *(session.posargs or [*IN_PARALLEL, *QUICK_TESTS]))
 
 
 # Not reused, or the newest would stay what it once was.

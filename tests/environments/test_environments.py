@@ -175,3 +175,18 @@ def test_prune_refuses_while_the_cache_is_in_use(sandbox):
 )
 def test_credentials_are_never_shown(text, shown):
     assert redacted(text) == shown
+
+
+@pytest.mark.parametrize("form", ["path", "relative path", "http", "git"])
+def test_a_requirement_may_name_any_kind_of_address(sandbox, serve, evaluate, form):
+    sandbox.index.publish("front", "1.0")
+    wheel = sandbox.new_index("links").publish("toy", "1.0+local", "bad")
+    repository = sandbox.new_repository()
+    repository.commit("bad")
+    address = {
+        "path": str(wheel),
+        "relative path": f"./{wheel.relative_to(sandbox.folder)}",
+        "http": f"{serve().url}/{wheel.relative_to(sandbox.folder)}".replace("://", "://me:secret@"),
+        "git": f"git+{repository.folder.as_uri()}@main",
+    }[form]
+    assert evaluate(interpreter_for("front", "1.0", [f"toy @ {address}"]), "toy.total([1, 2, 4])") == "3"

@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Literal
 
 from packaging.requirements import Requirement
-from packaging.tags import platform_tags
 
-from distrepro.environments import failures, requirements
+from distrepro.environments import downloads, failures, requirements
 from distrepro.environments.cache import Cache, Layer, key_of, mark_used, read_json
 from distrepro.environments.index import Index
 from distrepro.environments.installer import Installer
@@ -138,21 +137,16 @@ class Environments:
     def _obtain_layers(
         self, target: Target, recipe: Recipe, kind: Dependencies, before: str
     ) -> tuple[list[Layer], str]:
-        python = python_for(
-            (target.commit or self.index.find(target.package, target.version)).requires_python
-        )
+        source = target.commit or self.index.find(target.package, target.version)
+        python = python_for(source.requires_python)
         release, own, version = None, [], target.version
         if not _is_shared_torch(target):
             python, release = self._layers.release(target, python)
-            version, declared = (
-                release.facts["version"],
-                applicable(release.facts["requires"], python.version),
-            )
+            version = release.facts["version"]
+            declared = applicable(release.facts["requires"], python.version)
             own = requirements.dependencies(target.package, version, declared, widely=kind == "wide")
-        chosen, required = (
-            applicable(recipe.chosen, python.version),
-            applicable(recipe.required, python.version),
-        )
+        chosen = applicable(recipe.chosen, python.version)
+        required = applicable(recipe.required, python.version)
         if not release:
             chosen.append(Requirement(self.index.pin("torch", target.version)))
         framework = [Requirement("jax")] if recipe.framework == "jax" else []
@@ -215,7 +209,7 @@ def _make_first_calls() -> None:
     """Loads what the standard library loads on first use, before threads can race for it."""
     sysconfig.get_config_vars()  # finding uv reads these, and in 3.11 a thread can see them half filled
     codecs.lookup("idna")  # for host names
-    list(platform_tags())
+    downloads.platforms()
 
 
 def _is_shared_torch(target: Target) -> bool:

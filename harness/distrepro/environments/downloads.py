@@ -1,10 +1,11 @@
 """Says how much an install will download, where that is a lot."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from packaging.tags import Tag, compatible_tags, cpython_tags, parse_tag
+from packaging.tags import Tag, compatible_tags, cpython_tags, parse_tag, platform_tags
 
 from distrepro.environments.installer import Installer
 from distrepro.environments.pythons import Python
@@ -13,11 +14,16 @@ from distrepro.environments.requirements import local_path
 LARGE = 200 * 10**6  # bytes
 
 
+@cache
+def platforms() -> list[str]:
+    return list(platform_tags())
+
+
 def warning(installer: Installer, python: Python, pins: Iterable[str]) -> str:
     """Empty for a small download. The sizes are the index's, which may give none."""
     version = tuple(map(int, python.version.split(".")[:2]))
     abi = f"cp{version[0]}{version[1]}"
-    tags = {*cpython_tags(version, [abi]), *compatible_tags(version, abi)}
+    tags = {*cpython_tags(version, [abi], platforms()), *compatible_tags(version, abi, platforms())}
     files = {each["name"]: _file_for(each, tags) for each in installer.locked(python.path, pins)}
     sizes = {name: file.get("size") for name, file in files.items() if not local_path(file.get("url", ""))}
     known, unknown = sum(filter(None, sizes.values())), [name for name in sizes if sizes[name] is None]

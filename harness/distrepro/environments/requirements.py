@@ -24,12 +24,15 @@ Pins = dict[str, str]  # a package's name, and the requirement line that pins it
 def parse_requirement(text: str) -> Requirement:
     refuse_overlong_numbers(text)
     try:
-        return Requirement(text)
+        requirement = Requirement(text)
     except (ValueError, RecursionError):
         raise UserError(
             f"{one_line(redacted(text))!r} is not a requirement such as 'numpy<2' or "
             "'name @ file:///path/to.whl'"
         ) from None
+    if requirement.url and ":" not in requirement.url:  # uv would write a bare path back without its name
+        requirement.url = Path(os.path.abspath(requirement.url)).as_uri()
+    return requirement
 
 
 def pins_from(lines: Iterable[str]) -> Pins:
