@@ -71,10 +71,12 @@ def minimums(session: nox.Session) -> None:
 @nox.session(
     venv_backend="micromamba|mamba|conda",
     venv_params=["--override-channels", "--channel=conda-forge"],
-    python="3.11",
     reuse_venv=False,
 )
-@nox.parametrize("torch", ["pytorch-cpu=2.6", "pytorch-cpu"], ids=["2.6", "newest"])
+# The newest torch is not built for every Python, and the solver would take an older one without a word.
+@nox.parametrize(
+    "python,torch", [("3.11", "pytorch-cpu=2.6"), ("3.13", "pytorch-cpu>=2.14")], ids=["2.6", "newest"]
+)
 def torches(session: nox.Session, torch: str) -> None:
     """Run the runner's tests on conda-forge's CPU builds of torch 2.6 and the newest."""
     session.conda_install("--override-channels", torch, "numpy", channel="conda-forge", auto_offline=False)
