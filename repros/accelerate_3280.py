@@ -3,6 +3,8 @@ rank never enters that loop: under the default `main_process_only` it logs at on
 wait at a barrier that it does not reach.
 """
 
+import logging
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,25 +26,35 @@ CASE = Case(
 )
 
 
-def check_ranks_meet(world_size: int, device: torch.device) -> None:
-    count = torch.ones(1, device=device)
-    torch.distributed.all_reduce(count)
-    assert count.item() == world_size, f"the ranks' ones add up to {count.item()}, expected {world_size}"
+def check_logged(get_logger: Any, folder: Path, world_size: int, **options: bool) -> None:
+    # The ranks meet in a group of their own: under NCCL a stray barrier would answer an all-reduce.
+    waiting_room = torch.distributed.new_group(backend="gloo")
+    handler = logging.FileHandler(folder / "turns.log")
+    handler.setFormatter(logging.Formatter(f"{torch.distributed.get_rank()} %(message)s"))
+    logger = get_logger("case")
+    logger.logger.addHandler(handler)
+    try:
+        logger.critical("logged", **options)
+    finally:
+        logger.logger.removeHandler(handler)
+        handler.close()
+    torch.distributed.all_reduce(torch.ones(1), group=waiting_room)
+    written = [int(line.split()[0]) for line in (folder / "turns.log").read_text().splitlines()]
+    found = written if options["in_order"] else sorted(written)
+    assert found == list(range(world_size)), f"the ranks {written} logged, expected each in its turn"
 
 
-def control(world_size: int, rank_device: torch.device, component: Any) -> None:
+def control(world_size: int, rank_device: torch.device, component: Any, shared_tmp_path: Path) -> None:
     start_accelerator(rank_device)
     try:
         # On every rank, so that all of them learn of a missing option.
-        component("case").critical("logged", main_process_only=False, in_order=False)
+        check_logged(component, shared_tmp_path, world_size, main_process_only=False, in_order=False)
     except TypeError as error:
-        if "in_order" not in str(error):
+        if "unexpected keyword argument 'in_order'" not in str(error):
             raise
         raise NotOffered("this release's logger has no in_order") from error
-    check_ranks_meet(world_size, rank_device)
 
 
-def trigger(world_size: int, rank_device: torch.device, component: Any) -> None:
+def trigger(world_size: int, rank_device: torch.device, component: Any, shared_tmp_path: Path) -> None:
     start_accelerator(rank_device)
-    component("case").critical("logged", in_order=True)
-    check_ranks_meet(world_size, rank_device)
+    check_logged(component, shared_tmp_path, world_size, in_order=True)

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.releases
 CHECKS = Path(__file__).with_name("accelerate_on_ranks")
 NEWEST = "1.16.0"  # has the four open bugs only
 OLDER = "1.12.0"  # also has 3280, 3952, 4235 and 4245
+BEFORE_3556 = "1.6.0"
 FIXES = [
     int(name.partition("-")[2]) for name in distrepro_fixes.available() if name.startswith("accelerate-")
 ]
@@ -28,7 +29,7 @@ CASE_FILE = """\
 from distrepro.cases import Case
 
 CASE = Case(id="check-1", package="accelerate", title="-", kind="silent", when="-", harm="-",
-            symptom="AssertionError")
+            symptom="AssertionError", world_sizes=[1, 2, 3])
 
 def control():
     import {module}
@@ -48,10 +49,11 @@ def trigger():
 @pytest.fixture(scope="module")
 def runners():
     with (
+        CaseRunner(RunOptions(world_size=1, backend="gloo", timeout=180), print) as one,
         CaseRunner(RunOptions(world_size=2, backend="gloo", timeout=180), print) as two,
         CaseRunner(RunOptions(world_size=3, backend="gloo", timeout=180), print) as three,
     ):
-        yield {2: two, 3: three}
+        yield {1: one, 2: two, 3: three}
 
 
 @pytest.fixture
@@ -100,25 +102,36 @@ def test_an_unsized_stream_is_left_alone(run):
     run("padding.check_an_unsized_stream_is_left_alone", NEWEST)
 
 
-def test_a_stream_split_by_worker_gives_the_right_samples_or_an_error(run):
-    run("padding.check_workers_give_the_right_samples_or_an_error", NEWEST)
+def test_a_stream_split_by_worker_gives_the_right_samples_or_a_warning(run):
+    run("padding.check_workers_give_the_right_samples_or_a_warning", NEWEST)
 
 
-def test_save_state_resumes_a_shuffled_loader_anywhere(run):
-    with_workers = ([3996], {"own_generator": True, "workers": 1, "persistent": True}, 0, AFTER_THE_LOOP)
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_save_state_resumes_a_shuffled_loader_anywhere(run, world_size):
+    with_workers = [
+        ([3996], {"own_generator": own_generator, "workers": 1, "persistent": True}, 0, step)
+        for own_generator in (True, False)
+        for step in (2, AFTER_THE_LOOP)
+    ]
     drawn = draw(25, st.just([3996]), jobs(st.just(False)), *STOPS)
-    run("resuming.check_resumes", NEWEST, [with_workers, *drawn])
+    run("resuming.check_resumes", NEWEST, with_workers + drawn, world_size)
 
 
-def test_state_dict_resumes_a_shuffled_loader_anywhere(run):
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_state_dict_resumes_a_shuffled_loader_anywhere(run, world_size):
     job = {"stateful": True, "workers": 1}
     with_workers = [
         ([4195], job, 0, 2, True),
+        ([4195], {**job, "seedable": True}, 0, 2, True),
         ([4195], {**job, "seedable": True}, 0, LAST_STEP, True),
         ([4195], {**job, "own_generator": True, "persistent": True}, 1, 2, True),
     ]
     drawn = draw(25, st.just([4195]), jobs(st.just(True)), *STOPS, st.just(True))
-    run("resuming.check_resumes", NEWEST, with_workers + drawn)
+    run("resuming.check_resumes", NEWEST, with_workers + drawn, world_size)
+
+
+def test_an_order_saved_as_tensors_still_loads(run):
+    run("resuming.check_an_order_saved_as_tensors_loads", NEWEST, world_size=1)
 
 
 def test_checkpoints_load_with_and_without_the_fixes(run):
@@ -139,6 +152,10 @@ class TestWithAndWithoutTheBug:
         run("padding.check_a_skipped_loader_is_gathered_once", version, drawn, world_size=3)
 
 
+def test_a_copy_of_nothing_is_refused(run):
+    run("collectives.check_a_copy_of_nothing_is_refused", OLDER)
+
+
 def test_the_resume_fixes_work_together_in_any_order(run):
     drawn = draw(25, st.permutations([3952, 3996, 4165, 4195]), jobs(st.booleans()), *STOPS)
     run("resuming.check_resumes", OLDER, drawn, world_size=3)
@@ -151,3 +168,67 @@ def test_a_job_can_be_restarted_twice_in_one_epoch(run):
 def test_fixes_stack_twice_and_come_off_in_any_order(run):
     drawn = draw(4, st.permutations(FIXES * 2), st.permutations(range(2 * len(FIXES))))
     run("composing.check_fixes_stack_and_come_off", OLDER, drawn)
+
+
+LOOPS = st.fixed_dictionaries(
+    {
+        "steps": st.sampled_from([2, AFTER_THE_LOOP]),
+        "reseeds": st.booleans(),
+        "sets_epoch": st.booleans(),
+        "resumes_by": st.sampled_from(["skip_first_batches", "continue"]),
+    }
+)
+PLACES = st.tuples(st.integers(0, 1), st.integers(0, 2))
+
+
+class TestWhatWasRightStaysTheSame:
+    @pytest.mark.parametrize("world_size", [1, 2])
+    def test_a_run_that_loads_nothing(self, run, world_size):
+        reseeding, with_workers = ({}, {"reseeds": True}, None), ({"stateful": True, "workers": 1}, {}, None)
+        examples = [reseeding, with_workers, *draw(30, jobs(st.booleans()), LOOPS, PLACES)]
+        run("harmless.check_a_run_that_loads_nothing_is_the_same", NEWEST, examples, world_size)
+
+    @pytest.mark.parametrize(("version", "world_size"), [(NEWEST, 1), (NEWEST, 2), (OLDER, 2)])
+    def test_a_resume_that_was_exact(self, run, version, world_size):
+        from_the_global_generator = {"dispatch": True}
+        known = [
+            (from_the_global_generator, {"steps": 2}, (1, 0), True),
+            (from_the_global_generator, {"steps": 2}, (0, 2), True),
+            (from_the_global_generator, {"reseeds": True}, (1, 2), True),
+            ({"own_generator": True}, {"resumes_by": "continue"}, (0, 2), True),
+            ({"own_generator": True}, {}, (0, LAST_STEP), True),
+        ]
+        examples = known + draw(60, jobs(st.booleans()), LOOPS, PLACES)
+        run("harmless.check_a_resume_that_was_exact_stays_so", version, examples, world_size)
+
+    def test_an_epoch_that_the_script_set_on_its_sampler(self, run):
+        examples = [(0, [5, 6]), (0, [0, 0, 1, None]), (7, [None])]
+        run("harmless.check_a_sampler_keeps_the_epoch_that_the_script_set", BEFORE_3556, examples)
+
+    @pytest.mark.parametrize(
+        "check",
+        [
+            "skipping_without_a_checkpoint_is_the_same",
+            "a_state_still_goes_into_json",
+            "every_rank_still_writes_accelerates_own_file",
+            "logging_from_all_ranks_gains_no_barrier",
+            "a_copy_gains_no_all_reduce",
+            "the_rest_of_a_subset_is_gathered_whole",
+            "a_stream_with_a_wrong_length_loses_no_sample",
+            "a_script_may_drop_its_workers_repeats_itself",
+        ],
+    )
+    def test_a_program(self, run, check):
+        run(f"harmless.check_{check}", OLDER)
+
+
+def test_a_sampler_left_to_the_loader_follows_its_count(run):
+    run("harmless.check_a_sampler_left_to_the_loader_follows_its_count", BEFORE_3556)
+
+
+@pytest.mark.parametrize(
+    ("version", "needless", "not_applied"),
+    [(NEWEST, [3280, 3556, 4245], []), (BEFORE_3556, [], []), ("0.25.0", [], [3952, 4165, 4195, 4245])],
+)
+def test_a_fix_says_whether_it_is_needless_or_lost(run, version, needless, not_applied):
+    run("harmless.check_what_the_fixes_say", version, [(needless, not_applied)])

@@ -35,8 +35,9 @@ FIXES = {
     "toyframe_3": 'patches.wrap(core.Heir, "name", lambda name: lambda self: name(self) + " three")',
     "toyframe_4": 'patches.wrap(core, "send", lambda _: core.send_later)',
     "toyframe_5": 'patches.wrap(core.Base, "size", lambda size: property(lambda self: size.fget(self) + 1))',
-    "toyframe_6": 'patches.wrap(core.Base, "added", lambda missing: lambda self: missing)',
-    "toyframe_needless": "pass",
+    "toyframe_moved": 'patches.wrap(core, "send", lambda _: str); patches.wrap(core.Base, "gone", str)',
+    "toyframe_idle": "pass",
+    "toyframe_needless": "patches.none_needed()",
     "missingframe_1": "raise AssertionError",
 }
 WORDS = {"toyframe-1": "one", "toyframe-2": "two", "toyframe-3": "three"}
@@ -107,11 +108,24 @@ def test_a_function_that_the_framework_borrowed_is_patched_only_there(toyframe, 
         assert (toyframe.core.indent("a"), textwrap.indent("a", ">")) == ("A", ">a")
 
 
-def test_a_property_is_wrapped_and_an_added_attribute_is_taken_away(toyframe):
-    with distrepro_fixes.apply("toyframe-5"), distrepro_fixes.apply("toyframe-6"):
-        assert (toyframe.Base().size, toyframe.Base().added()) == (2, None)
+def test_a_property_is_wrapped(toyframe):
+    with distrepro_fixes.apply("toyframe-5"):
+        assert toyframe.Base().size == 2
     assert toyframe.Base().size == 1
-    assert not hasattr(toyframe.Base, "added")
+
+
+@pytest.mark.parametrize(("case_id", "missing"), [("moved", "Base.gone"), ("idle", "what it patches")])
+def test_a_fix_that_does_not_find_its_place_warns_and_patches_nothing(toyframe, caplog, case_id, missing):
+    with caplog.at_level(logging.INFO, "distrepro_fixes"), distrepro_fixes.apply(f"toyframe-{case_id}"):
+        assert toyframe.send() == "send"
+    (record,) = caplog.records
+    assert record.levelno == logging.WARNING
+    assert f"toyframe-{case_id} was not applied, as it did not find {missing}" in record.message
+
+
+def test_a_fix_that_saw_a_sound_release_says_that_it_needs_none(toyframe, caplog):
+    with caplog.at_level(logging.INFO, "distrepro_fixes"), distrepro_fixes.apply("toyframe-needless"):
+        assert caplog.messages == ["toyframe-needless: patched nothing, as this release needs none"]
 
 
 def test_apply_all_takes_the_installed_frameworks_and_logs_what_it_patched(toyframe, caplog):
@@ -120,7 +134,7 @@ def test_apply_all_takes_the_installed_frameworks_and_logs_what_it_patched(toyfr
         assert "missingframe-1" not in applied.case_ids
     assert toyframe.Heir().name() == "base"
     assert "toyframe-4: patched toyframe.core.send" in caplog.messages
-    summary = "distrepro_fixes applied: " + ", ".join(f"toyframe-{number}" for number in range(1, 7))
+    summary = "distrepro_fixes applied: " + ", ".join(f"toyframe-{number}" for number in range(1, 6))
     assert caplog.record_tuples[-1] == ("distrepro_fixes", logging.WARNING, summary)
 
 

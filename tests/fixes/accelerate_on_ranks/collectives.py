@@ -20,11 +20,10 @@ def check_ranks_log_in_turn_under_the_callers_name():
         logger.logger.addHandler(handler)
         logger.debug("below the level", in_order=True)
         logger.warning("by default", in_order=True)
-        logger.error("from all", in_order=True, main_process_only=False)
         logger.critical("from the main rank")
         torch.distributed.barrier()
         lines = Path(folder, "log").read_text().splitlines()
-    turns = [f"{turn} collectives.py {level}" for level in ("WARNING", "ERROR") for turn in range(world_size)]
+    turns = [f"{turn} collectives.py WARNING" for turn in range(world_size)]
     assert lines == [*turns, "0 collectives.py CRITICAL"], lines
 
 
@@ -37,4 +36,9 @@ def check_any_tensor_is_copied_from_any_rank():
             copy = accelerate.utils.copy_tensor_to_devices(source if holds_it else None)
             assert copy.dtype == source.dtype, f"{copy} is not {source}"
             assert torch.equal(copy, source), f"{copy} is not {source}"
+
+
+def check_a_copy_of_nothing_is_refused():
+    start()
+    with distrepro_fixes.apply("accelerate-4245"):
         assert "None on every rank" in error_of(ValueError, accelerate.utils.copy_tensor_to_devices)

@@ -1,10 +1,11 @@
 """All the accelerate fixes together."""
 
 import sys
+from pathlib import Path
 
 import torch
 from common import error_of, start
-from resuming import Job, assert_ranks_keep_their_state, assert_resumes
+from resuming import Job, assert_ranks_keep_their_state, assert_resumes, shared_folder
 
 import distrepro_fixes
 from distrepro_repros import (
@@ -33,7 +34,9 @@ def assert_fixed(case_id):
     world_size = torch.distributed.get_world_size()
     match case_id.removeprefix("accelerate-"):
         case "3280":
-            accelerate_3280.trigger(world_size, CPU, sys.modules["accelerate.logging"].get_logger)
+            with shared_folder() as folder:
+                get_logger = sys.modules["accelerate.logging"].get_logger
+                accelerate_3280.trigger(world_size, CPU, get_logger, Path(folder))
         case "3556":
             accelerate_3556.trigger(CPU)
         case "4235":

@@ -1,6 +1,8 @@
 """accelerate-4359 and accelerate-4235."""
 
-from common import Stream, Unsized, error_of, start
+import logging.handlers
+
+from common import Stream, Unsized, start
 from torch.utils.data import DataLoader
 
 import distrepro_fixes
@@ -35,7 +37,10 @@ def check_an_unsized_stream_is_left_alone():
         assert gathered() == padded
 
 
-def check_workers_give_the_right_samples_or_an_error():
+def check_workers_give_the_right_samples_or_a_warning():
+    log = logging.handlers.BufferingHandler(100)
+    logging.getLogger("distrepro_fixes").addHandler(log)
+
     def gathered(size, workers, **options):
         accelerator, loader, _ = prepare(Stream(size), 4, num_workers=workers, **options)
         return sorted(gathered_for_metrics(accelerator, loader))
@@ -44,9 +49,11 @@ def check_workers_give_the_right_samples_or_an_error():
         assert gathered(10, 1) == list(range(10))
         assert gathered(16, 2) == list(range(16))  # neither worker pads
         assert gathered(18, 2, drop_last=True) == list(range(16))
+        assert not log.buffer, log.buffer
         # At 24 the global batch divides the length, and still each worker pads its 12.
         for size in (10, 24):
-            message = error_of(RuntimeError, gathered, size, 2)
+            assert len(gathered(size, 2)) > size
+            message = log.buffer.pop().getMessage()
             assert "num_workers=0 or 1" in message, message
         _, loader, _ = prepare(Stream(10), 4, num_workers=2)
         assert sum(1 for _ in loader) == 2, "training on such a loader must still work"

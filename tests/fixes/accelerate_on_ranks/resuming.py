@@ -83,12 +83,16 @@ def assert_resumes(job, epoch, step, through_state_dict=False):
 
         def save():
             states.append(loader.state_dict() if through_state_dict else accelerator.save_state(folder))
+            states.append(torch.get_rng_state())
 
         expected = train(accelerator, [loader] * EPOCHS, (epoch, step), save)
         accelerator.wait_for_everyone()
         accelerator, loader = job.start(seed=2)
         if through_state_dict:
             loader.load_state_dict(states[0])
+            torch.set_rng_state(
+                states[1]
+            )  # where later shuffles come from, for a sampler without a generator
         else:
             accelerator.load_state(folder)
         epochs = [loader] * (EPOCHS - epoch - 1)
@@ -123,6 +127,17 @@ def check_a_resumed_epoch_can_be_saved_again():
             assert resumed == expected[2 * done * accelerator.num_processes :], f"restart {done}: {resumed}"
 
 
+def check_an_order_saved_as_tensors_loads():
+    """The form that distrepro 0.1.0 wrote, for a sampler that has no generator when the job restarts."""
+    generator = torch.Generator().manual_seed(7)
+    order = {"generator": generator.get_state(), "workers_alive": False, "iteration": 3}
+    with fixes(4195):
+        _, loader = Job(stateful=True).start(seed=1)
+        loader.load_state_dict({**loader.state_dict(), "distrepro_order": order})
+        assert samples_of(loader) == torch.randperm(2 * STEPS, generator=generator).tolist()
+    assert loader.iteration == 4
+
+
 def start_counting():
     accelerator = start(use_stateful_dataloader=True)
     return accelerator, accelerator.prepare(DataLoader(Counting(24, 1000 * accelerator.process_index)))
@@ -154,7 +169,7 @@ def check_checkpoints_load_with_and_without_the_fixes():
         with fixes(3996, 4165, 4195):
             save_counting(folder)
             assert first_after_loading(folder) == 1000 * torch.distributed.get_rank() + 5
-        assert first_after_loading(folder) == 5, "without the fixes, all ranks get rank 0's state"
+        assert first_after_loading(folder) % 1000 == 5, "without the fixes, all ranks get one rank's state"
     assert not log.buffer, log.buffer
     with shared_folder() as folder:
         save_counting(folder)
