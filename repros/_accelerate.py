@@ -29,5 +29,13 @@ def samples_of(batches: Iterable[torch.Tensor]) -> list[int]:
     return [sample for batch in batches for sample in batch.tolist()]
 
 
+def one_epoch(accelerator: Any, loader: Any) -> list[int]:
+    """This rank's samples, from a pass in which the ranks together must see each sample once."""
+    samples = samples_of(loader)
+    together = accelerator.gather(torch.tensor(samples, device=accelerator.device)).tolist()
+    assert sorted(together) == loader.dataset, f"an epoch gave the ranks {together}"
+    return samples
+
+
 def gathered_for_metrics(accelerator: Any, loader: Any) -> list[int]:
     return samples_of(accelerator.gather_for_metrics(batch) for batch in loader)

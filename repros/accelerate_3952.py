@@ -35,7 +35,9 @@ def check_resumes_after(steps: int, rank: int, world_size: int, device: torch.de
         batches = iter(loader)
         samples_of(islice(batches, steps))
         torch.save(loader.state_dict(), folder / f"loader-{rank}.pt")
-        return samples_of(batches)
+        rest, expected = samples_of(batches), [step * world_size + rank for step in (steps, steps + 1)]
+        assert rest == expected, f"without a restart the loader ends on {rest}, not {expected}"
+        return rest
 
     def resumed(folder: Path) -> list[int]:
         loader.load_state_dict(torch.load(folder / f"loader-{rank}.pt"))

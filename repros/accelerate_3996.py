@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from distrepro.cases import Case, NotOffered
 from distrepro.invariants import assert_resume_matches
-from distrepro_repros._accelerate import samples_of, start_accelerator
+from distrepro_repros._accelerate import one_epoch, samples_of, start_accelerator
 
 CASE = Case(
     id="accelerate-3996",
@@ -50,7 +50,7 @@ def check_resumes_after(epochs: int, rank: int, accelerator: Any) -> None:
         earlier = [samples_of(loader) for _ in range(epochs)]
         accelerator.save_state(str(folder))
         torch.save(earlier, folder / f"orders-{rank}.pt")
-        order = samples_of(loader)
+        order = one_epoch(accelerator, loader)
         assert order not in earlier, f"two epochs have the order {order}: the loader does not shuffle"
         return order
 

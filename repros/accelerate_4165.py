@@ -57,7 +57,9 @@ def check_resumes_counting(start: int, world_size: int, device: torch.device) ->
         batches = iter(loader)
         samples_of(islice(batches, STEPS_BEFORE))
         accelerator.save_state(str(folder))
-        return samples_of(batches)
+        rest, expected = samples_of(batches), [start + STEPS_BEFORE + 1 + step for step in range(STEPS_AFTER)]
+        assert rest == expected, f"without a restart the count goes on with {rest}, not {expected}"
+        return rest
 
     def resumed(folder: Path) -> list[int]:
         accelerator.load_state(str(folder))

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from distrepro.cases import Case
 from distrepro.invariants import assert_resume_matches
-from distrepro_repros._accelerate import samples_of, start_accelerator
+from distrepro_repros._accelerate import one_epoch, samples_of, start_accelerator
 
 CASE = Case(
     id="accelerate-4195",
@@ -35,13 +35,13 @@ def check_resumes_in(epoch: int, rank: int, world_size: int, device: torch.devic
     loader = accelerator.prepare(DataLoader(dataset, shuffle=True))
 
     def uninterrupted(folder: Path) -> list[int]:
-        earlier_endings = [samples_of(loader)[STEPS_BEFORE:] for _ in range(epoch)]
+        earlier_endings = [one_epoch(accelerator, loader)[STEPS_BEFORE:] for _ in range(epoch)]
         batches = iter(loader)
         samples_of(islice(batches, STEPS_BEFORE))
         torch.save((loader.state_dict(), earlier_endings), folder / f"loader-{rank}.pt")
         ending = samples_of(batches)
         assert ending not in earlier_endings, f"two epochs end on {ending}: the loader does not shuffle"
-        return ending + samples_of(loader)
+        return ending + one_epoch(accelerator, loader)
 
     def resumed(folder: Path) -> list[int]:
         state, earlier_endings = torch.load(folder / f"loader-{rank}.pt")

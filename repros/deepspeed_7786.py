@@ -12,7 +12,7 @@ import torch
 
 from distrepro.cases import Case
 from distrepro.invariants import assert_resume_matches
-from distrepro_repros._deepspeed import Slope, slope_on, start_engine
+from distrepro_repros._deepspeed import Slope, slope_on, start_engine, weights_of
 
 CASE = Case(
     id="deepspeed-7786",
@@ -44,6 +44,7 @@ class Job:
         return {
             "steps since start-up": self.steps() - self.steps_at_start,
             "moments": [[state["exp_avg"], state["exp_avg_sq"]] for state in self.adam.state.values()],
+            "weights": weights_of(self.engine.module),
         }
 
 

@@ -1,6 +1,6 @@
 """`deepspeed.comm.barrier` takes `device_ids` and does not hand them to its backend. NCCL is left to guess
-which GPU the barrier runs on. Gloo ignores the argument, so the case watches the call that reaches
-`torch.distributed.barrier`, and lets it through.
+which GPU the barrier runs on. Gloo has no use for the argument, so the case watches the call that
+reaches `torch.distributed.barrier`, and lets it through.
 """
 
 from typing import Any
@@ -29,7 +29,9 @@ def check_barrier(device_ids: list[int] | None) -> None:
 
     def spy(group: Any = None, async_op: bool = False, device_ids: Any = None, **options: Any) -> Any:
         received.append(device_ids)
-        return real_barrier(group=group, async_op=async_op, device_ids=device_ids, **options)
+        # Even on gloo, torch would take the ids for the machine's accelerator, which may not have them.
+        usable = device_ids if torch.distributed.get_backend(group) == "nccl" else None
+        return real_barrier(group=group, async_op=async_op, device_ids=usable, **options)
 
     with mock.patch.object(torch.distributed, "barrier", spy):
         deepspeed.comm.barrier(device_ids=device_ids)

@@ -95,6 +95,9 @@ def first_batch(iterator: Any, axes: dict[str, int], shard_mode: str, folder: Pa
         assert batch[name].shape == positions.shape, f"{name} has the shape {batch[name].shape}"
     for shard in batch["inputs_position"].addressable_shards:
         numpy.testing.assert_array_equal(shard.data, positions[shard.index])
+    for name in ("inputs", "targets"):
+        tokens = numpy.concatenate([shard.data for shard in batch[name].addressable_shards], axis=None)
+        assert 0 <= tokens.min() < tokens.max() < config.vocab_size, f"{name} holds the tokens {tokens}"
     return batch
 
 

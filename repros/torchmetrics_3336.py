@@ -1,9 +1,11 @@
 """A metric's list state with `dist_reduce_fx=None` is synchronised by one gather for each of its elements.
 When ranks have called `update` a different number of times, as with an uneven last batch, the rank with the
 longer list waits for gathers that the others never make. The retrieval and detection metrics have such
-states. `compute` should count every rank's updates, or refuse with a clear error on every rank.
+states. `compute` should count every rank's updates, or refuse on every rank with an error that says that
+the lengths differ.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -24,6 +26,9 @@ CASE = Case(
     symptom=r"(?s)(hang|mismatch): .*in _sync_dist",
     timeout=3,
 )
+
+# A refusal counts only if it names the state, and what is wrong with it.
+UNEVEN_LISTS = re.compile(r"(?is)^(?=.*\bbatches\b)(?=.*\b(lengths?|number of|uneven|unequal)\b)")
 
 
 class SumOfBatches(Metric):
@@ -58,7 +63,9 @@ def trigger(rank: int, world_size: int, rank_device: Any) -> None:
     waiting_room = torch.distributed.new_group(backend="gloo")
     try:
         total = metric.compute().item()
-    except TorchMetricsUserError:
+    except TorchMetricsUserError as error:
+        if not UNEVEN_LISTS.search(str(error)):
+            raise
         total = "refused"
     # In a group of its own, or a rank that has finished would answer the gather of one that is stuck.
     torch.distributed.barrier(waiting_room)

@@ -3,8 +3,10 @@
 import importlib
 import inspect
 import itertools
+import logging.handlers
 import random
 import sys
+import time
 import warnings
 from unittest import mock
 
@@ -152,6 +154,101 @@ def bf16_resume(folder, order, saved_with_fix):
     train(engine, steps=1)
     expect(weights_of(model), stairs_after(2.5 if saved_with_fix else 2, [2, 3]))
     expect(any("without its optimizer state" in str(note.message) for note in caught), not saved_with_fix)
+
+
+def same_with(name, program):
+    expected = program()
+    (handle,) = apply(name)
+    expect(program(), expected)
+    handle.undo()
+    return expected
+
+
+def fp32_checkpoint_in_bf16(folder):
+    trained = Stairs([2, 3])
+    engine = start_engine(trained)
+    train(engine, steps=1)
+    engine.save_checkpoint(folder)
+
+    def program():
+        model = Stairs([2, 3])
+        start_engine(model, bf16={"enabled": True}).load_checkpoint(folder)
+        return weights_of(model)
+
+    expect(same_with("7786", program), weights_of(trained))
+
+
+def discarded_pass():
+    def program():
+        model = Stairs([5, 7])
+        settings = zero_settings(2, offload_optimizer={"device": "cpu", "pin_memory": False})
+        engine = start_engine(model, zero_optimization=settings)
+        for is_last, slope in ((False, 8), (True, 0)):  # leaves a sum on the host
+            engine.set_gradient_accumulation_boundary(is_last)
+            engine.backward(engine(slope))
+        engine.step()
+        before = weights_of(model)
+        engine.backward(engine(64))
+        engine.zero_grad()
+        engine.backward(engine(my_slope()))
+        engine.step()
+        return [now - then for now, then in zip(weights_of(model), before, strict=True)]
+
+    expect(same_with("7981", program), stairs_after(1, [5, 7]))
+
+
+def dropped_handles():
+    def program():
+        box = torch.zeros(1)
+        torch.distributed.barrier()
+        if torch.distributed.get_rank():
+            deepspeed.comm.irecv(box, 0)
+            found = box.item()
+        else:
+            time.sleep(0.3)
+            deepspeed.comm.isend(box + 7, 1)
+            found = 7.0
+        return found
+
+    expect(same_with("8303", program), 7.0)
+
+
+def barrier_beside_an_accelerator_without_one():
+    def program():
+        with mock.patch.object(torch._C, "_get_accelerator", return_value=torch.device("mps")):
+            return deepspeed.comm.barrier(device_ids=[0])
+
+    same_with("8312", program)
+
+
+def leading_empty_parameter(stage):
+    def program():
+        model = Stairs([0, 8, 8])
+        train(start_engine(model, zero_optimization=zero_settings(stage)), steps=2)
+        return weights_of(model)
+
+    expect(same_with("8279", program), stairs_after(2, [0, 8, 8]))
+
+
+def messages_of(names):
+    log = logging.handlers.BufferingHandler(100)
+    logging.getLogger("distrepro_fixes").addHandler(log)
+    logging.getLogger("distrepro_fixes").setLevel(logging.INFO)
+    apply(*names)
+    return [record.getMessage() for record in log.buffer]
+
+
+def needless_fixes(expected):
+    messages = messages_of([case_id.removeprefix("deepspeed-") for case_id in FIXES])
+    expect([message for message in messages if "not applied" in message], [])
+    expect([int(message[10:14]) for message in messages if "needs none" in message], expected)
+
+
+def unknown_offload_code():
+    optimizer = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
+    with mock.patch.object(optimizer, "copy_grads_in_partition", lambda self, param: self.renamed(param)):
+        (message,) = messages_of(["7981"])
+    assert "was not applied" in message, f"found {message}"
 
 
 def barrier_on_ccl():

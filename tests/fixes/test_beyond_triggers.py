@@ -34,6 +34,26 @@ def trigger():
     for check in CHECKS:
         check()
 """
+FALSE_FIXES = """
+def refuse(message):
+    sync = Metric._sync_dist
+
+    def refusing(metric, *args, **kwargs):
+        lengths = [None] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(lengths, len(metric.batches))
+        if len(set(lengths)) > 1:
+            raise TorchMetricsUserError(message)
+        sync(metric, *args, **kwargs)
+
+    Metric._sync_dist = refusing
+
+def drop_ordered_messages():
+    from accelerate.logging import MultiProcessAdapter as Adapter
+
+    log = Adapter.log
+    Adapter.log = lambda *args, in_order, **kwargs: in_order or log(*args, **kwargs)
+
+"""
 
 
 def run(case, interpreter, world_size=2):
@@ -44,17 +64,19 @@ def run(case, interpreter, world_size=2):
 
 @pytest.mark.releases
 @pytest.mark.parametrize(
-    ("package", "version", "framework", "world_size"),
+    ("checks", "version", "framework", "world_size"),
     [
         ("datasets", "5.0.1", "torch", 2),
         ("jax", "0.8.3", "jax", 2),
         ("maxtext", "0.2.3", "jax", 2),
+        ("maxtext_affected", "0.2.2", "jax", 2),
         ("torchmetrics", "1.9.0", "torch", 3),
         ("torchtitan", "0.3.0", "torch", 2),
     ],
 )
-def test_the_checks_pass_on_a_real_release(tmp_path, package, version, framework, world_size):
-    shutil.copy(CHECKS / f"{package}_checks.py", tmp_path / "checks.py")
+def test_the_checks_pass_on_a_real_release(tmp_path, checks, version, framework, world_size):
+    package = checks.partition("_")[0]
+    shutil.copy(CHECKS / f"{checks}_checks.py", tmp_path / "checks.py")
     (tmp_path / "case.py").write_text(PRIVATE_CASE.format(package=package, framework=framework))
     result = run(read_case(tmp_path / "case.py"), interpreter_for(package, version), world_size)
     assert (result.version, result.verdict) == (version, "not-affected"), result.evidence or result.detail
@@ -67,3 +89,20 @@ def test_a_whole_replacement_holds_without_its_package(case_id):
         pytest.skip(f"{case.package} is installed")
     result = run(case, Interpreter(sys.executable, ()))
     assert (result.obstacle, result.fix) == ("not-installed", "holds"), result.fix_detail
+
+
+@pytest.mark.releases
+@pytest.mark.parametrize(
+    ("case_id", "version", "fix", "outcome"),
+    [
+        ("torchmetrics-3336", "1.9.0", "refuse('The Metric has already been synced.')", "broken"),
+        ("torchmetrics-3336", "1.9.0", "refuse('The length of batches differs between ranks.')", "holds"),
+        ("accelerate-3280", "1.12.0", "drop_ordered_messages()", "broken"),
+    ],
+)
+def test_a_case_accepts_only_a_true_fix(tmp_path, case_id, version, fix, outcome):
+    case, path = load_catalog().get(case_id), tmp_path / "case.py"
+    source = Path(importlib.util.find_spec(f"distrepro_repros.{case_id.replace('-', '_')}").origin)
+    path.write_text(source.read_text() + FALSE_FIXES + f"def fix():\n    {fix}\n")
+    result = run(read_case(path), interpreter_for(case.package, version))
+    assert (result.verdict, result.fix) == ("affected", outcome), result.fix_detail or result.detail

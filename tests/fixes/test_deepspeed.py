@@ -102,6 +102,35 @@ def test_a_checkpoint_from_before_the_fix_keeps_its_weights_and_warns(check, tmp
     check("0.18.4", "bf16_resume", folder=str(tmp_path), order=["7786", "7837"], saved_with_fix=False)
 
 
+class TestWhatWasRightStaysTheSame:
+    def test_a_checkpoint_of_an_fp32_run_loads_in_bf16(self, check, tmp_path):
+        check("0.18.4", "fp32_checkpoint_in_bf16", folder=str(tmp_path))
+
+    def test_a_discarded_backward_pass(self, check):
+        check("0.18.5", "discarded_pass")
+
+    def test_a_transfer_whose_handle_is_dropped(self, check):
+        check("0.19.5", "dropped_handles")
+
+    def test_a_gloo_barrier_beside_an_accelerator_that_has_none(self, check):
+        check("0.19.5", "barrier_beside_an_accelerator_without_one")
+
+    @pytest.mark.parametrize("stage", [1, 2])
+    def test_an_empty_first_parameter(self, check, stage):
+        check("0.19.5", "leading_empty_parameter", stage=stage)
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"), [("0.17.6", [7985]), ("0.18.5", []), ("0.20.3", [7981, 8298, 8303, 8312])]
+)
+def test_only_a_release_seen_to_be_sound_needs_no_fix(check, version, expected):
+    check(version, "needless_fixes", expected=expected)
+
+
+def test_offload_code_that_is_not_understood_is_not_called_sound(check):
+    check("0.18.5", "unknown_offload_code")
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("version", ["0.18.4", "0.18.5", "0.19.5", "0.20.3"])
 def test_all_fixes_apply_twice_in_any_order_and_undo(check, version, seed):

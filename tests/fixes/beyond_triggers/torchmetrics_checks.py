@@ -84,3 +84,15 @@ def check_uneven_lists_of_other_things_are_refused_on_every_rank():
     refusal = numpy.testing.assert_raises_regex(TorchMetricsUserError, r"ranks hold \[0, 1, 2\] tensors")
     with distrepro_fixes.apply("torchmetrics-3336"), refusal:
         metric.compute()
+
+
+def check_a_metric_need_not_be_on_its_inputs_device():
+    def compute():
+        metric = Keeper()
+        metric.update(element(torch.distributed.get_rank(), 0))
+        metric._device = torch.device("meta")  # which gloo refuses, as NCCL refuses the CPU
+        return metric.compute()
+
+    expected = compute()
+    with distrepro_fixes.apply("torchmetrics-3336"):
+        assert compute() == expected
