@@ -13,13 +13,13 @@ from distrepro.audit.pins import read_pins
 from distrepro.audit.pins.combining import effective_pins
 from distrepro.audit.pins.model import Pin
 from distrepro.cases.model import CaseFile, case_file
-from distrepro.environments.versions import release_of
 from distrepro.errors import UserError
 from distrepro.ranks.limits import DEFAULT_RANKS
 from distrepro.results import ranges
 from distrepro.results.model import FixOutcome, Result
 from distrepro.results.ranges import Release
 from distrepro.text import one_line
+from distrepro.versions import release_of
 
 Status = Literal["affected", "may be affected", "not tested", "clear where tested", "clear"]
 

@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 from distrepro import frameworks
 from distrepro.cases.inspection import Built, Installation
 from distrepro.frameworks import jax
-from distrepro.results.ranges import parse_version
+from distrepro.versions import parse_version
 
 # With the packages that have records, these decide verdicts often enough that a result names their versions.
 _FRAMEWORKS = (

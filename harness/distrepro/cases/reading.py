@@ -17,7 +17,7 @@ from distrepro.cases.model import MAX_REPEAT, STEP_ARGUMENTS, Case, CaseFile
 from distrepro.errors import UserError, suggestion
 from distrepro.files import read_bounded
 from distrepro.ranks.limits import MAX_DEVICES, MAX_RANKS
-from distrepro.results.model import MAX_DIGITS, has_overlong_number
+from distrepro.versions import MAX_DIGITS, has_overlong_number
 
 MAX_CASE_BYTES = 2**20
 ID_PATTERN = re.compile(r"[a-z0-9][a-z0-9_.]*(-[a-z0-9_.]+)+")

@@ -14,14 +14,12 @@ from distrepro.environments.repository import Repository, split_ref
 from distrepro.environments.requirements import parse_requirement
 from distrepro.errors import UserError
 from distrepro.files import check_writable
-from distrepro.grouping import grouped
 from distrepro.matrix import recording
 from distrepro.matrix.jobs import Selection, is_bundled
 from distrepro.matrix.releases import parse_shard, run_all, search
 from distrepro.reports import terminal
 from distrepro.results import storage
 from distrepro.results.model import Result
-from distrepro.results.ranges import parse_release
 from distrepro.results.recorded import RECORDED, load_recorded
 
 
@@ -31,7 +29,6 @@ from distrepro.results.recorded import RECORDED, load_recorded
     "--versions",
     multiple=True,
     metavar="SPECIFIER",
-    callback=options.checked_digits,
     help="Such as '>=0.19,<0.20'. Several add up.  [default: every release]",
 )
 @click.option("--git", "location", metavar="URL[@REF]", help="One commit, instead of releases.")
@@ -107,9 +104,7 @@ def _targets(
         return [Target(package, commit=commit)], []
     specifiers = [parse_specifier(text) for text in versions or [""]]
     selected = [version for each in specifiers for version in environments.index.select(package, each)]
-    # Builds of one release count once, under the shortest name.
-    by_release = grouped(selected, lambda version: parse_release(version) or Version(version))
-    chosen = [min(by_release[release], key=len) for release in sorted(by_release)]
+    chosen = sorted(set(selected), key=Version)
     published = [release.version for release in environments.index.releases(package) if not release.yanked]
     return [Target(package, version) for version in chosen], published
 

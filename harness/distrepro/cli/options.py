@@ -18,7 +18,7 @@ from distrepro.errors import UserError
 from distrepro.matrix.jobs import Selection, Subject
 from distrepro.matrix.scheduler import MAX_JOBS, Scheduler
 from distrepro.ranks.limits import DEFAULT_RANKS, MAX_RANKS, checked_seconds
-from distrepro.results.model import MAX_DIGITS, Result, has_overlong_number
+from distrepro.results.model import Result
 from distrepro.results.recorded import load_recorded
 
 Command = Callable[..., None]
@@ -27,15 +27,6 @@ PATH = click.Path(path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 STANDARD_STREAM = Path("-")
-
-
-def checked_digits(_: click.Context, option: click.Parameter, texts: Sequence[str]) -> Sequence[str]:
-    if any(map(has_overlong_number, texts)):
-        raise UserError(
-            f"{option.opts[0]} has a number of more than {MAX_DIGITS} digits, which is no version"
-        )
-    return texts
-
 
 case = click.option("--case", "case_ids", multiple=True, metavar="ID", help="Only this case.")
 cases = click.option(
@@ -65,7 +56,6 @@ _with = click.option(
     "additions",
     multiple=True,
     metavar="REQUIREMENT",
-    callback=checked_digits,
     help="Install or pin this too, torch included.",
 )
 rerun = click.option("--rerun", is_flag=True, help="Ignore saved results.")

@@ -6,10 +6,6 @@ from collections.abc import Sequence
 import click
 
 from distrepro.cli.status import note
-from distrepro.errors import UserError
-
-# A second value asks for more work, not for the same work in another way, so a note would be too little.
-_NAME_THE_WORK = ("--git", "--python", "--script", "--shard", "--symptom")
 
 
 def check_repeats(command: click.Command, arguments: Sequence[str]) -> None:
@@ -17,7 +13,4 @@ def check_repeats(command: click.Command, arguments: Sequence[str]) -> None:
     _, _, given = command.make_parser(context).parse_args(list(arguments))
     for option, times in Counter(given).items():
         if times > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
-            name = max(option.opts, key=len)
-            if name in _NAME_THE_WORK:
-                raise UserError(f"{name} is given {times} times, and takes one value: run once for each")
-            note(f"{name} is given {times} times, and only the last counts")
+            note(f"{max(option.opts, key=len)} is given {times} times, and only the last counts")

@@ -24,11 +24,11 @@ from distrepro.environments.pythons import Python, python_for, running_python
 from distrepro.environments.requirements import Pins, applicable, name_of
 from distrepro.environments.subprocesses import CommandFailed
 from distrepro.environments.targets import Target
-from distrepro.environments.versions import checked_version
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.text import redacted
+from distrepro.versions import checked_version
 
 __all__ = ["Dependencies", "Environment", "Environments", "Recipe", "Target", "interpreter_for"]
 

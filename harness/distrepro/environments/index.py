@@ -19,14 +19,14 @@ from packaging.version import Version
 from distrepro.environments.fetching import fetch
 from distrepro.environments.installer import Installer
 from distrepro.environments.requirements import local_path
-from distrepro.environments.versions import (
+from distrepro.errors import UserError
+from distrepro.text import redacted
+from distrepro.versions import (
     checked_version,
     has_overlong_number,
     refuse_overlong_numbers,
     release_of,
 )
-from distrepro.errors import UserError
-from distrepro.text import redacted
 
 _ANY = SpecifierSet()
 

@@ -21,10 +21,10 @@ from distrepro.environments.pythons import Python, python_for, suits
 from distrepro.environments.requirements import Pins
 from distrepro.environments.subprocesses import CommandFailed, CommandStopped, summary
 from distrepro.environments.targets import Target
-from distrepro.environments.versions import checked_version
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.text import redacted
+from distrepro.versions import checked_version
 
 _NEEDS_PYTHON = re.compile(r"does\s+not\s+satisfy\s+Python\s*([<>=!~][^\s]*(?:,\s*[<>=!~][^\s,]*)*)")
 _CHECKOUT = re.compile(r"/distrepro-\w+/source$")

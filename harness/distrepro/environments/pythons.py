@@ -14,8 +14,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from uv import find_uv_bin
 
 from distrepro.environments import subprocesses
-from distrepro.environments.versions import refuse_overlong_numbers
 from distrepro.errors import UserError
+from distrepro.versions import refuse_overlong_numbers
 
 _MINORS = range(11, 20)  # the ranks need 3.11
 _DESCRIBE = (

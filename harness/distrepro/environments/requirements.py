@@ -11,10 +11,10 @@ from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import Version
 
 from distrepro import frameworks
-from distrepro.environments.versions import checked_version, refuse_overlong_numbers
 from distrepro.errors import UserError
 from distrepro.frameworks import jax
 from distrepro.text import one_line, redacted
+from distrepro.versions import checked_version, refuse_overlong_numbers
 
 TORCH_VERSION = "2.13.0"
 
@@ -162,10 +162,16 @@ def dependencies(
     return [*listed, *(requirement for requirement in declared if name_of(requirement) in unpinned)]
 
 
-def overridden(requirements: Iterable[Requirement], chosen: Sequence[Requirement]) -> list[Requirement]:
-    """A version that the user names replaces the one that the release asks for."""
+def overridden(requirements: Sequence[Requirement], chosen: Sequence[Requirement]) -> list[Requirement]:
+    """A version that the user names replaces the one that the release asks for. Its extras stay."""
     pinned = {name_of(requirement) for requirement in chosen if requirement.specifier or requirement.url}
-    return [*(requirement for requirement in requirements if name_of(requirement) not in pinned), *chosen]
+    kept = [each for each in requirements if name_of(each) not in pinned]
+    extras = [each for each in requirements if name_of(each) in pinned and each.extras]
+    return [
+        *kept,
+        *(Requirement(f"{each.name}[{','.join(sorted(each.extras))}]") for each in extras),
+        *chosen,
+    ]
 
 
 def torch_requirements(requirements: Iterable[Requirement], chosen: Iterable[Requirement]) -> list[str]:

@@ -23,7 +23,7 @@ def parse_sources(overrides: Iterable[str], packages: Iterable[str]) -> dict[str
     records = frameworks.known_packages()
     sources = {each.name: each.repository for each in records if each.repository}
     sources |= {each.name: each.nightly_index for each in records if each.nightly_index}
-    known, named = {*sources, *packages}, set()
+    known = {*sources, *packages}
     for override in overrides:
         name, _, location = override.partition("=")
         if not location:
@@ -32,9 +32,6 @@ def parse_sources(overrides: Iterable[str], packages: Iterable[str]) -> dict[str
             )
         if canonicalize_name(name) not in known:
             raise UserError(f"--source: no case is about {redacted(name)!r}.{suggestion(name, known)}")
-        if canonicalize_name(name) in named:
-            raise UserError(f"--source names {name} twice: run once for each location")
-        named.add(canonicalize_name(name))
         sources[canonicalize_name(name)] = location
     return sources
 

@@ -10,8 +10,8 @@ from packaging.utils import canonicalize_name
 from distrepro.environments.requirements import name_of, parse_requirement
 from distrepro.errors import UserError
 from distrepro.results.model import Result
-from distrepro.results.ranges import parse_release
 from distrepro.results.setups import dependency_versions
+from distrepro.versions import parse_release
 
 
 def pins_of(result: Result, required: Iterable[str], unpinned: Collection[str] = ()) -> list[str]:

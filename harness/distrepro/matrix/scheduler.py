@@ -22,8 +22,8 @@ from distrepro.matrix.pipeline import Pipeline, Ready
 from distrepro.matrix.saved_results import SavedResults
 from distrepro.ranks.cluster import gpus
 from distrepro.results.model import Obstacle, Result
-from distrepro.results.ranges import parse_release
 from distrepro.text import one_line, redacted
+from distrepro.versions import parse_release
 
 MAX_JOBS = 64
 
@@ -61,7 +61,7 @@ class Scheduler:
 
     def environments(self, indexes: tuple[str, ...] = ()) -> Environments:
         if indexes not in self._by_indexes:
-            self._by_indexes[indexes] = Environments(indexes, self.note)
+            self._by_indexes[indexes] = Environments(indexes, self.note, retry=self._rerun)
         return self._by_indexes[indexes]
 
     def saved(self, job: Job) -> dict[str, Result]:

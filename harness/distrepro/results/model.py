@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import re
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from enum import StrEnum
@@ -11,12 +10,6 @@ from typing import Any, Literal, get_args
 
 Verdict = Literal["affected", "not-affected", "absent", "inconclusive"]
 FixOutcome = Literal["holds", "broken", "none"]
-
-MAX_DIGITS = 100  # in a row, in a version; Python cannot even read a number of some thousands
-
-
-def has_overlong_number(text: str) -> bool:
-    return any(len(digits) > MAX_DIGITS for digits in re.findall(r"\d+", text))
 
 
 class Obstacle(StrEnum):
@@ -81,8 +74,6 @@ class Result:
         for name, allowed in (("verdict", get_args(Verdict)), ("fix", get_args(FixOutcome))):
             if entry[name] not in allowed:
                 raise ValueError(f'has a "{name}" that is none of {", ".join(allowed)}')
-        if has_overlong_number(entry["version"] or ""):
-            raise ValueError(f'has a "version" with a number of more than {MAX_DIGITS} digits')
         # The format allows any further field, so one of another shape is kept as it came.
         known = {name: v for name, v in entry.items() if isinstance(v, _TYPES.get(name, ()))}
         if known.pop("obstacle", None) in list(Obstacle):

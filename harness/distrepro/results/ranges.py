@@ -1,7 +1,6 @@
 """Turns one case's results into ranges of releases, claiming no more than was run."""
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,13 +10,10 @@ from packaging.version import Version
 from distrepro.grouping import grouped
 from distrepro.results.model import FixOutcome, Obstacle, Result
 from distrepro.text import one_line
+from distrepro.versions import parse_release
 
 NOT_RUN = "not-run"
 CLEAR_VERDICTS = ("not-affected", "absent")
-# A label such as +cu121 names a build of the release. Any other, such as a commit's hash, is other code:
-# DeepSpeed's main calls itself 0.19.6+<hash> before 0.19.6 is out.
-_HARDWARE_WORDS = {"cpu", "cu", "cuda", "cudnn", "rocm", "xpu", "tpu", "torch", "pt", "cxx", "abi"}
-_HARDWARE_WORDS |= {"with", "pypi"}  # torch 2.1.0+cu121.with.pypi.cudnn
 
 
 @dataclass(frozen=True)
@@ -64,20 +60,6 @@ class Range:
     def __str__(self) -> str:
         first, last = self.releases[0].version, self.releases[-1].version
         return str(first) if first == last else f"{first} to {last}"
-
-
-def parse_version(text: str | None) -> Version | None:
-    try:
-        return Version(text) if text else None
-    except ValueError:
-        return None
-
-
-def parse_release(text: str | None) -> Version | None:
-    """2.13.0 for 2.13.0+cpu."""
-    version = parse_version(text)
-    words = re.findall("[a-z]+", version.local or "") if version else []
-    return Version(version.public) if version and words and _HARDWARE_WORDS.issuperset(words) else version
 
 
 def release_version(result: Result) -> Version | None:

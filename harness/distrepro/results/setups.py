@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from distrepro.results.model import Result
-from distrepro.results.ranges import parse_release
+from distrepro.versions import parse_release
 
 _NOT_PACKAGES = ("python", "platform", "backend", "dependencies", "with")
 

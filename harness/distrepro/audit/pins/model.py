@@ -8,8 +8,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from distrepro.audit.pins.source import unreadable
-from distrepro.environments.versions import refuse_overlong_numbers
-from distrepro.results.ranges import parse_version
+from distrepro.versions import parse_version, refuse_overlong_numbers
 
 Alternatives = tuple[SpecifierSet, ...]  # any one of them will do
 

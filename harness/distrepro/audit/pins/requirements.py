@@ -14,9 +14,9 @@ from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel
 
 from distrepro.audit.pins.model import FROM_SOURCE, Pin, installed
 from distrepro.audit.pins.source import CHATTER, check_length, read_text, unreadable
-from distrepro.environments.versions import has_overlong_number
 from distrepro.errors import UserError
 from distrepro.text import one_line
+from distrepro.versions import has_overlong_number
 
 MAX_DEPTH = 50
 

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distrepro.environments.versions import refuse_overlong_numbers
 from distrepro.errors import UserError
 from distrepro.files import read_bounded
 from distrepro.text import one_line, redacted
+from distrepro.versions import refuse_overlong_numbers
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_ENTRY_LENGTH = 10_000

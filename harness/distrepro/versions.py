@@ -39,3 +39,15 @@ def release_of(build: Version) -> Version:
     """2.13.0 for 2.13.0+cpu. A version whose label names no hardware is a release of its own."""
     words = re.findall("[a-z]+", build.local or "")
     return Version(build.public) if words and _HARDWARE_WORDS.issuperset(words) else build
+
+
+def parse_version(text: str | None) -> Version | None:
+    """None for one that cannot be ordered."""
+    try:
+        return checked_version(text) if text else None
+    except UserError:
+        return None
+
+
+def parse_release(text: str | None) -> Version | None:
+    return release_of(version) if (version := parse_version(text)) else None
