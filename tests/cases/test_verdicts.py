@@ -227,6 +227,19 @@ def test_one_packages_import_does_not_reach_anothers_case(run_in_turn):
     assert run_in_turn({"toy": "", "other": ""}, first, second) == ["not-affected"] * 2
 
 
+@pytest.mark.parametrize("how", [{"imports": "import toy, mends"}, {"component": ["mends:toy"]}], ids=str)
+def test_one_cases_imports_do_not_reach_the_next(run_in_turn, how):
+    modules = {"toy": "WORKS = False", "mends": "import toy\ntoy.WORKS = True"}
+    verdicts = run_in_turn(modules, FIXABLE, {**FIXABLE, **how}, FIXABLE)
+    assert verdicts == ["affected", "not-affected", "affected"]
+
+
+def test_a_bug_that_needs_ranks_to_differ_is_seen(run_in_turn):
+    modules = {"toy": "import random\nDRAWN = random.Random().random()"}
+    case = {"imports": "import toy", "trigger": "assert_replicas_agree(toy.DRAWN)", "symptom": "replicas differ"}
+    assert run_in_turn(modules, case) == ["affected"]
+
+
 def test_a_package_that_reads_its_rank_at_import_gets_the_right_one_in_every_case(run_in_turn):
     toy = "import os\nRANK = int(os.environ.get('RANK', 0))"
     case = {"imports": "import toy", "trigger": "assert toy.RANK == rank, 'BUG'"}

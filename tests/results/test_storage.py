@@ -63,7 +63,6 @@ def test_a_file_saved_on_windows_opens(encoding):
         ("[]", "not a results file"),
         (DESIGN.replace('"affected"', '"fine"'), 'result 1 has a "verdict" that is none of'),
         (DESIGN.replace('"0.19.5"', "0.19"), 'result 1 has a "version" of the wrong type'),
-        pytest.param(DESIGN.replace("0.19.5", "9" * 5000), "more than 100 digits", id="a huge version"),
     ],
 )
 def test_a_bad_file_leaves_the_earlier_report_intact(command, text, message):
@@ -72,6 +71,14 @@ def test_a_bad_file_leaves_the_earlier_report_intact(command, text, message):
     outcome = command(str(FILES / "design.json"), "in.json", "--format", "json", "--output", "out")
     assert (outcome.exit_code, Path("out").read_text()) == (2, "earlier")
     assert message in outcome.stderr
+
+
+@pytest.mark.parametrize("kind", ["json", "markdown", "html", "osv"])
+def test_a_version_too_long_to_order_still_opens(command, kind):
+    Path("in.json").write_text(DESIGN.replace("0.19.5", "9" * 5000))
+    outcome = command("in.json", "--format", kind, "--output", "out")
+    assert outcome.exit_code == 0
+    assert kind != "json" or "9" * 5000 in Path("out").read_text()
 
 
 def test_an_oversized_file_is_refused_with_the_limit(command):
