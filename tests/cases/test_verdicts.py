@@ -236,7 +236,11 @@ def test_one_cases_imports_do_not_reach_the_next(run_in_turn, how):
 
 def test_a_bug_that_needs_ranks_to_differ_is_seen(run_in_turn):
     modules = {"toy": "import random\nDRAWN = random.Random().random()"}
-    case = {"imports": "import toy", "trigger": "assert_replicas_agree(toy.DRAWN)", "symptom": "replicas differ"}
+    case = {
+        "imports": "import toy",
+        "trigger": "assert_replicas_agree(toy.DRAWN)",
+        "symptom": "replicas differ",
+    }
     assert run_in_turn(modules, case) == ["affected"]
 
 

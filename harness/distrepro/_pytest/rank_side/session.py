@@ -11,7 +11,7 @@ from distrepro._pytest.addresses import AddressBook
 from distrepro._pytest.messages import Settings
 from distrepro._pytest.rank_side.runner import RankTestRunner, warm_up
 from distrepro._pytest.silence import silence
-from distrepro.ranks.worker import fork_safety
+from distrepro.ranks.worker import fork_safety, rank_variables
 from distrepro.ranks.worker.channel import Channel
 from distrepro.ranks.worker.rank import RankProcess
 from distrepro.ranks.worker.zygote import serve
@@ -31,26 +31,41 @@ _OVERRIDES: dict[str, Any] = {
 
 
 def run_zygote(channel: Channel, lifeline: int) -> None:
+    has_collected = False
+
     def become_rank() -> RankProcess:
+        nonlocal has_collected
+        has_collected = True
         warm_up()
         return serve(channel, lifeline)
 
     fork_safety.watch_imports()
-    _run_pytest(channel, become_rank)
+    status = _run_pytest(channel, become_rank)
+    if rank_variables.readers and not has_collected:  # it may want another world than a zygote is told of
+        name, reader = next(iter(rank_variables.readers.items()))
+        fork_safety.forbid(f"{reader} reads {name} at import, and pytest then stopped in the zygote")
+        serve(channel, lifeline)
+    os._exit(status)
 
 
 def run_rank(process: RankProcess) -> None:
     if process.config.framework == "jax":
         process.join()  # before any import can start a backend
-    _run_pytest(process.channel, lambda: process)
+    os._exit(_run_pytest(process.channel, lambda: process))
 
 
-def _run_pytest(channel: Channel, become_rank: Callable[[], RankProcess]) -> None:
-    if settings := channel.receive(Settings):
-        os.environ["DISTREPRO_RANK_SIDE"] = "1"
-        sys.path[:] = settings.sys_path
-        sys.argv = ["pytest", *settings.arguments]
-        os._exit(pytest.main(sys.argv[1:], [*settings.plugins, RankSide(settings, become_rank)]) or 1)
+def _run_pytest(channel: Channel, become_rank: Callable[[], RankProcess]) -> int:
+    """Returns only if pytest does not get to run tests."""
+    if not (settings := channel.receive(Settings)):
+        return 1
+    os.environ["DISTREPRO_RANK_SIDE"] = "1"
+    sys.path[:] = settings.sys_path
+    sys.argv = ["pytest", *settings.arguments]
+    try:
+        return pytest.main(sys.argv[1:], [*settings.plugins, RankSide(settings, become_rank)]) or 1
+    except SystemExit as request:
+        print(f"an import called sys.exit({request.code!r})", file=sys.stderr)
+        return 1
 
 
 class RankSide:

@@ -60,8 +60,7 @@ class ZygotePool:
     def ask(self, program: Program, question: Message) -> list[Answer]:
         """What the program's first zygotes reply."""
         first = self._first_variables()[: None if self._forks(program) else 1]
-        zygotes = self._ready(program, first, Ask(question=question))
-        return [zygote.answer for zygote in zygotes if zygote.answer]
+        return _answers(self._ready(program, first, Ask(question=question)))
 
     def warm_up(self, program: Program) -> None:
         """Starts the zygotes that `starter` will use, and does not wait for their imports."""
@@ -95,6 +94,11 @@ class ZygotePool:
         ranks = self._variables(world_size)
         return None not in _matched(ready, ranks if self._first_size > 1 else ranks[:1])
 
+    def reader_of_port(self, program: Program) -> str | None:
+        """The module that read MASTER_PORT at import, if one did."""
+        readers = [answer.readers for answer in _answers(self._zygotes(program))]
+        return next((each[name] for each in readers for name in OF_ONE_WORLD & each.keys()), None)
+
     def forget(self, program: Program) -> None:
         """Ends its zygotes, and so those that were forked from them."""
         for zygote in reversed(self._held):
@@ -113,9 +117,7 @@ class ZygotePool:
 
     def _safe(self, program: Program, ranks: Sequence[Variables], ask: Ask) -> list[ZygoteHandle] | None:
         zygotes = self._ready(program, ranks, ask)
-        problem = next(
-            (zygote.answer.unsafe for zygote in zygotes if zygote.answer and zygote.answer.unsafe), None
-        )
+        problem = next(filter(None, (answer.unsafe for answer in _answers(zygotes))), None)
         if problem and self._start != "fork":
             self._give_up_forking(program, problem)
             return None
@@ -164,7 +166,7 @@ class ZygotePool:
         own_paths = [path for path in program.paths if path not in program.base.paths and os.path.isdir(path)]
         parents = self._ready(program.base, ranks, Ask(program.base.imports, own_paths))
         # A release that brings its own copy of something imported there needs an interpreter to itself.
-        answers = [parent.answer for parent in parents if parent.answer]
+        answers = _answers(parents)
         return [] if any(answer.unsafe or (own_paths and answer.shadowed) for answer in answers) else parents
 
     def _make_room(self, program: Program) -> None:
@@ -192,10 +194,6 @@ class ZygotePool:
 
     def _zygotes(self, program: Program) -> list[ZygoteHandle]:
         return [zygote for zygote in self._held if zygote.program == program and not zygote.closed]
-
-    def reader_of_port(self, program: Program) -> str | None:
-        readers = [zygote.answer.readers for zygote in self._zygotes(program) if zygote.answer]
-        return next((each[name] for each in readers for name in OF_ONE_WORLD & each.keys()), None)
 
     def _forks(self, program: Program) -> bool:
         return self._start != "spawn" and program != self._unsafe
@@ -237,6 +235,10 @@ class ZygotePool:
             zygote.close()
         self._reservation.close()
         self._port = None
+
+
+def _answers(zygotes: Sequence[ZygoteHandle]) -> list[Answer]:
+    return [zygote.answer for zygote in zygotes if zygote.answer]
 
 
 def _matched(zygotes: Sequence[ZygoteHandle], ranks: Sequence[Variables]) -> list[ZygoteHandle | None]:

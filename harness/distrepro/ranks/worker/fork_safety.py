@@ -13,6 +13,7 @@ from distrepro.ranks.worker import inheritance, loopback, rank_variables
 from distrepro.ranks.worker.import_hooks import when_imported
 
 _importers: dict[object, str] = {}  # by what was started, the module whose import did it
+_forbidden: list[str] = []
 _is_watching = False
 _watched: list[tuple[Any, str, Any, Any]] = []  # an owner, a name, its function, and our wrapper
 
@@ -71,8 +72,14 @@ def stop_watching() -> None:
             setattr(owner, name, function)
 
 
+def forbid(reason: str) -> None:
+    _forbidden.append(reason)
+
+
 def problem() -> str | None:
     """Why forking is unsafe now. Native threads alone are no reason: most libraries' survive a fork."""
+    if _forbidden:
+        return _forbidden[0]
     found = _what_was_started()
     return found and f"{_importers.get(found[0], 'an import')} {found[1]}"
 
