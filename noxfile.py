@@ -10,9 +10,19 @@ nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup"]
-RUNNER_TESTS = ["tests/ranks", "tests/_pytest", "tests/test_invariants.py"]
+# Those of the runner's tests whose ranks use torch.
+RUNNER_TESTS = [
+    "tests/ranks/cluster/test_torchrun.py",
+    "tests/ranks/test_collective_check.py",
+    "tests/ranks/test_faults.py",
+    "tests/ranks/test_mocks.py::test_the_collective_check",
+    "tests/ranks/test_sound_tests.py",
+    "tests/test_invariants.py",
+    *("-k", "not (test_faults and not alone)"),
+]
 # Between them, these use every dependency.
 QUICK_TESTS = [
+    "tests/_pytest/test_beside_other_settings.py",
     "tests/_pytest/test_still_pytest.py",
     "tests/audit",
     "tests/cli/test_case_commands.py",
