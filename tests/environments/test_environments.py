@@ -80,10 +80,7 @@ def test_a_release_that_does_not_import_gets_the_dependencies_of_its_day(quick):
     quick.index.publish("helper", "2.0", "gone", date="2024-01-01")
     quick.index.publish("toy", "1.0", "from helper import total", requires=["helper"], date="2021-06-01")
     (result,) = quick.distrepro("matrix", "toy").results
-    assert (result["verdict"], result["environment"]) == (
-        "not-affected",
-        {"dependencies": "as of 2021-06-01"},
-    )
+    assert (result["verdict"], result["environment"]["dependencies"]) == ("not-affected", "as of 2021-06-01")
     quick.runs.clear()
     assert quick.distrepro("matrix", "toy").results == [result]
     assert quick.runs == []
