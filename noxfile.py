@@ -18,7 +18,6 @@ RUNNER_TESTS = [
     "tests/ranks/test_mocks.py::test_the_collective_check",
     "tests/ranks/test_sound_tests.py",
     "tests/test_invariants.py",
-    *("-k", "not (test_faults and not alone)"),
 ]
 # Between them, these use every dependency.
 QUICK_TESTS = [

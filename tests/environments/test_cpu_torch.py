@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from distrepro.environments import cpu_torch, subprocesses, uv_settings
+from distrepro.environments import cpu_torch, subprocesses
 from distrepro.environments.builder import Environments, Recipe, Target
 from distrepro.environments.installer import Installer
+from distrepro.environments.settings import uv_settings
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the usual build has no CUDA")
 

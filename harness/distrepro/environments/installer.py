@@ -12,9 +12,10 @@ from typing import Any, Self
 
 from uv import find_uv_bin
 
-from distrepro.environments import subprocesses, uv_settings
-from distrepro.environments.pip_settings import pip_settings
+from distrepro.environments import subprocesses
 from distrepro.environments.requirements import Pins, local_path, pins_from
+from distrepro.environments.settings import uv_settings
+from distrepro.environments.settings.pip_settings import pip_settings
 from distrepro.errors import UserError
 
 _NEVER = "2999-01-01"

@@ -1,0 +1,1 @@
+"""What the user has told pip and uv."""
