@@ -1,0 +1,78 @@
+"""What a hunt's file is written with. This runs in the Python under test, on the standard library.
+
+A hunt's module defines `OPTIONS`, a mapping of names to `Option`s, and `run(example)`, which every rank
+calls. How `run` ends decides the example:
+
+- It returns: the example passed.
+- An assertion of the hunt's own, or an invariant, fails: a silent fault. The message's text before its first
+  colon says what is wrong, and is the same whenever that is; the figures follow.
+- `NotImplementedError`, or an error that the module's regular expression `REFUSALS` finds: the framework
+  refused.
+- `NotOffered`: the options make no sense together, or this release lacks one.
+- Any other error: a crash.
+
+`PRELOAD` may name modules that the framework would import late, so that ranks are forked with them.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Value = bool | int | float | str | None
+Options = Mapping[str, Value]
+
+RANKS = "ranks"  # the option that gives an example's world size, where a hunt has it
+
+
+@dataclass(frozen=True)
+class Hunt:
+    """What is known of a hunt before its file, and so its framework, is imported."""
+
+    name: str
+    package: str
+    module: str
+    requires: tuple[str, ...] = ()
+
+
+class Option:
+    """The values to try. The first is the plainest, and an example that does not name the option has it.
+
+    A `main` option selects the code under test: its values are drawn equally often, and shrinking keeps it.
+    `chance` is how often another option leaves its first value, where the usual third is wrong.
+    A `setting` is one that users' configuration files decide, so `hunt --config` does not vary it.
+    """
+
+    def __init__(
+        self, *values: Value, main: bool = False, chance: float | None = None, setting: bool = False
+    ) -> None:
+        self.values, self.main, self.chance, self.setting = values, main, chance, setting
+
+
+class Example:
+    """One rank's view of an example. Read an option only where it takes effect: that counts as trying it."""
+
+    def __init__(
+        self,
+        space: Mapping[str, Option],
+        options: Options,
+        rank: int,
+        world_size: int,
+        folder: Callable[[], Path],
+        on_read: Callable[[str], None] = lambda name: None,
+    ) -> None:
+        self.rank, self.world_size = rank, world_size
+        self._space, self._options, self._folder, self._on_read = space, options, folder, on_read
+        self._read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        plainest = self._space[name].values[0]
+        if name not in self._read:
+            self._read.add(name)
+            self._on_read(name)
+        return self._options.get(name, plainest)
+
+    @property
+    def folder(self) -> Path:
+        """Empty at first, and the same on every rank."""
+        return self._folder()
