@@ -37,22 +37,20 @@ def run_step(start_world: Callable[[], World], task: Task, rules: Rules) -> Step
             outcome = supervise(world, rules)
         finally:
             world.close()
-        for note in _notes(outcome):
+        notes.extend(note for rank in outcome.transcript.ranks for note in rank.notes)
+        for note in notes:
             if isinstance(note, OtherCode):
                 raise RanOtherCode(note.reason)
         return outcome
 
+    notes: list[Note] = []
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="distrepro-", ignore_cleanup_errors=True) as folder:
         outcome = run_with_restarts(attempt)
     withdrawal = outcome.transcript.ranks[0].withdrawal
     not_offered = withdrawal.reason if withdrawal and not outcome.causes else None
-    failed_import = next((note.summary for note in _notes(outcome) if isinstance(note, ImportFailed)), "")
-    return StepRun(outcome.causes, not_offered, time.monotonic() - began, failed_import)
-
-
-def _notes(outcome: Outcome) -> list[Note]:
-    return [note for rank in outcome.transcript.ranks for note in rank.notes]
+    failed_import = next((note.summary for note in notes if isinstance(note, ImportFailed)), "")
+    return StepRun(outcome.causes, not_offered, time.monotonic() - began, failed_import, notes)
 
 
 def symptom_rules(symptom: Symptom, timeout: float) -> Rules:

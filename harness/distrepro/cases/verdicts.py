@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distrepro.ranks.supervisor.diagnosis import Cause, full_text
+from distrepro.ranks.worker.messages import Note
 from distrepro.results.model import Verdict
 
 _NO_FILES = re.compile(r"many open files|Errno 24\b")
@@ -19,6 +20,7 @@ class StepRun:
     not_offered: str | None = None
     seconds: float = 0.0
     failed_import: str = ""  # the error, where a rank's failure came from an import
+    notes: Sequence[Note] = ()  # from all the worlds that it ran in
 
     @property
     def passed(self) -> bool:
