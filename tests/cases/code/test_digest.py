@@ -228,7 +228,7 @@ def test_an_invariant_counts_for_the_cases_that_use_it(write_case, copy_of_ours,
     write_case(tmp_path / "cases", "uses", "assert_replicas_agree(rank)")
     write_case(tmp_path / "cases", "other", "assert_each_sample_once([rank], [0, 1])")
     before = digests("toy-uses", "toy-other")
-    path = site / "distrepro/invariants.py"
+    path = site / "distrepro/invariants/__init__.py"
     path.write_text(path.read_text().replace("def assert_replicas_agree(", "def assert_replicas_agree(_, "))
     after = digests("toy-uses", "toy-other")
     assert [name for name in before if before[name] != after[name]] == ["toy-uses"]

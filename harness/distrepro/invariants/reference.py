@@ -1,0 +1,322 @@
+"""One process that trains on all the data, to hold a distributed run against."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_TOLERANCE = 2e-4  # of the update's norm
+_HALF_PRECISION_TOLERANCE = 0.04
+_RESCALING = 0.7  # no power of two, so that a backward pass rounds differently under it
+_NOISE_MARGIN = 4
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+class Reference:
+    """One process, training on all the data. `copy.deepcopy` keeps its place.
+
+    `optimizer(model)` returns an optimizer, or an optimizer and a scheduler. It is called on several copies.
+    With a `dtype`, a copy of that type computes the gradients of fp32 master weights. Those start as the
+    model's, so round the model first to follow a framework that makes its master weights from rounded ones.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Callable[[Any], Any],
+        *,
+        dtype: Any = None,
+        max_grad_norm: float | None = None,
+        tolerance: float | None = None,
+    ) -> None:
+        self._master = self._computing = copy.deepcopy(model)
+        if dtype is not None:
+            self._master.float()
+            self._computing = copy.deepcopy(model).to(dtype)
+            self._computing.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
+        self.optimizer, self.scheduler = _with_scheduler(optimizer(self._master))
+        self._margin = _RoundingMargin(self._master, optimizer)
+        self._max_grad_norm = max_grad_norm
+        is_half = any(weight.element_size() < 4 for weight in self._computing.parameters())
+        usual = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
+        self.tolerance = usual if tolerance is None else tolerance
+        self.initial = self._previous = _copied(self.weights)
+        self._travelled = dict.fromkeys(self.initial, 0.0)  # the sum of the norms of a parameter's updates
+        self.gradients: dict[str, Tensor | None] = dict.fromkeys(self.initial)  # before clipping
+        self.gradient_noise: dict[str, float] = {}  # how far rounding may move an element of each
+        self.norm = self.loss = math.nan
+        self.steps = 0
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The master weights themselves: the next step changes them."""
+        return {name: weight.detach() for name, weight in self._master.named_parameters()}
+
+    def step(
+        self,
+        batches: Sequence[Any],
+        loss: Callable[[Any, Any], Any],
+        sizes: Sequence[float] | None = None,
+        *,
+        unused: Literal["skip", "zero"] = "skip",
+    ) -> None:
+        """`loss(model, batch)` is a mean over a batch's rows or tokens, and `sizes` counts those.
+
+        A trainable parameter that gets no gradient is skipped, or is stepped with a gradient of zero.
+        """
+        import torch
+
+        if unused not in ("skip", "zero"):
+            raise ValueError(f'unused must be "skip" or "zero", not {unused!r}')
+        self._find_gradients(batches, loss, [1] * len(batches) if sizes is None else sizes)
+        for name, weight in self._master.named_parameters():
+            if unused == "zero" and weight.requires_grad and self.gradients[name] is None:
+                self.gradients[name] = torch.zeros_like(weight)
+        gradients = {name: gradient for name, gradient in self.gradients.items() if gradient is not None}
+        self.norm = math.hypot(*map(_norm, gradients.values()))
+        scale = min(1.0, self._max_grad_norm / (self.norm + 1e-6)) if self._max_grad_norm else 1.0
+        self._previous = _copied(self.weights)
+        _step(self._master, self.optimizer, lambda name: gradients[name] * scale, gradients)
+        self._margin.follow(self, self._previous, gradients, scale)
+        if self.scheduler is not None:
+            self.scheduler.step()
+        for name, weight in self.weights.items():
+            self._travelled[name] += _norm(weight - self._previous[name])
+        self.steps += 1
+
+    def difference(self, weights: Mapping[str, Tensor]) -> str | None:
+        """The first parameter whose update is off. Names that are no parameter's are ignored."""
+        names: dict[Any, list[str]] = {}  # a tied parameter has several
+        for name, weight in self._master.named_parameters(remove_duplicate=False):
+            names.setdefault(weight, []).append(name)
+        for weight, aliases in names.items():
+            if not any(name in weights for name in aliases):
+                return f"{aliases[0]} is missing"
+            for name in aliases:
+                if name in weights and (found := self._update_difference(aliases[0], weights[name], weight)):
+                    return f"{name} {found}"
+        return None
+
+    def _find_gradients(
+        self, batches: Sequence[Any], loss: Callable[[Any, Any], Any], sizes: Sequence[float]
+    ) -> None:
+        """Each backward pass runs twice. The two results differ by what rounding can do."""
+        import torch
+
+        if not sum(sizes) > 0:
+            raise ValueError("a step has no data")
+        if self._computing is not self._master:
+            for own, master in zip(self._computing.parameters(), self._master.parameters(), strict=True):
+                own.detach().copy_(master.detach())
+        first: dict[str, Tensor] = {}
+        second: dict[str, Tensor] = {}
+        self.loss = 0.0
+        for batch, size in zip(batches, sizes, strict=True):
+            if size:  # the mean of nothing is NaN
+                share = size / sum(sizes)
+                with torch.enable_grad():
+                    value = loss(self._computing, batch)
+                    if value.requires_grad:
+                        value.backward(retain_graph=True)
+                        self._move_gradients(first, share)
+                        (value * _RESCALING).backward()
+                        self._move_gradients(second, share / _RESCALING)
+                self.loss += value.item() * share
+        self.gradients = {name: first.get(name) for name in self.initial}
+        largest = max(map(_root_mean_square, first.values()), default=0.0)
+        self.gradient_noise = {}
+        for name, weight in self._computing.named_parameters():
+            if name in first:
+                # Two passes over a few elements can agree by chance, so the largest gradient sets a floor.
+                floor = largest * max(_epsilon(first[name]), _epsilon(weight) / (weight.numel() or 1))
+                measured = _root_mean_square(second[name].sub_(first[name]))
+                self.gradient_noise[name] = _NOISE_MARGIN * max(measured, floor)
+
+    def _move_gradients(self, totals: dict[str, Tensor], share: float) -> None:
+        for name, weight in self._computing.named_parameters():
+            if weight.grad is not None:
+                part = weight.grad.to_dense().to(self.initial[name].dtype) * share
+                totals[name] = totals[name].add_(part) if name in totals else part
+                weight.grad = None
+
+    def _update_difference(self, name: str, got: Tensor, expected: Tensor) -> str | None:
+        got, expected = got.detach().to(expected.device), expected.detach()
+        if got.shape != expected.shape:
+            return f"has the shape {list(got.shape)}, expected {list(expected.shape)}"
+        if not (expected.is_floating_point() or expected.is_complex()):
+            return None if got.equal(expected) else "has changed"
+        rounding = _epsilon(got) + 2 * self.steps * _epsilon(expected)
+        slack = expected.abs().maximum(self.initial[name].abs()).mul_(rounding).add_(self._margin.of(name))
+        allowed = self.tolerance * self._travelled[name]
+        if _excess(got, expected, slack) <= allowed:
+            return None
+        if not got.isfinite().all():
+            return "is not finite"
+        if not expected.isfinite().all():
+            return "is not finite in the reference"
+        if not self._travelled[name]:
+            return f"moved by {_norm(got - expected):.3g}, and should not have moved"
+        for start in (self._previous[name], self.initial[name]):
+            if _excess(got, start, slack) <= allowed:
+                return "was not updated"
+            factor = _factor(got - start, expected - start)
+            scaled = start + factor * (expected - start)
+            if factor and _excess(got, scaled, slack * max(1, abs(factor))) <= allowed * abs(factor):
+                return f"has an update that is {_rounded(factor)} times the expected one"
+        error = _norm(got - expected) / self._travelled[name]
+        return f"has an update that is off by {error:.3g} of its norm, where {self.tolerance:g} is allowed"
+
+
+class _RoundingMargin:
+    """How far the rounding of gradients can move each weight.
+
+    Adam makes a full step out of a gradient that is only noise. So two more optimizers follow the reference,
+    one with the noise added to every gradient and one with it taken away.
+    """
+
+    def __init__(self, model: Any, optimizer: Callable[[Any], Any]) -> None:
+        twins = {sign: copy.deepcopy(model) for sign in (1, -1)}
+        self._twins = [(sign, twin, _with_scheduler(optimizer(twin))[0]) for sign, twin in twins.items()]
+        self._margins: dict[str, Tensor] = {}
+
+    def of(self, name: str) -> Tensor | float:
+        return self._margins.get(name, 0.0)
+
+    def follow(
+        self, leader: Reference, start: Mapping[str, Tensor], gradients: Mapping[str, Tensor], scale: float
+    ) -> None:
+        def noisy(sign: int, name: str) -> Tensor:
+            gradient = gradients[name]
+            shifted = (gradient + sign * leader.gradient_noise.get(name, 0.0)).mul_(scale)
+            # A matrix's zeros are exact, as in an embedding's unused rows. A bias's may be chance.
+            return shifted.masked_fill_(gradient == 0, 0) if gradient.dim() > 1 else shifted
+
+        for sign, twin, optimizer in self._twins:
+            for name, weight in twin.named_parameters():
+                weight.detach().copy_(start[name])
+            for group, leading in zip(optimizer.param_groups, leader.optimizer.param_groups, strict=True):
+                group.update({key: copy.copy(value) for key, value in leading.items() if key != "params"})
+            _step(twin, optimizer, partial(noisy, sign), gradients)
+        above, below = (dict(twin.named_parameters()) for _, twin, _ in self._twins)
+        for name, weight in leader.weights.items():
+            if name in gradients:
+                apart = (above[name].detach() - weight).abs().maximum((below[name].detach() - weight).abs())
+                self._margins[name] = apart.add_(self.of(name))
+
+
+def tensor_difference(got: Tensor, expected: Tensor, tolerance: float, *, noise: float = 0.0) -> str | None:
+    """How `got` is off by more than `tolerance` of the norm, besides `noise` in each element."""
+    got, expected = got.detach().to(expected.device), expected.detach()
+    if got.shape != expected.shape:
+        return f"has the shape {list(got.shape)}, expected {list(expected.shape)}"
+    if not (got.isfinite().all() and expected.isfinite().all()):
+        return "is not finite" if expected.isfinite().all() else "is not finite in the reference"
+    got, expected = _widened(got), _widened(expected)
+    norm = _norm(expected)
+    if _excess(got, expected, noise) <= tolerance * norm:
+        return None
+    if not norm:
+        return f"has the norm {_norm(got):.3g}, expected zero"
+    if not got.any():
+        return "is zero"
+    factor = _factor(got, expected)
+    if _excess(got, factor * expected, noise) <= tolerance * norm * abs(factor):
+        return f"is {_rounded(factor)} times the expected value"
+    return f"is off by {_norm(got - expected) / norm:.3g} of its norm, where {tolerance:g} is allowed"
+
+
+def full_weights(model: Any) -> dict[str, Tensor]:
+    """Copies of a wrapped or sharded model's whole weights, by the plain model's names. All ranks call it."""
+    return {_plain_name(model, name): _whole(weight) for name, weight in model.named_parameters()}
+
+
+def _plain_name(model: Any, name: str) -> str:
+    from torch.nn.parallel import DistributedDataParallel
+
+    deepspeed = sys.modules.get("deepspeed")
+    holders = (DistributedDataParallel, *([deepspeed.DeepSpeedEngine] if deepspeed else []))
+    *path, last = name.split(".")
+    kept = []
+    for part in path:
+        if part not in _WRAPPER_NAMES and not (part == "module" and isinstance(model, holders)):
+            kept.append(part)
+        model = getattr(model, part)
+    return ".".join([*kept, last])
+
+
+def _whole(weight: Any) -> Tensor:
+    if hasattr(weight, "ds_id"):
+        # One at a time: of several gathers, some releases of ZeRO-3 wait only for the last.
+        with sys.modules["deepspeed"].zero.GatheredParameters([weight]):
+            return weight.detach().clone()
+    weight = weight.detach()
+    return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).clone()
+
+
+def _step(model: Any, optimizer: Any, gradient_of: Callable[[str], Tensor], used: Mapping[str, Any]) -> None:
+    for name, weight in model.named_parameters():
+        weight.grad = gradient_of(name) if name in used else None
+    optimizer.step()
+    model.zero_grad()
+
+
+def _with_scheduler(made: Any) -> tuple[Any, Any]:
+    optimizer, scheduler = made if isinstance(made, tuple | list) else (made, None)
+    return optimizer, scheduler
+
+
+def _cast_inputs(dtype: Any, model: Any, arguments: Any, keywords: Any) -> Any:
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return tree_map_only(torch.Tensor, cast, (arguments, keywords))
+
+
+def _copied(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: weight.clone() for name, weight in weights.items()}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    import torch
+
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _epsilon(tensor: Tensor) -> float:
+    import torch
+
+    return float(torch.finfo(tensor.dtype).eps)
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(_widened(tensor).norm())
+
+
+def _root_mean_square(tensor: Tensor) -> float:
+    return _norm(tensor) / math.sqrt(tensor.numel() or 1)
+
+
+def _excess(got: Tensor, expected: Tensor, slack: Tensor | float) -> float:
+    """The norm of the error that is left once each element has had its slack. NaN stays NaN."""
+    return _norm((_widened(got) - expected).abs().sub_(slack).clamp_(min=0))
+
+
+def _factor(got: Tensor, expected: Tensor) -> float:
+    """The multiple of `expected` that is nearest to `got`."""
+    norm = _norm(expected)
+    return float((_widened(got) * expected.conj()).sum().real) / norm**2 if norm else 0.0
+
+
+def _rounded(factor: float) -> str:
+    """Three digits, or as many as it takes to differ from 1."""
+    return f"{factor:.3g}" if abs(factor - 1) > 0.01 else f"{factor:.6g}"
