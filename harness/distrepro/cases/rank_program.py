@@ -123,7 +123,7 @@ def _load_step(process: RankProcess, task: RunStep) -> tuple[Any, dict[str, Any]
             start()
         if task.fix == "bundled":
             distrepro_fixes.apply(task.case)
-    module = _load_file(Path(task.path))
+    module = load_case_file(Path(task.path))
     if task.fix == "own":
         module.fix()
     if task.component and component is None:
@@ -143,7 +143,7 @@ def _load_step(process: RankProcess, task: RunStep) -> tuple[Any, dict[str, Any]
     return step, {name: offered[name]() if name in offered else task.variant[name] for name in names}
 
 
-def _load_file(path: Path) -> Any:
+def load_case_file(path: Path) -> Any:
     sys.path.append(str(path.parent))  # for helpers beside a team's own cases
     spec = importlib.util.spec_from_file_location(f"distrepro_case_{path.stem}", path)
     assert spec

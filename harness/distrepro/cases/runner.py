@@ -155,10 +155,10 @@ class CaseRunner:
         """
         preload = frameworks.package(question.package).preload
         shared = ["torch", *(name for name in preload if name.startswith("torch."))]
-        base = replace(_program(Interpreter(interpreter.python), "torch", backend), imports=shared)
+        base = replace(program_for(Interpreter(interpreter.python), "torch", backend), imports=shared)
         # After the package, so that a failure in these cannot change how that imports.
         imports = [*filter(None, [framework]), *preload, "distrepro.invariants"]
-        program = _program(interpreter, question.package, backend)
+        program = program_for(interpreter, question.package, backend)
         program = replace(program, base=base if framework == "torch" else None, imports=imports)
         facts = self._facts(program, replace(question, component=(), imports=()))
         if facts.state == "ready" and (question.component or question.imports):
@@ -218,10 +218,10 @@ class CaseRunner:
         return gpus.choose_backend(interpreter.python, options.backend, options.world_size, self._note)
 
 
-def _program(interpreter: Interpreter, package: str, backend: str) -> Program:
+def program_for(interpreter: Interpreter, package: str, backend: str) -> Program:
     # PYTHONOPTIMIZE would remove the assertions that the verdict rests on.
     variables = {**frameworks.package(package).variables_for(backend), "PYTHONOPTIMIZE": ""}
-    module, ours = "distrepro.cases.rank_program", ("distrepro_fixes", "distrepro_repros")
+    module, ours = "distrepro.cases.rank_program", ("distrepro_fixes", "distrepro_hunts", "distrepro_repros")
     return Program(interpreter.python, module, interpreter.paths, variables, packages=ours, name=package)
 
 

@@ -18,7 +18,7 @@ from distrepro.text import printable
 
 
 @click.command("check")
-@click.option("--python", metavar="PATH", help="The environment's Python, or its folder. [default: this one]")
+@options.python
 @options.case
 @options.cases
 @options.nproc

@@ -8,15 +8,12 @@ from packaging.version import Version
 from distrepro.cases.model import CaseFile
 from distrepro.cli import options
 from distrepro.cli.status import ExitStatus, note
-from distrepro.environments.builder import Environments, Target
-from distrepro.environments.index import parse_specifier
-from distrepro.environments.repository import Repository, split_ref
 from distrepro.environments.requirements import parse_requirement
 from distrepro.errors import UserError
 from distrepro.files import check_writable
 from distrepro.matrix import recording
 from distrepro.matrix.jobs import Selection, is_bundled
-from distrepro.matrix.releases import parse_shard, run_all, search
+from distrepro.matrix.releases import parse_shard, run_all, search, targets_of
 from distrepro.reports import terminal
 from distrepro.results import storage
 from distrepro.results.model import Result
@@ -31,7 +28,7 @@ from distrepro.results.recorded import RECORDED, load_recorded
     metavar="SPECIFIER",
     help="Such as '>=0.19,<0.20'. Several add up.  [default: every release]",
 )
-@click.option("--git", "location", metavar="URL[@REF]", help="One commit, instead of releases.")
+@options.git
 @options.selection
 @options.running
 @click.option(
@@ -64,7 +61,9 @@ def command(
         _check_recordable(selection, location, recorded_folder)
     check_writable(json_path)
     with open_scheduler(rerun=rerun) as scheduler:
-        targets, published = _targets(scheduler.environments(), package, versions, location)
+        targets = targets_of(scheduler.environments(), package, versions, location)
+        listed = [] if location is not None else scheduler.environments().index.releases(package)
+        published = [release.version for release in listed if not release.yanked]
         found = (search if searching else run_all)(scheduler, targets[part], selection)
     _show(found, published)
     if json_path:
@@ -92,21 +91,6 @@ def _check_recordable(selection: Selection, location: str | None, folder: Path |
         )
     check_writable(folder or RECORDED)
     load_recorded(folder)  # a damaged file is refused before the run
-
-
-def _targets(
-    environments: Environments, package: str, versions: Sequence[str], location: str | None
-) -> tuple[list[Target], list[Version]]:
-    """What to run on, and the releases that exist."""
-    if location is not None:
-        url, ref = split_ref(location)
-        (commit,) = Repository(url, environments.cache).commits(ref)
-        return [Target(package, commit=commit)], []
-    specifiers = [parse_specifier(text) for text in versions or [""]]
-    selected = [version for each in specifiers for version in environments.index.select(package, each)]
-    chosen = sorted(set(selected), key=Version)
-    published = [release.version for release in environments.index.releases(package) if not release.yanked]
-    return [Target(package, version) for version in chosen], published
 
 
 def _show(found: Sequence[Result], published: Sequence[Version]) -> None:

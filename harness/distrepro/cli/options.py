@@ -37,6 +37,10 @@ cases = click.option(
     envvar="DISTREPRO_CASES",
     help="A folder of your own cases, beside the bundled ones.",
 )
+python = click.option(
+    "--python", metavar="PATH", help="The environment's Python, or its folder. [default: this one]"
+)
+git = click.option("--git", "location", metavar="URL[@REF]", help="One commit, instead of releases.")
 json_path = click.option("--json", "json_path", type=FILE, help="Write the results here.")
 nproc = click.option(
     "--nproc",
@@ -51,7 +55,7 @@ backend = click.option(
 repeat = click.option(
     "--repeat", type=click.IntRange(1, MAX_REPEAT), help="Run each trigger this often, for a racy bug."
 )
-_with = click.option(
+additions = click.option(
     "--with",
     "additions",
     multiple=True,
@@ -71,7 +75,7 @@ _symptom = click.option("--symptom", metavar="REGEX", help="What the script's fa
 _timeout = click.option(
     "--timeout", type=float, metavar="S", help="Seconds after which a step or the script counts as hung."
 )
-_jobs = click.option(
+jobs = click.option(
     "--jobs",
     "width",
     type=click.IntRange(1, MAX_JOBS),
@@ -99,7 +103,7 @@ def running(command: Command) -> Command:
         options = RunOptions(world_size=nproc, backend=backend, timeout=seconds, repeat=repeat)
         command(open_scheduler=OpenScheduler(options, width), **others)
 
-    return nproc(backend(_timeout(repeat(_jobs(gathered)))))
+    return nproc(backend(_timeout(repeat(jobs(gathered)))))
 
 
 def selection(command: Command) -> Command:
@@ -111,7 +115,7 @@ def selection(command: Command) -> Command:
         found = _subjects_of(package, catalog, *map(others.pop, ("case_ids", "script", "symptom")))
         command(selection=Selection(package, found, checked_additions(additions, package)), **others)
 
-    return _with(case(cases(_script(_symptom(gathered)))))
+    return additions(case(cases(_script(_symptom(gathered)))))
 
 
 def _subjects_of(

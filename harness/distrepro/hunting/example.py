@@ -9,6 +9,8 @@ calls. How `run` ends decides the example:
 - `NotImplementedError`, or an error that the module's regular expression `REFUSALS` finds: the framework
   refused.
 - `NotOffered`: the options make no sense together, or this release lacks one.
+- An error that never entered the framework, such as a `TypeError` for an argument that this release lacks:
+  the hunt does not fit the release. That is counted and shown, and is no candidate.
 - Any other error: a crash.
 
 `PRELOAD` may name modules that the framework would import late, so that ranks are forked with them.
@@ -33,6 +35,7 @@ class Hunt:
     package: str
     module: str
     requires: tuple[str, ...] = ()
+    framework: str | None = "torch"  # whose process group its ranks start with
 
 
 class Option:

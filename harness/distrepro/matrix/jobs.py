@@ -29,11 +29,7 @@ class Job:
 
     def command(self, subject: Subject, options: RunOptions, result: Result) -> str:
         """A shell line that runs `subject` again, on the backend and with the frameworks of its `result`."""
-        words = ["distrepro", "matrix", self.target.package]
-        if commit := self.target.commit:
-            words += ["--git", f"{commit.repository.shown}@{commit.hash}"]
-        else:
-            words += ["--versions", self.target.version]
+        words = ["distrepro", "matrix", self.target.package, *target_words(self.target)]
         if isinstance(subject, Script):
             words += ["--script", str(subject.path), "--symptom", subject.symptom]
         else:
@@ -49,8 +45,19 @@ class Job:
             ("--repeat", options.repeat, usual.repeat),
         ):
             words += [option, str(value)] if value != default else []
-        indexes = shlex.quote(" ".join(map(redacted, self.indexes)))
-        return (f"PIP_EXTRA_INDEX_URL={indexes} " if self.indexes else "") + shlex.join([*words, "--rerun"])
+        return shell_line([*words, "--rerun"], self.indexes)
+
+
+def target_words(target: Target) -> list[str]:
+    if commit := target.commit:
+        return ["--git", f"{commit.repository.shown}@{commit.hash}"]
+    return ["--versions", target.version]
+
+
+def shell_line(words: Sequence[str], indexes: Sequence[str]) -> str:
+    """`indexes` are those that the command needs beside the user's own."""
+    setting = f"PIP_EXTRA_INDEX_URL={shlex.quote(' '.join(map(redacted, indexes)))} " if indexes else ""
+    return setting + shlex.join(words)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from packaging.version import Version
+
 from distrepro.cases.runner import RunOptions
-from distrepro.environments.builder import Target
+from distrepro.environments.builder import Environments, Target
+from distrepro.environments.index import parse_specifier
+from distrepro.environments.repository import Repository, split_ref
 from distrepro.errors import UserError
 from distrepro.matrix.jobs import Job, Selection, Subject
 from distrepro.matrix.scheduler import Scheduler
@@ -20,6 +24,19 @@ def parse_shard(text: str) -> slice:
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise UserError(f"--shard takes I/N with I from 1 to N, such as 2/4, not {text!r}")
     return slice(int(found[1]) - 1, None, int(found[2]))
+
+
+def targets_of(
+    environments: Environments, package: str, versions: Sequence[str], location: str | None
+) -> list[Target]:
+    """The commit at `location`, or else the releases that any of the specifiers selects."""
+    if location is not None:
+        url, ref = split_ref(location)
+        (commit,) = Repository(url, environments.cache).commits(ref)
+        return [Target(package, commit=commit)]
+    specifiers = [parse_specifier(text) for text in versions or [""]]
+    selected = [version for each in specifiers for version in environments.index.select(package, each)]
+    return [Target(package, version) for version in sorted(set(selected), key=Version)]
 
 
 def run_all(scheduler: Scheduler, targets: Sequence[Target], selection: Selection) -> list[Result]:

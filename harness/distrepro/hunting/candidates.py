@@ -1,0 +1,86 @@
+"""Shrunk failures, grouped by cause."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from distrepro.hunting.example import Options
+from distrepro.hunting.outcomes import FAILURES, Outcome
+from distrepro.hunting.space import contains
+
+_MOST_SIMILAR = 20
+
+
+@dataclass(frozen=True)
+class Candidate:
+    failure: Outcome
+    control: Options | None = None  # nearly the same example, which passed
+    known: str | None = None  # the id of the case that explains it
+    remark: str = ""  # what the reader should know before trusting it
+    similar: tuple[Outcome, ...] = ()  # other shrunk examples that seem to have the same cause
+    examples: int = 1  # how many of the drawn examples failed so
+
+    @property
+    def failures(self) -> tuple[Outcome, ...]:
+        return (self.failure, *self.similar)
+
+    @property
+    def detail(self) -> str:
+        return self.failure.detail + (f" ({self.remark})" if self.remark else "")
+
+    def accounts_for(self, drawn: Outcome) -> bool:
+        """Whether a failure is this one again, and so not worth shrinking."""
+        return any(
+            _look_alike(each, drawn) and (drawn.kind == "crash" or contains(drawn.options, each.options))
+            for each in self.failures
+        )
+
+
+def with_candidate(found: Sequence[Candidate], new: Candidate) -> list[Candidate]:
+    """Every group that `new` belongs to becomes one, which its worst and smallest failure stands for."""
+    group = [*(each for each in found if _have_one_cause(each, new)), new]
+    best = min(group, key=lambda each: (*_rank(each), len(each.failure.options)))
+    others = {
+        frozenset(failure.options.items()): failure
+        for each in group
+        for failure in each.failures
+        if not contains(failure.options, best.failure.options) or not _look_alike(failure, best.failure)
+    }
+    similar = tuple(others.values())[:_MOST_SIMILAR]
+    merged = replace(best, similar=similar, examples=sum(each.examples for each in group))
+    return [*(each for each in found if each not in group), merged]
+
+
+def with_repeat(found: Sequence[Candidate], drawn: Outcome) -> list[Candidate]:
+    first = next((each for each in found if each.accounts_for(drawn)), None)
+    return [replace(each, examples=each.examples + 1) if each is first else each for each in found]
+
+
+def in_order(found: Sequence[Candidate]) -> list[Candidate]:
+    """Silent ones first, and within a kind those that no case explains."""
+    return sorted(found, key=lambda each: (FAILURES.index(each.failure.kind), bool(each.known)))
+
+
+def _rank(candidate: Candidate) -> tuple[int, bool]:
+    return FAILURES.index(candidate.failure.kind), bool(candidate.remark)
+
+
+def _have_one_cause(old: Candidate, new: Candidate) -> bool:
+    if old.known and new.known:
+        return old.known == new.known
+    # Of an unfinished or unsteady one it is not known whether a case explains it.
+    if (old.known and not new.remark) or (new.known and not old.remark):
+        return False
+    return any(_are_neighbours(each, new.failure) for each in old.failures)
+
+
+def _look_alike(first: Outcome, second: Outcome) -> bool:
+    return (first.kind, first.cause) == (second.kind, second.cause)
+
+
+def _are_neighbours(first: Outcome, second: Outcome) -> bool:
+    """A crash names its place in the framework. Other failures look alike too easily to go by that."""
+    if not _look_alike(first, second):
+        return False
+    one, other = first.options, second.options
+    one_value_apart = one.keys() == other.keys() and len(one.items() - other.items()) == 1 < len(one)
+    return first.kind == "crash" or one_value_apart or contains(one, other) or contains(other, one)

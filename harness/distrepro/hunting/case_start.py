@@ -1,0 +1,55 @@
+"""Writes a candidate out as the start of a case."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from string import Template
+
+from distrepro.hunting.candidates import Candidate
+from distrepro.hunting.example import RANKS
+from distrepro.hunting.report import HuntReport, options_text
+from distrepro.ranks.limits import DEFAULT_RANKS
+
+_TEMPLATE = Path(__file__).parent / "templates" / "case_start.txt"
+_HARMS = {"silent": "A wrong result, and no error.", "crash": "The run fails.", "hang": "The run hangs."}
+
+
+def write_case_start(report: HuntReport, candidate: Candidate, folder: Path) -> Path | None:
+    """None if its file exists, which may have been edited since."""
+    hunt, failure = report.hunt, candidate.failure
+    mark = hashlib.sha256(json.dumps([hunt.name, failure.options]).encode()).hexdigest()[:8]
+    case_id = f"{hunt.package}-hunt-{mark}"
+    control = report.space.named({}) if candidate.control is None else candidate.control
+    values = {
+        "id": case_id,
+        "package": hunt.package,
+        "title": failure.cause,
+        "kind": failure.kind,
+        "when": f"In the {hunt.name} hunt: {options_text(failure.options)}.",
+        "harm": _HARMS[failure.kind],
+        "symptom": _symptom(candidate),
+        "requires": list(hunt.requires),
+        "world_size": failure.options.get(RANKS, DEFAULT_RANKS),
+        "module": hunt.module,
+        "control": {name: value for name, value in control.items() if name != RANKS},
+        "trigger": {name: value for name, value in failure.options.items() if name != RANKS},
+    }
+    text = Template(_TEMPLATE.read_text("utf-8")).substitute({k: repr(v) for k, v in values.items()})
+    path = folder / f"{re.sub('[-.]', '_', case_id)}.py"
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        return None
+    return path
+
+
+def _symptom(candidate: Candidate) -> str:
+    failure = candidate.failure
+    if failure.kind == "hang":
+        return "^(hang|mismatch): "
+    if failure.kind == "silent":
+        return re.escape(f"AssertionError: {failure.cause}")
+    return r"\s+".join(map(re.escape, re.sub(r"^rank \d+ \w+: ", "", failure.detail).split()[:8]))

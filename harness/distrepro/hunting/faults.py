@@ -1,0 +1,65 @@
+"""Tells from an exception how an example ended. This runs on the ranks, on the standard library."""
+
+import os
+import re
+import traceback
+from collections.abc import Sequence
+from typing import Literal
+
+from distrepro.cases.model import NotOffered
+from distrepro.cases.origins import Places, is_at
+from distrepro.ranks.worker.messages import Note
+from distrepro.ranks.worker.rank import is_ours
+
+FaultKind = Literal["silent", "crash", "refused", "skipped", "unfit"]
+
+# What differs between two errors of one cause: quoted names, shapes, and whatever has a digit in it.
+_PARTICULARS = re.compile(r"'[^']*'|\"[^\"]*\"|\[[^\]]*\]|\([^)]*\)|\S*\d\S*")
+_WORDS_OF_A_CAUSE = 6
+
+
+class Fault(Note):
+    rank: int
+    kind: FaultKind
+    cause: str  # equal for failures that look alike
+
+
+def classify(error: BaseException, hunt_folder: str, places: Places, refusals: str) -> tuple[FaultKind, str]:
+    """`places` are those of the package under test."""
+    if isinstance(error, NotOffered):
+        return "skipped", str(error)
+    chain = [error]
+    while chain[-1].__cause__ and chain[-1].__cause__ not in chain:
+        chain.append(chain[-1].__cause__)
+    frames = [frame for link in chain for frame in _frames(link)]
+    own = [is_ours(file) or os.path.dirname(file) == hunt_folder for file, _ in frames]
+    if isinstance(error, AssertionError) and own[len(_frames(error)) - 1]:
+        return "silent", str(error).partition(":")[0][:200]
+    for link in chain:
+        if isinstance(link, NotImplementedError) or (refusals and re.search(refusals, _named(link))):
+            return "refused", _gist(link)
+    # Compiled code has no frames, and raises RuntimeError.
+    if all(own) and not isinstance(error, RuntimeError):
+        return "unfit", f"{_named(error)[:200]} ({os.path.basename(frames[-1][0])}:{frames[-1][1]})"
+    return "crash", f"{_gist(chain[-1])} at {_innermost(frames, places)}"
+
+
+def _frames(error: BaseException) -> list[tuple[str, int]]:
+    return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+
+
+def _named(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _gist(error: BaseException) -> str:
+    words = _PARTICULARS.sub("", str(error)[:1000].partition("\n")[0]).split()
+    return " ".join([f"{type(error).__name__}:", *words[:_WORDS_OF_A_CAUSE]]).removesuffix(":")
+
+
+def _innermost(frames: Sequence[tuple[str, int]], places: Places) -> str:
+    for file, line in reversed(frames):
+        for place in (place for paths in places.values() for place in paths):
+            if is_at(file, place):
+                return f"{os.path.relpath(file, os.path.dirname(place))}:{line}"
+    return f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}"

@@ -1,0 +1,66 @@
+"""What one hunt found in one environment."""
+
+import json
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from distrepro.hunting.candidates import Candidate, in_order
+from distrepro.hunting.example import Hunt, Options, Value
+from distrepro.hunting.search import Findings
+from distrepro.hunting.space import Space
+
+
+@dataclass
+class HuntReport:
+    hunt: Hunt
+    seed: int
+    version: str = ""
+    shell_line: str = ""  # a command that hunts in the same environment
+    space: Space = field(default_factory=lambda: Space({}))
+    findings: Findings = field(default_factory=Findings)
+    obstacle: str = ""  # why it could not run, or could not go on
+    is_installed: bool = True
+
+    @property
+    def title(self) -> str:
+        return f"{self.hunt.name} on {self.hunt.package} {self.version}".strip()
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return in_order(self.findings.candidates)
+
+    @property
+    def decided(self) -> bool:
+        """Refusals alone do not show that anything works."""
+        return not self.obstacle and bool(self.findings.candidates or self.findings.counts["passed"])
+
+    @property
+    def unexercised(self) -> dict[str, list[Value]]:
+        return self.space.unexercised(self.findings.exercised)
+
+    def command(self, options: Options) -> str:
+        return f"{self.shell_line} --example {shlex.quote(json.dumps(options))}"
+
+    def candidates_as_json(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "hunt": self.hunt.name,
+                "package": self.hunt.package,
+                "version": self.version,
+                "kind": candidate.failure.kind,
+                "options": candidate.failure.options,
+                "detail": candidate.detail,
+                "known": candidate.known,
+                "command": self.command(candidate.failure.options),
+                "similar": [{"options": each.options, "detail": each.detail} for each in candidate.similar],
+            }
+            for candidate in self.candidates
+        ]
+
+
+def options_text(options: Options) -> str:
+    words = [
+        f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in options.items()
+    ]
+    return ", ".join(words) or "the plainest example"

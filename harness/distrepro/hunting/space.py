@@ -1,0 +1,96 @@
+"""The examples that a hunt can draw."""
+
+import json
+import random
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from distrepro.errors import UserError, suggestion
+from distrepro.hunting.example import RANKS, Option, Options, Value
+
+# Plain examples reach the end of a hunt's checks, and crowded ones find the bugs that need several options.
+_DENSITIES = (0.15, 0.3, 0.5)
+_REDRAWS = 10
+_LEFT_AS_DRAWN = 0.1  # a known trigger may also be part of another bug's
+
+
+@dataclass(frozen=True)
+class Space:
+    """An example names its main options, and those others that are not at their first value."""
+
+    options: Mapping[str, Option]
+    held: Options = field(default_factory=dict)  # these are neither drawn nor shrunk
+
+    def draw(self, seed: str, avoid: Collection[Options] = ()) -> Options:
+        """Bugs mask each other, so it mostly steers clear of the triggers in `avoid`."""
+        generator = random.Random(seed)
+        for _ in range(_REDRAWS):
+            density = generator.choice(_DENSITIES)
+            drawn = {name: _drawn(option, density, generator) for name, option in self.options.items()}
+            example = self.named({**drawn, **self.held})
+            if generator.random() < _LEFT_AS_DRAWN or not any(contains(example, each) for each in avoid):
+                break
+        return example
+
+    def named(self, values: Options) -> Options:
+        return {
+            name: values.get(name, option.values[0])
+            for name, option in self.options.items()
+            if option.main or values.get(name, option.values[0]) != option.values[0]
+        }
+
+    def removable(self, example: Options) -> list[str]:
+        return [name for name in example if not self.options[name].main and name not in self.held]
+
+    def smaller_values(self, name: str, value: Value) -> list[Value]:
+        """Numbers are listed from small to large. Other values have no order worth trying."""
+        values = self.options[name].values
+        return list(values[1 : values.index(value)]) if _is_number(value) and value in values else []
+
+    def unexercised(self, exercised: Collection[tuple[str, Value]]) -> dict[str, list[Value]]:
+        """By option, the values that could be drawn and are not among `exercised`."""
+        missed = {
+            name: [value for value in self.values_of(name) if (name, value) not in exercised]
+            for name in self.options
+        }
+        return {name: values for name, values in missed.items() if values}
+
+    def values_of(self, name: str) -> Iterable[Value]:
+        return [self.held[name]] if name in self.held else self.options[name].values
+
+    def checked(self, example: Mapping[str, object]) -> Options:
+        """From a user's words. A setting that takes numbers takes any, as a configuration may hold any."""
+        checked = {}
+        for name, value in example.items():
+            if name not in self.options:
+                raise UserError(f"this hunt has no option {name!r}.{suggestion(name, self.options)}")
+            option = self.options[name]
+            listed = [each for each in option.values if _is_same(each, value)]
+            takes_any = option.setting and name != RANKS and any(map(_is_number, option.values))
+            if listed:
+                checked[name] = listed[0]
+            elif takes_any and isinstance(value, int | float) and _is_number(value):
+                checked[name] = value
+            else:
+                some = ", ".join(map(json.dumps, option.values[:20])) + ", ..." * (len(option.values) > 20)
+                raise UserError(f"the option {name} cannot be {json.dumps(value)[:100]}; it takes {some}")
+        return self.named(checked)
+
+
+def contains(example: Options, trigger: Options) -> bool:
+    return trigger.items() <= example.items()
+
+
+def _drawn(option: Option, density: float, generator: random.Random) -> Value:
+    if option.main:
+        return generator.choice(option.values)
+    leaves = generator.random() < (density if option.chance is None else option.chance)
+    return generator.choice(option.values[1:]) if leaves and option.values[1:] else option.values[0]
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def _is_same(first: object, second: object) -> bool:
+    return first == second and isinstance(first, bool) == isinstance(second, bool)

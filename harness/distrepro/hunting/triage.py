@@ -1,0 +1,80 @@
+"""From one failing example to a candidate: confirmed, shrunk, and held against the cases."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from distrepro.cases.model import CaseFile
+from distrepro.cases.script import compile_symptom
+from distrepro.hunting.candidates import Candidate
+from distrepro.hunting.example import Options
+from distrepro.hunting.outcomes import Outcome
+from distrepro.hunting.runner import Stopped
+from distrepro.hunting.shrinking import Shrinker, is_still_failing
+from distrepro.hunting.space import Space
+
+HANG_SECONDS = 10.0
+_PATIENCE = 3  # times that, when confirming: a busy machine must not look like a hang
+_CONFIRMATIONS = 2
+
+Run = Callable[[Options, float, Sequence[CaseFile]], Outcome]
+
+
+@dataclass(frozen=True)
+class Triage:
+    """With `guards_fixes`, an example fails if it passes without the cases' fixes and not with them all."""
+
+    space: Space
+    run: Run
+    cases: Sequence[CaseFile] = ()
+    guards_fixes: bool = False
+
+    def attempt(self, options: Options, patience: float = 1) -> Outcome:
+        seconds = HANG_SECONDS * patience
+        plain = self.run(options, seconds, ())
+        if not self.guards_fixes:
+            return plain
+        if plain.kind != "passed":
+            return replace(plain, kind="upstream") if plain.failed else plain
+        fixed = self.run(options, seconds, self._fixes)
+        # Even a refusal is harm, since the example worked.
+        return fixed if fixed.failed or fixed.kind == "passed" else replace(fixed, kind="crash")
+
+    def candidate(self, failure: Outcome) -> Candidate | None:
+        """None if it does not fail again."""
+        again = (self.attempt(failure.options, _PATIENCE) for _ in range(_CONFIRMATIONS))
+        if not (confirmed := next((outcome for outcome in again if outcome.failed), None)):
+            return None
+        shrinker = Shrinker(confirmed, self.space, self.attempt)
+        try:
+            shrinker.shrink()
+            return replace(self.explained(shrinker.smallest), control=shrinker.passing_neighbour)
+        except Stopped:
+            return Candidate(shrinker.smallest, remark="the hunt ended before this was shrunk and explained")
+
+    def explained(self, failure: Outcome) -> Candidate:
+        # An unsteady failure would seem to go away with any fix.
+        again = (self.attempt(failure.options) for _ in range(_CONFIRMATIONS))
+        if not all(is_still_failing(failure, outcome) for outcome in again):
+            return Candidate(failure, remark="it does not fail every time")
+        if self.guards_fixes:
+            harmful = [case.id for case in self._fixes if not self._passes(failure, [case])]
+            blamed = f"the fix for {' or '.join(harmful)}" if harmful else "our fixes together"
+            return Candidate(replace(failure, detail=f"with {blamed}: {failure.detail}"))
+        return Candidate(failure, known=self._mended_by(failure) or self._described_by(failure))
+
+    @property
+    def _fixes(self) -> list[CaseFile]:
+        return [case for case in self.cases if case.fix]
+
+    def _passes(self, failure: Outcome, fixes: Sequence[CaseFile]) -> bool:
+        return self.run(failure.options, HANG_SECONDS, fixes).kind == "passed"
+
+    def _mended_by(self, failure: Outcome) -> str | None:
+        if not (self._fixes and self._passes(failure, self._fixes)):
+            return None
+        return next((case.id for case in self._fixes if self._passes(failure, [case])), None)
+
+    def _described_by(self, failure: Outcome) -> str | None:
+        """A case without a fix can only be recognised by its error, and a silent one's is its own words."""
+        crashes = [case for case in self.cases if not case.fix and case.case.kind == failure.kind == "crash"]
+        return next((c.id for c in crashes if compile_symptom(c.case.symptom).search(failure.evidence)), None)
