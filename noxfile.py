@@ -110,6 +110,6 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Measure the runner, the matrix and audit: nox -s bench [-- PART...]"""
+    """Measure the runner, the invariants, the matrix, audit and the hunts: nox -s bench [-- PART...]"""
     install(session, "bench")
     session.run("python", "-m", "benchmarks", *session.posargs)

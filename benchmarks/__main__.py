@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import faults, runner, versions
+from benchmarks import faults, hunts, runner, versions
 
 PARTS = {
     "runner": runner.beside_other_tools,
@@ -16,6 +16,8 @@ PARTS = {
     "faults": faults.time_to_report,
     "audit": versions.audit,
     "matrix": versions.matrix,
+    "hunts": hunts.beside_torchrun,
+    "hunt-memory": hunts.over_a_long_hunt,
 }
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():

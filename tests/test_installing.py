@@ -13,7 +13,7 @@ from distrepro.environments.builder import interpreter_for
 pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("installing")]
 
 ROOT = Path(__file__).parents[1]
-SOURCES = ("harness", "fixtures", "repros")
+SOURCES = ("harness", "fixtures", "hunts", "repros")
 
 
 def run(*command, cwd):

@@ -1,7 +1,13 @@
+import re
+import shlex
 from dataclasses import replace
 
 import pytest
 
+import distrepro_hunts
+from distrepro.cli import nightly as nightly_command
+from distrepro.hunting.example import Hunt
+from distrepro.hunting.search import Budget
 from distrepro.results import storage
 from distrepro.results.changes import changes_in
 from distrepro.results.model import Obstacle, Result
@@ -72,6 +78,34 @@ def test_the_newest_nightly_jax_comes_with_its_jaxlib(quick):
     quick.record()
     outcome = nightly(quick, "jax", "--source", f"jax={builds.url}")
     assert (outcome.status, "newly fixed: toy-1 on toy 1.0" in outcome.output) == (0, True)
+
+
+TOY_HUNT = """
+import toy
+from distrepro.hunting.example import Option
+
+OPTIONS = {"values": Option(1, 2, 3, 4)}
+
+def run(example):
+    assert toy.total([1] * example["values"]) == example["values"], "the total is wrong"
+"""
+
+
+def test_a_hunt_on_main_has_a_new_seed_each_night_and_fails_no_run(quick, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(quick.write("hunts/toy_hunt.py", TOY_HUNT).parent))
+    monkeypatch.setattr(distrepro_hunts, "HUNTS", [Hunt("sums", "toy", "toy_hunt", framework=None)])
+    monkeypatch.setattr(nightly_command, "Budget", lambda seconds: Budget(examples=100))
+    storage.save(quick.recorded / "toy.json", [seen("1.0", "affected")])
+    main = quick.new_repository()
+    commit = main.commit("bad")
+    words = ["nightly", "toy", "--source", f"toy={main.folder}", "--recorded", quick.recorded]
+    first, second = (quick.distrepro(*words, "--summary", "summary.md") for _ in range(2))
+    (candidate,) = first.document["candidates"]
+    assert (first.status, candidate["options"], commit in candidate["command"]) == (0, {"values": 3}, True)
+    assert "- silent in sums on toy" in (quick.folder / "summary.md").read_text()
+    assert len({re.search(r"with seed (\d+)", each.output)[1] for each in (first, second)}) == 2
+    assert quick.distrepro(*shlex.split(candidate["command"])[1:]).status == 1
+    assert "candidates" not in quick.distrepro(*words, "--hunt-seconds", 0).document
 
 
 HISTORY = [

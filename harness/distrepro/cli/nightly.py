@@ -1,15 +1,20 @@
+import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
+import distrepro_hunts
 from distrepro.cli import options
-from distrepro.cli.status import status_of_comparison
+from distrepro.cli.status import note, status_of_comparison
 from distrepro.errors import UserError
 from distrepro.files import check_writable, write_atomically
+from distrepro.hunting.search import Budget
+from distrepro.matrix.hunts import Hunter, HuntSettings, new_seed
 from distrepro.matrix.nightly import Planner, chosen_parts, parse_sources
 from distrepro.matrix.releases import parse_shard
+from distrepro.reports import hunts as hunt_reports
 from distrepro.reports import terminal
 from distrepro.reports.nightly import Summary
 from distrepro.results import storage
@@ -29,6 +34,14 @@ from distrepro.results import storage
 @options.running
 @options.shard
 @options.rerun
+@click.option(
+    "--hunt-seconds",
+    type=click.IntRange(0, 24 * 3600),
+    default=300,
+    show_default=True,
+    metavar="S",
+    help="For each hunt on a main or a nightly build; 0 runs none.",
+)
 @options.recorded
 @options.json_path
 @click.option("--summary", "summary_path", type=options.FILE, help="Write Markdown here.")
@@ -40,6 +53,7 @@ def command(
     open_scheduler: options.OpenScheduler,
     shard: str,
     rerun: bool,
+    hunt_seconds: int,
     recorded_folder: Path | None,
     json_path: Path | None,
     summary_path: Path | None,
@@ -47,30 +61,42 @@ def command(
     """Run the cases on what is newer than the recorded results, and name what changed.
 
     A PART is a package (its git main), `torch` or `jax` (their nightly builds), `releases` (those not yet
-    recorded) or `recorded` (the full matrix again). By default, all but `recorded` run.
+    recorded) or `recorded` (the full matrix again). By default, all but `recorded` run. A package's hunts run
+    too, with a new seed; what they find does not fail the run.
     """
     catalog, recorded = options.open_catalog(case_folders), options.open_recorded(recorded_folder)
     sources, share = parse_sources(overrides, catalog.packages()), parse_shard(shard)
     chosen, cases = chosen_parts(parts, sources), catalog.select(case_ids)
     check_writable(json_path, summary_path)
-    summary = Summary(recorded)
+    hunter = Hunter(HuntSettings(new_seed(), Budget(hunt_seconds), cases, open_scheduler.width), note)
+    # Hunts are no cases, cannot be shared out, and run on CPU.
+    hunts_too = hunt_seconds and not (case_ids or share.start or open_scheduler.options.backend == "nccl")
+    summary = Summary(recorded, hunter.reports)
     with open_scheduler(rerun=rerun) as scheduler:
         planner = Planner(scheduler.environments(), cases, recorded)
         for part in chosen:
             try:
                 jobs = planner.jobs(part, sources)[share]
+                hunts = [hunt for hunt in distrepro_hunts.HUNTS if hunts_too and hunt.package == part]
+                targets = [planner.newest(part, sources)] if hunts else []
             except UserError as error:  # one source that is down must not hide what the others say
                 summary.add_failure(part, str(error))
             else:
                 summary.add(part, scheduler.run(jobs))
+                for (target, indexes), hunt in itertools.product(targets, hunts):
+                    hunter.on_target(hunt, target, scheduler.environments(indexes), (), None)
     for refusal in catalog.refused:
         summary.add_failure("cases", str(refusal))
     if summary.results:
         terminal.print_results(summary.results)
         click.echo()
+    if hunter.reports:
+        hunt_reports.print_reports(hunter.reports)
+        click.echo()
     click.echo(summary.text())
     if json_path:
-        storage.save(json_path, summary.results)
+        hunted = {"candidates": hunter.candidates_as_json()} if hunter.reports else {}
+        storage.save(json_path, summary.results, **hunted)
     if summary_path:
         write_atomically(summary_path, summary.markdown())
     sys.exit(status_of_comparison(summary.results, failed=summary.fails))

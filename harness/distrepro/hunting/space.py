@@ -69,7 +69,7 @@ class Space:
             takes_any = option.setting and name != RANKS and any(map(_is_number, option.values))
             if listed:
                 checked[name] = listed[0]
-            elif takes_any and isinstance(value, int | float) and _is_number(value):
+            elif takes_any and isinstance(value, int | float) and _is_number(value) and 0 <= value < 1e18:
                 checked[name] = value
             else:
                 some = ", ".join(map(json.dumps, option.values[:20])) + ", ..." * (len(option.values) > 20)

@@ -1,5 +1,6 @@
 """Runs hunts in an existing environment, or in one that is built for a release or a commit."""
 
+import secrets
 import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -41,6 +42,10 @@ class HuntSettings:
     width: int | None = None
     guards_fixes: bool = False
     example: Mapping[str, Any] | None = None  # to run in place of a search
+
+
+def new_seed() -> int:
+    return secrets.randbelow(10**6)
 
 
 class Hunter:
@@ -93,6 +98,9 @@ class Hunter:
                 report.obstacle = report.obstacle or str(error)
                 if report.findings.examples:
                     return
+
+    def candidates_as_json(self) -> list[dict[str, Any]]:
+        return [candidate for report in self.reports for candidate in report.candidates_as_json()]
 
     def _new_report(self, hunt: Hunt, version: str = "") -> HuntReport:
         self.reports.append(HuntReport(hunt, self._settings.seed, version))

@@ -1,5 +1,6 @@
 """The parts of the nightly run, and the jobs that each comes to."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 from packaging.utils import canonicalize_name
@@ -8,9 +9,9 @@ from packaging.version import Version
 from distrepro import frameworks
 from distrepro.cases.model import CaseFile
 from distrepro.environments.builder import Environments, Target
-from distrepro.environments.repository import Repository, split_ref
 from distrepro.errors import UserError, suggestion
 from distrepro.matrix.jobs import Job, jobs_for
+from distrepro.matrix.releases import targets_of
 from distrepro.results import ranges
 from distrepro.results.model import Result
 from distrepro.text import redacted
@@ -53,6 +54,7 @@ class Planner:
         self, environments: Environments, cases: Sequence[CaseFile], recorded: Sequence[Result]
     ) -> None:
         self._environments, self._cases = environments, cases
+        self._commit_at = functools.cache(self._commit_at_now)  # cases and hunts must run on the same one
         self._recorded = {case.id: ranges.releases_of(recorded, case.package, case.id) for case in cases}
 
     def jobs(self, part: str, sources: Mapping[str, str]) -> list[Job]:
@@ -64,12 +66,21 @@ class Planner:
             return _on_releases((case, r.version) for case in self._cases for r in self._recorded[case.id])
         return self._main(part, sources[part])
 
+    def newest(self, package: str, sources: Mapping[str, str]) -> tuple[Target, tuple[str, ...]]:
+        """The package's main or its nightly build, and the indexes that it needs beside the user's own."""
+        source = sources[package]
+        if frameworks.package(package).nightly_index:
+            return Target(package, str(self._newest_at(source, package))), (source,)
+        return self._commit_at(package, source), ()
+
     def _main(self, package: str, location: str) -> list[Job]:
         if not (cases := [case for case in self._cases if case.package == package]):
             return []
-        url, ref = split_ref(location)
-        (commit,) = Repository(url, self._environments.cache).commits(ref)
-        return jobs_for((Target(package, commit=commit), case, ()) for case in cases)
+        return jobs_for((self._commit_at(package, location), case, ()) for case in cases)
+
+    def _commit_at_now(self, package: str, location: str) -> Target:
+        (target,) = targets_of(self._environments, package, (), location)
+        return target
 
     def _nightly_build(self, framework: str, index: str) -> list[Job]:
         """Each case on the newest release that decided it, so that the framework is all that differs."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from distrepro.reports import markdown
+from distrepro.hunting.report import HuntReport
+from distrepro.reports import hunts, markdown
 from distrepro.reports.terminal import version_label
 from distrepro.results.changes import Change, changes_in
 from distrepro.results.model import Result
@@ -11,8 +12,8 @@ from distrepro.text import count, one_line
 
 
 class Summary:
-    def __init__(self, recorded: Sequence[Result]) -> None:
-        self._recorded = recorded
+    def __init__(self, recorded: Sequence[Result], hunted: Sequence[HuntReport]) -> None:
+        self._recorded, self._hunted = recorded, hunted
         self._parts: list[str] = []
         self._changes: list[tuple[str, Change]] = []
         self._failures: list[tuple[str, str]] = []
@@ -42,7 +43,7 @@ class Summary:
         if rows := self._rows():
             cells = [[markdown.text(cell) for cell in row] for row in rows]
             lines += ["", markdown.table(("change", "what", "part", "evidence"), cells)]
-        return "\n".join(lines) + "\n"
+        return "\n".join(lines) + "\n" + (f"\n{hunts.as_markdown(self._hunted)}" if self._hunted else "")
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
         rows = [("not run", "its cases", part, one_line(reason, 600)) for part, reason in self._failures]

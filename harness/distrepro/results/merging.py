@@ -16,18 +16,24 @@ from distrepro.results.ranges import release_version
 
 
 def merge_files(paths: Sequence[Path], note: Callable[[str], None]) -> tuple[list[Result], dict[str, Any]]:
-    """The files' results, and those of their other fields on which they do not disagree."""
+    """The files' results, and those of their other fields on which they do not disagree.
+
+    Hunts' candidates add up.
+    """
     results: list[Result] = []
     fields: dict[str, Any] = {}
     disputed = set()
+    candidates: dict[str, Any] | None = None
     for path in paths:
         found, others = storage.load_document(path)
         results += found
+        if isinstance(others.get("candidates"), list):
+            candidates = (candidates or {}) | {json.dumps(each): each for each in others.pop("candidates")}
         disputed |= {name for name, value in others.items() if fields.setdefault(name, value) != value}
     for name in sorted(disputed):
         del fields[name]
         note(f'the files disagree on "{name}", so the report leaves it out')
-    return merge(results), fields
+    return merge(results), fields if candidates is None else {**fields, "candidates": [*candidates.values()]}
 
 
 def merge(results: Iterable[Result]) -> list[Result]:

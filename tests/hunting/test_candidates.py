@@ -1,0 +1,45 @@
+import functools
+
+import pytest
+
+from distrepro.hunting.candidates import Candidate, in_order, with_candidate
+from distrepro.hunting.outcomes import Outcome
+
+
+def found(kind="silent", cause="weights", known=None, remark="", **options):
+    return Candidate(Outcome(options, kind, cause), known=known, remark=remark)
+
+
+def grouped(*candidates):
+    return functools.reduce(with_candidate, candidates, [])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "groups"),
+    [
+        (found(stage=1, tied=True), found(stage=2, tied=True), 1),
+        (found(stage=1, tied=True), found(stage=1, tied=True, rows=3), 1),
+        (found(stage=1, tied=True), found(stage=1, frozen=True), 2),
+        (found(stage=1, tied=True), found(stage=2, tied=True, cause="norm"), 2),
+        (found(layout="strided"), found(layout="packed"), 2),
+        (found("crash", stage=1, tied=True), found("crash", stage=2, frozen=True), 1),
+        (found("crash", "at a.py:1", tied=True), found("crash", "at a.py:2", tied=True), 2),
+        (found(known="toy-1", tied=True), found("crash", known="toy-1", frozen=True), 1),
+        # A known bug must not hide one that its fix leaves.
+        (found(known="toy-1", stage=1, tied=True), found(stage=2, tied=True), 2),
+        (found(known="toy-1", stage=1, tied=True), found(known="toy-2", stage=2, tied=True), 2),
+    ],
+)
+def test_grouping(first, second, groups):
+    assert len(grouped(first, second)) == len(grouped(second, first)) == groups
+
+
+def test_a_group_keeps_each_trigger_and_is_led_by_its_worst():
+    (group,) = grouped(found("crash", known="toy-1", a=1), found(known="toy-1", b=1, c=1))
+    assert (group.failure.kind, group.examples) == ("silent", 2)
+    assert [each.options for each in group.similar] == [{"a": 1}]
+
+
+def test_silent_ones_come_first_and_among_them_the_unexplained():
+    listed = [found("hang"), found("crash"), found(known="toy-1"), found()]
+    assert in_order(listed) == listed[::-1]
