@@ -97,6 +97,7 @@ class Model(torch.nn.Module):
         orders = {"as_listed": listed, "reversed": listed[::-1], "first_twice": [*listed, 0]}
         self.order = orders[example["block_order"]]
         self.recompute, self.output = example["recompute"], example["output"]
+        self.recomputed: Any = partial(checkpoint, use_reentrant=self.recompute == "reentrant")
         self._lay_out(example["layout"])
         self._tie(example["tied"])
         self._freeze(example["frozen"])
@@ -119,7 +120,7 @@ class Model(torch.nn.Module):
             return block(x)
         if self.recompute == "reentrant" and not x.requires_grad:
             x = x.detach().requires_grad_()  # torch documents that the block would get no gradients
-        return checkpoint(block, x, use_reentrant=self.recompute == "reentrant")
+        return self.recomputed(block, x)
 
     def _lay_out(self, layout: str) -> None:
         layer = self.blocks[0].up
@@ -211,6 +212,11 @@ def parameter_groups(example: Example, model: Any) -> list[dict[str, Any]]:
 
 def build_optimizer(example: Example, model: Any) -> tuple[Any, Any]:
     """An optimizer, and its scheduler or None. `partial(build_optimizer, example)` suits a `Reference`."""
+    optimizer = unscheduled_optimizer(example, model)
+    return optimizer, build_scheduler(example, optimizer)
+
+
+def unscheduled_optimizer(example: Example, model: Any) -> Any:
     kinds: dict[str, Any] = {
         "sgd": torch.optim.SGD,
         "momentum": partial(torch.optim.SGD, momentum=0.9),
@@ -218,8 +224,10 @@ def build_optimizer(example: Example, model: Any) -> tuple[Any, Any]:
         "adam": partial(torch.optim.Adam, eps=0.01),
         "adamw": partial(torch.optim.AdamW, eps=0.01),
     }
-    optimizer = kinds[example["optimizer"]](
+    return kinds[example["optimizer"]](
         parameter_groups(example, model), lr=learning_rate(example), weight_decay=example["weight_decay"]
     )
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.7) if example["schedule"] else None
-    return optimizer, scheduler
+
+
+def build_scheduler(example: Example, optimizer: Any) -> Any:
+    return torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.7) if example["schedule"] else None
