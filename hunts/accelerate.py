@@ -1,0 +1,457 @@
+"""accelerate's prepared loaders, and resuming them.
+
+A job runs for a few epochs. What the ranks get together must be what one process would get, but for padding
+at an epoch's end, which may be any samples. Then a second job is stopped at each position in turn, and a third
+takes over from it: that one must go on as the unbroken job did.
+"""
+
+import copy
+import inspect
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+import torch.distributed as distributed
+
+from distrepro.cases import NotOffered
+from distrepro.hunting.example import Example, Option
+from distrepro.invariants.reference import Reference
+from distrepro_hunts._accelerate_data import Plan, id_of, make_loader, samples_in
+
+OPTIONS = {
+    "ranks": Option(2, 3),
+    # The data: `steps` batches of `batch_size` for each rank, and `leftover` samples more.
+    "dataset": Option("map", "stream", "sized stream", chance=0.35),
+    "steps": Option(4, 0, 1, 2, 5, chance=0.2),
+    "batch_size": Option(2, 1, 3, chance=0.2),
+    "leftover": Option(0, 1, 2, 3, 5, chance=0.55),
+    "item": Option("number", "dict", "tuple", chance=0.15),
+    "dataset_state": Option(False, True, chance=0.2),  # it has a state_dict, which differs by rank
+    # The script's own loader.
+    "order": Option("sequential", "shuffle", "generator", "by epoch", "subset", chance=0.4),
+    "batching": Option("batch_size", "batch_sampler", "own batch sampler", "as sampler", "ragged"),
+    "drop_last": Option(False, True, chance=0.2),
+    "num_workers": Option(0, 1, 2, chance=0.02),  # they take ten times as long
+    "persistent_workers": Option(False, True),
+    "seed_by_rank": Option(False, True, chance=0.2),
+    # DataLoaderConfiguration.
+    "split_batches": Option(False, True, chance=0.35),
+    "dispatch_batches": Option(None, True, False, chance=0.4),
+    "even_batches": Option(True, False, chance=0.35),
+    "use_seedable_sampler": Option(False, True),
+    "data_seed": Option(None, 7),
+    "non_blocking": Option(False, True, chance=0.1),
+    "use_stateful_dataloader": Option(False, True),
+    # The loop, and what it reads.
+    "set_epoch": Option(None, "loader", "loader that skips"),
+    "evaluation": Option(None, "whole", "left early", chance=0.15),  # of another loader, after a first step
+    "len": Option(False, True, chance=0.4),
+    "totals": Option(False, True, chance=0.1),  # total_batch_size and total_dataset_length
+    "gather_for_metrics": Option(None, "batch", "objects"),
+    "accumulation_steps": Option(1, 2, 3),
+    "sync_with_dataloader": Option(True, False),
+    "sync_each_batch": Option(False, True),
+    "model": Option(False, True, chance=0.15),
+    # Resuming. "inside" stands for every position between an epoch's first and last batch.
+    "resume": Option(None, "skip", "state_dict", "save_state", chance=0.7),
+    "stop": Option("inside", "last batch", "between epochs", chance=0.3),
+    "stop_epoch": Option(0, 1, 2, chance=0.35),
+    "repeated": Option(False, True),  # it skips in two calls, or is saved and loaded again a step later
+    # split_between_processes.
+    "split_input": Option(None, "list", "tuple", "tensor", "matrix", "dict", chance=0.1),
+    "apply_padding": Option(False, True, chance=0.5),
+}
+PRELOAD = ["torchdata.stateful_dataloader", "torch._dynamo", "safetensors.torch"]
+
+_ENOUGH_TO_DIFFER = 10  # samples, for two shuffles not to be equal by chance
+_DECAY = 0.9
+
+
+@dataclass
+class Step:
+    """What one rank saw of one batch."""
+
+    samples: list[int]
+    end_of_dataloader: bool
+    gather_for_metrics: list[int] | None = None
+    sync_gradients: bool | None = None
+    weights: dict[str, list[Any]] | None = None
+
+
+@dataclass
+class Epoch:
+    """A pass over a loader, by rank."""
+
+    steps: list[list[Step]] = field(default_factory=list)
+    lengths: list[int | None] = field(default_factory=list)
+
+    @property
+    def samples(self) -> list[int]:
+        rounds = itertools.zip_longest(*self.steps)
+        return [sample for steps in rounds for step in steps if step for sample in step.samples]
+
+    @property
+    def ids(self) -> list[int]:
+        return [id_of(sample) for sample in self.samples]
+
+    @property
+    def unpadded(self) -> list[int]:
+        return self.samples[: len(set(self.ids))]
+
+    @property
+    def sizes(self) -> list[list[int]]:
+        return [[len(step.samples) for step in steps] for steps in self.steps]
+
+    def after(self, batches: int) -> "Epoch":
+        return Epoch([steps[batches:] for steps in self.steps])
+
+
+class Job:
+    """A training script, from its start."""
+
+    def __init__(self, example: Example, plan: Plan, seed: int = 0) -> None:
+        self.example, self.plan = example, plan
+        # The seedable sampler's docs ask for one seed on all ranks.
+        torch.manual_seed(seed + example.rank * (not plan.is_seedable and example["seed_by_rank"]))
+        # Without save_state, nothing tells a new job where in an accumulation the old one was.
+        self.accumulates = plan.resume in (None, "save_state")
+        self.accelerator = self._accelerator()
+        self.loader = self.accelerator.prepare(make_loader(example, plan))
+        self.model = None
+        if self.accumulates and plan.is_even and example["model"]:
+            model = _model()
+            self.model, self.optimizer, self.scheduler = self.accelerator.prepare(model, *_optimizer(model))
+        if example["evaluation"]:
+            rows = range(2 * plan.step_size + 1)
+            self.other_loader = self.accelerator.prepare(torch.utils.data.DataLoader(rows, plan.batch_size))
+
+    def _accelerator(self) -> Any:
+        example, plan = self.example, self.plan
+        loading = _configured(
+            "DataLoaderConfiguration",
+            split_batches=plan.splits,
+            dispatch_batches=plan.dispatch,
+            even_batches=plan.is_even,
+            use_seedable_sampler=plan.is_seedable,
+            data_seed=example["data_seed"] if plan.is_seedable else None,
+            non_blocking=example["non_blocking"],
+            use_stateful_dataloader=plan.is_stateful,
+        )
+        self.window = example["accumulation_steps"] if self.accumulates else 1
+        self.ends_window = self.window == 1 or example["sync_with_dataloader"]
+        accumulation = _configured(
+            "GradientAccumulationPlugin",
+            num_steps=self.window,
+            sync_with_dataloader=self.ends_window,
+            sync_each_batch=self.window > 1 and example["sync_each_batch"],
+        )
+        accelerator = accelerate.Accelerator(
+            cpu=True, dataloader_config=loading, gradient_accumulation_plugin=accumulation
+        )
+        if accelerator.num_processes != plan.ranks:
+            raise NotOffered("this release does not see the other ranks on CPU")
+        return accelerator
+
+    def number_of(self, epoch: int) -> int:
+        """A script that names its epochs need not count as the loader would."""
+        return 3 + 2 * epoch if self.example["set_epoch"] else epoch
+
+    def loader_for(self, epoch: int, skips: Sequence[int] = ()) -> Any:
+        loader, sets = self.loader, self.example["set_epoch"]
+        if sets == "loader":
+            loader.set_epoch(self.number_of(epoch))
+        for batches in skips:
+            loader = self.accelerator.skip_first_batches(loader, batches)
+        if sets == "loader that skips":
+            loader.set_epoch(self.number_of(epoch))
+        return loader
+
+    def run(self, epoch: int, skips: Sequence[int] = ()) -> Epoch:
+        loader = self.loader_for(epoch, skips)
+        length = len(loader) if self.plan.dataset != "stream" and self.example["len"] else None
+        by_rank = _from_all((list(self.steps(loader)), length))
+        return Epoch([steps for steps, _ in by_rank], [length for _, length in by_rank])
+
+    def steps(self, loader: Any) -> Iterator[Step]:
+        accelerator, example = self.accelerator, self.example
+        for index, batch in enumerate(loader):
+            step = Step(samples_in(batch), accelerator.gradient_state.end_of_dataloader)
+            # Ranks with unequal batches cannot gather them.
+            if self.plan.is_even and (form := example["gather_for_metrics"]):
+                gathered = accelerator.gather_for_metrics(batch if form == "batch" else step.samples)
+                step.gather_for_metrics = samples_in(gathered) if form == "batch" else gathered
+            if self.accumulates:
+                self._train(step)
+            if index == 0 and example["evaluation"]:
+                with torch.random.fork_rng(devices=[]):
+                    list(itertools.islice(self.other_loader, None if example["evaluation"] == "whole" else 1))
+            yield step
+
+    def _train(self, step: Step) -> None:
+        with self.accelerator.accumulate(self.model):
+            step.sync_gradients = self.accelerator.sync_gradients
+            if self.model:
+                self.accelerator.backward(_loss(self.model, step.samples))
+                self.optimizer.step()
+                self.scheduler.step()
+                self.optimizer.zero_grad()
+                weights = self.accelerator.unwrap_model(self.model).named_parameters()
+                step.weights = {name: weight.tolist() for name, weight in weights}
+
+
+def run(example: Example) -> None:
+    plan = Plan(example)
+    job = Job(example, plan)
+    epochs = [job.run(epoch) for epoch in range(2 + (example["stop_epoch"] if plan.resume else 0))]
+    for index, epoch in enumerate(epochs):
+        _check_samples(plan, epoch, plan.known_order(job.number_of(index)))
+        _check_lengths(epoch, "len(loader)")
+        _check_readers(plan, epoch)
+    _check_shuffling(job, epochs)
+    if job.accumulates:
+        _check_accumulation(job, epochs)
+    if not plan.is_ragged and example["totals"]:
+        _check_totals(plan, job.loader)
+    if plan.resume:
+        _check_resuming(job, epochs)
+    if example["split_input"]:
+        _check_splitting(job)
+
+
+def _check_samples(plan: Plan, epoch: Epoch, order: list[int] | None) -> None:
+    ids, kept = epoch.ids, len(set(epoch.ids))
+    # With drop_last, whole batches that do not go round may be dropped too.
+    sizes = (plan.step_size, plan.batch_size) if plan.drops_last else (1,)
+    allowed = {plan.samples - plan.samples % size for size in sizes}
+    assert kept in allowed and max(ids) < plan.samples, (
+        f"an epoch has the wrong samples: {ids} of {plan.samples}, expected {min(allowed)} different ones"
+    )
+    most_padding = -kept % plan.step_size if plan.is_even else 0
+    assert len(set(ids[:kept])) == kept and len(ids) - kept <= most_padding, (
+        f"an epoch repeats samples: {ids}, where {most_padding} at the end may be padding"
+    )
+    assert not order or ids[:kept] == order[:kept], f"an epoch has the wrong order: {ids}, expected {order}"
+    if plan.is_even:
+        assert all(each == epoch.sizes[0] for each in epoch.sizes), f"uneven batches: {epoch.sizes}"
+    if not plan.is_ragged:
+        found = {size for each in epoch.sizes for size in each[:-1]}
+        assert found <= {plan.step_size // plan.ranks}, f"batches have the wrong size: {epoch.sizes}"
+
+
+def _check_lengths(epoch: Epoch, name: str) -> None:
+    counts = [len(steps) for steps in epoch.steps]
+    assert None in epoch.lengths or epoch.lengths == counts, (
+        f"{name} is wrong: by rank it is {epoch.lengths}, and {counts} batches came"
+    )
+
+
+def _check_readers(plan: Plan, epoch: Epoch) -> None:
+    # Where each rank reads a stream without a length, the docs leave the padding to the script.
+    may_stay_padded = plan.dataset == "stream" and not plan.dispatches
+    for steps in epoch.steps:
+        ends = [step.end_of_dataloader for step in steps]
+        assert ends == [step is steps[-1] for step in steps], f"end_of_dataloader is wrong: by batch, {ends}"
+        gathered = _gathered(steps)
+        assert gathered in (None, epoch.unpadded) or (may_stay_padded and gathered == epoch.samples), (
+            f"gather_for_metrics is wrong: it gave {gathered}, expected {epoch.unpadded}"
+        )
+
+
+def _check_shuffling(job: Job, epochs: list[Epoch]) -> None:
+    plan, first = job.plan, epochs[0].ids
+    if plan.known_order(0) or len(set(first)) < _ENOUGH_TO_DIFFER:
+        return
+    assert len({tuple(epoch.ids) for epoch in epochs}) == len(epochs), f"two epochs have one order: {first}"
+    if plan.order == "shuffle" and not plan.resume:
+        other = Job(job.example, plan, seed=100).run(0).ids
+        if plan.is_seedable and job.example["data_seed"] is not None:
+            assert other == first, f"data_seed does not decide the order: {first}, and then {other}"
+        else:
+            assert other != first, f"the order does not depend on torch's seed: it is always {first}"
+
+
+def _check_accumulation(job: Job, epochs: list[Epoch]) -> None:
+    for rank in range(job.plan.ranks):
+        expected, pending = [], 0
+        for steps in (epoch.steps[rank] for epoch in epochs):
+            for step in steps:
+                pending = 0 if job.ends_window and step is steps[-1] else (pending + 1) % job.window
+                expected.append(pending == 0)
+        got = [step.sync_gradients for epoch in epochs for step in epoch.steps[rank]]
+        assert got == expected, f"sync_gradients is wrong: by batch it is {got}, expected {expected}"
+    if job.model:
+        _check_weights(job, [steps for epoch in epochs for steps in zip(*epoch.steps, strict=True)])
+
+
+def _check_weights(job: Job, rounds: list[tuple[Step, ...]]) -> None:
+    # As documented, the schedule moves once for each rank unless batches are split.
+    reference = Reference(_model(), lambda model: _optimizer(model, 1 if job.plan.splits else job.plan.ranks))
+    window: list[list[int]] = []
+    for steps in rounds:
+        window += [step.samples for step in steps]
+        if steps[0].sync_gradients:
+            # `backward` divides by the full number of steps, even in an epoch's short last window.
+            share = len(window) / (job.window * len(steps))
+            reference.step([(each, share) for each in window], lambda m, batch: _loss(m, batch[0]) * batch[1])
+            window = []
+        weights = steps[job.example.rank].weights or {}
+        found = reference.difference({name: torch.tensor(values) for name, values in weights.items()})
+        assert not found, f"the weights differ from one process's: after step {reference.steps}, {found}"
+
+
+def _check_totals(plan: Plan, loader: Any) -> None:
+    size = loader.total_batch_size
+    assert size == plan.step_size, f"total_batch_size is wrong: {size}, expected {plan.step_size}"
+    if plan.dataset != "stream":
+        rows = loader.total_dataset_length
+        assert rows == plan.rows, f"total_dataset_length is wrong: {rows}, expected {plan.rows}"
+
+
+def _check_resuming(unbroken: Job, epochs: list[Epoch]) -> None:
+    example, plan = unbroken.example, unbroken.plan
+    stop, epoch = example["stop"], example["stop_epoch"]
+    counts = [len(steps) for steps in epochs[epoch].steps]
+    # Ranks stop together, so an epoch in which their numbers of batches differ has no last batch.
+    last = counts[:1] if len(set(counts)) == 1 else []
+    for done in {"inside": range(1, min(counts)), "last batch": last, "between epochs": [0]}[stop]:
+        # Gradients are not saved, so a script with a model stops only where it has just stepped.
+        before = [step for each in epochs[:epoch] for step in each.steps[0]] + epochs[epoch].steps[0][:done]
+        if unbroken.model and before and not before[-1].sync_gradients:
+            continue
+        job = Job(example, plan)
+        for earlier in range(epoch):
+            job.run(earlier)
+        if plan.resume == "skip":
+            skips = [done // 2, done - done // 2] if example["repeated"] else [done]
+            rest = [job.run(epoch, skips), job.run(epoch + 1)]
+        else:
+            rest = _restarted(job, epoch, done, min(counts))
+        where = f"after {done} batches of epoch {epoch}"
+        _check_goes_on("the resumed epoch", rest[0], epochs[epoch], done, where)
+        _check_goes_on("the epoch after a resume", rest[1], epochs[epoch + 1], 0, where)
+        if not plan.is_stateful:
+            _check_lengths(rest[0], "len() after skip_first_batches")
+
+
+def _restarted(job: Job, epoch: int, done: int, count: int) -> list[Epoch]:
+    """What is left of the epoch, which has `count` batches, and the next epoch."""
+    example, plan = job.example, job.plan
+    again = 1 < done < count and not job.model and example["repeated"]
+    for start, end in itertools.pairwise([0, done - 1, done] if again else [0, done]):
+        running = job.steps(job.loader_for(epoch, [start] if start and not plan.is_stateful else []))
+        list(itertools.islice(running, end - start))
+        job = _successor(job, example.folder / f"{done}-{end}")
+    if done < count or not done:
+        first = job.run(epoch, [done] if done and not plan.is_stateful else [])
+        # A state from an epoch's end may finish that epoch with an empty pass, or start the next.
+        is_spent = plan.is_stateful and not done and not first.samples
+        return [job.run(epoch) if is_spent else first, job.run(epoch + 1)]
+    following = job.run(epoch + 1)
+    is_spent = plan.is_stateful and not following.samples
+    return [Epoch([[]] * plan.ranks, [None]), job.run(epoch + 1) if is_spent else following]
+
+
+def _successor(stopped: Job, folder: Path) -> Job:
+    example, plan = stopped.example, stopped.plan
+    if plan.resume == "state_dict":
+        state = copy.deepcopy(stopped.loader.state_dict())
+        job = Job(example, plan)
+        job.loader.load_state_dict(state)
+        return job
+    # In rank order, so that the same rank wins each time where several write one file.
+    deadline = time.monotonic() + 2
+    while (
+        example.rank and not (folder / f"saved-{example.rank - 1}").exists() and time.monotonic() < deadline
+    ):
+        time.sleep(0.001)
+    stopped.accelerator.save_state(str(folder))
+    (folder / f"saved-{example.rank}").touch()
+    distributed.barrier()
+    job = Job(example, plan)
+    job.accelerator.load_state(str(folder))
+    return job
+
+
+def _check_goes_on(name: str, got: Epoch, whole: Epoch, done: int, where: str) -> None:
+    """`got` must be what is left of `whole` after `done` batches."""
+    expected = whole.after(done)
+    padding = len(whole.samples) - len(whole.unpadded)
+    unpadded = expected.samples[: max(0, len(expected.samples) - padding)]
+    assert got.samples[: len(unpadded)] == unpadded and got.sizes == expected.sizes, (
+        f"{name} has other samples: {where}, {got.samples}, expected {expected.samples}"
+    )
+    for own, theirs in zip(got.steps, expected.steps, strict=True):
+        assert _gathered(own) in (_gathered(theirs), unpadded), (
+            f"gather_for_metrics is wrong in {name}: {where}, {_gathered(own)}, expected {unpadded}"
+        )
+        # Other padding gives other weights.
+        for reader in ("end_of_dataloader", "sync_gradients", *["weights"] * (not padding)):
+            found, wanted = ([getattr(step, reader) for step in steps] for steps in (own, theirs))
+            assert found == wanted, f"{name} has other {reader}: {where}, {found}, expected {wanted}"
+
+
+def _check_splitting(job: Job) -> None:
+    form, pads, items = (
+        job.example["split_input"],
+        job.example["apply_padding"],
+        list(range(job.plan.samples)),
+    )
+    column = torch.tensor(items)
+    forms = {
+        "list": items[:],
+        "tuple": tuple(items),
+        "tensor": column,
+        "matrix": column[:, None].repeat(1, 2),
+    }
+    inputs = {"first": items[:], "second": column} if form == "dict" else forms[form]
+    size, extra = divmod(len(items), job.plan.ranks)
+    start = job.example.rank * size + min(job.example.rank, extra)
+    expected = items[start : start + size + (job.example.rank < extra)]
+    expected += items[-1:] * (size + bool(extra) - len(expected)) * pads
+    for call in ("is wrong", "changes its input"):
+        with job.accelerator.split_between_processes(inputs, apply_padding=pads) as part:
+            for values in part.values() if form == "dict" else [part]:
+                got = [int(value[-1] if form == "matrix" else value) for value in values]
+                assert got == expected, f"split_between_processes {call}: it gave {got}, expected {expected}"
+
+
+def _gathered(steps: list[Step]) -> list[int] | None:
+    if not steps or steps[0].gather_for_metrics is None:
+        return None
+    return [sample for step in steps for sample in step.gather_for_metrics or []]
+
+
+def _configured(name: str, **settings: Any) -> Any:
+    """A setting that this release lacks must be off."""
+    kind = getattr(accelerate.utils, name, None)
+    offered = inspect.signature(kind).parameters if kind else {}
+    if missing := [each for each, value in settings.items() if value and each not in offered]:
+        raise NotOffered(f"this release has no {missing[0]} in {name}")
+    return kind(**{each: value for each, value in settings.items() if each in offered})
+
+
+def _from_all(value: Any) -> list[Any]:
+    values: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
+
+
+def _model() -> Any:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return torch.nn.Linear(2, 1)
+
+
+def _optimizer(model: Any, moves: int = 1) -> tuple[Any, Any]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, _DECAY**moves)
+
+
+def _loss(model: Any, samples: list[int]) -> Any:
+    ids = torch.tensor([id_of(sample) for sample in samples]).float()
+    return (model(torch.stack([ids.sin(), ids.cos()], 1))[:, 0] - ids % 3).square().mean()
