@@ -1,0 +1,225 @@
+"""DTensor's values and gradients, against the same expression on plain tensors in one process.
+
+A fork costs more than an expression, so an example takes one operation through all its expressions and many
+placements. It goes on after a failure, and its message lists each expression that failed.
+"""
+
+import contextlib
+import random
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
+
+from distrepro.cases.model import NotOffered
+from distrepro.hunting.example import Example, Option
+from distrepro_hunts._dtensor_inputs import Inputs, Placements, arguments_of, placements_for
+from distrepro_hunts._dtensor_operations import OPERATIONS, SECOND_OPERATIONS
+from distrepro_hunts._dtensor_oracle import (
+    Computation,
+    FailedElsewhere,
+    Reference,
+    Wrong,
+    reference,
+    tell_all,
+)
+
+OPTIONS = {
+    "operation": Option(*OPERATIONS, main=True),
+    # Either no argument is Partial, or some are. Kept apart, so that a bug with one does not hide the other's.
+    "partial": Option(False, True, main=True),
+    # The world. Four ranks make a mesh of two by two.
+    "ranks": Option(2, 3, 4, chance=0.2),
+    # The arguments. The seed decides their values, the random placements, and the order of the trials.
+    "shards": Option("even", "uneven", "one row each", "empty rows", "empty columns", chance=0.45),
+    "transposed": Option(False, True, chance=0.15),
+    "seed": Option(0, 1, 2, 3, chance=0.5),
+    # A second operation: all of them after a result that no argument is like, or one after every result.
+    "chained": Option(False, True, chance=0.7),
+    "second": Option("every", *SECOND_OPERATIONS, chance=0.15),
+    # The gradient that reaches the result: placed as `full_tensor` places it, or otherwise.
+    "incoming_gradient": Option(None, "Replicate", "Shard", "Partial", chance=0.2),
+}
+
+REFUSALS = "|".join(
+    [
+        "does not have a sharding strategy",
+        "requires redistribution|cannot be performed without redistribution",
+        "Cannot (flatten|unflatten|shard) (unevenly|tensor with)",
+        "in-place operations that require placement changes",
+        "redistribute from .* not supported|conversion is not supported",
+        "Mixed Partial reduce types are not supported",
+        "not supported with DTensor",
+        "for tensor parallel convolution",
+        "cannot be evenly sharded",
+        "Cannot use ReduceOp.AVG with Gloo",
+    ]
+)
+PRELOAD = ["torch._dynamo", "torch.distributed._local_tensor", "torch.distributed.tensor.debug"]
+
+_RANDOM_PLACEMENTS = 4  # for each expression with several arguments
+
+
+@dataclass(frozen=True)
+class Trial:
+    operation: str  # the last one
+    code: str
+    placements: Mapping[str, Placements]
+
+    def __str__(self) -> str:
+        placed = (f"{name} {'+'.join(map(repr, each))}" for name, each in self.placements.items())
+        return f"`{self.code}` with {', '.join(placed)}".replace("dim=", "").replace(
+            "Replicate()", "Replicate"
+        )
+
+    def followed_by(self, operation: str) -> "Trial":
+        *statements, last = self.code.split("; ")
+        code = "; ".join([*statements, f"r = {last}", SECOND_OPERATIONS[operation]])
+        return replace(self, operation=operation, code=code)
+
+
+def run(example: Example) -> None:
+    warnings.simplefilter("ignore")
+    operation, seed = example["operation"], example["seed"]
+    mesh = init_device_mesh("cpu", (2, 2) if example.world_size == 4 else (example.world_size,))
+    inputs = Inputs(mesh, sizes(example["shards"], example.world_size), seed, example["transposed"])
+    trials = [
+        Trial(operation, code, placements)
+        for code in OPERATIONS[operation]
+        for placements in _placements(arguments_of(code), mesh.ndim, random.Random(f"{seed} {code}"))
+        if any(each.is_partial() for row in placements.values() for each in row) == example["partial"]
+    ]
+    if seed:
+        random.Random(seed).shuffle(trials)
+    checker = Checker(example, inputs)
+    try:
+        results = [(trial, checker.attempt(trial)) for trial in trials]
+        for trial in _second_trials(example, results):
+            checker.attempt(trial)
+    finally:
+        checker.raise_if_wrong()  # which matters more than a crash that came after it
+    checker.raise_unless_passed()
+
+
+def sizes(shards: str, ranks: int) -> dict[str, int]:
+    a, b, c = (each * ranks + (shards == "uneven") for each in (2, 3, 4))
+    too_few = 4 if ranks == 3 else 1  # three ranks get 2, 2 and 0 of four
+    a = {"one row each": ranks, "empty rows": too_few}.get(shards, a)
+    return {"a": a, "b": too_few if shards == "empty columns" else b, "c": c}
+
+
+def _placements(
+    names: Sequence[str], mesh_dims: int, generator: random.Random
+) -> list[dict[str, Placements]]:
+    """Each placement for each argument alone, and for all that can have it; then some at random."""
+    choices = {name: placements_for(name) for name in names}
+    rows = [
+        {name: placement if name in group and placement in choices[name] else Replicate() for name in names}
+        for leader in names
+        for placement in choices[leader]
+        for group in ([leader], names)
+    ]
+    rows += [{name: generator.choice(choices[name]) for name in names} for _ in range(_RANDOM_PLACEMENTS)]
+    rows = list({tuple(row.values()): row for row in rows}.values())
+    if mesh_dims == 1:
+        return [{name: (row[name],) for name in names} for row in rows]
+    pairs = [(row, generator.choice([each for each in rows if _can_mix(row, each)])) for row in rows]
+    return [{name: (outer[name], inner[name]) for name in names} for outer, inner in pairs]
+
+
+def _can_mix(outer: Mapping[str, Any], inner: Mapping[str, Any]) -> bool:
+    """A tensor may have only one kind of reduction pending."""
+    return all(
+        each == inner[name] for name, each in outer.items() if each.is_partial() and inner[name].is_partial()
+    )
+
+
+def _second_trials(example: Example, results: Sequence[tuple[Trial, Any]]) -> list[Trial]:
+    if not example["chained"]:
+        return []
+    alike: dict[object, Trial] = {}
+    for trial, result in results:
+        if isinstance(result, DTensor):
+            kinds = [
+                (type(each), getattr(each, "reduce_op", None) or str(each)) for each in result.placements
+            ]
+            if example["second"] != "every" or _is_unusual(result):
+                alike.setdefault((*kinds, result.dtype, min(result.ndim, 1)), trial)
+    seconds = SECOND_OPERATIONS if example["second"] == "every" else [example["second"]]
+    return [trial.followed_by(second) for trial in alike.values() for second in seconds]
+
+
+def _is_unusual(result: Any) -> bool:
+    return any(
+        type(each) not in (Replicate, Shard, Partial) or (each.is_partial() and result.dtype == torch.bool)
+        for each in result.placements
+    )
+
+
+class Checker:
+    """Runs trials, and keeps how they ended."""
+
+    def __init__(self, example: Example, inputs: Inputs) -> None:
+        self._example, self._inputs = example, inputs
+        self._references: dict[str, Reference | None] = {}
+        self._wrong: list[tuple[Trial, Wrong]] = []
+        self._crashes: list[Exception] = []
+        self._refusals: list[Exception] = []
+        self._has_compared = False
+
+    def attempt(self, trial: Trial) -> Any:
+        """The result, if there is just one and all is right."""
+        if trial.code not in self._references:
+            self._references[trial.code] = reference(trial.code, self._inputs)
+        if not (expected := self._references[trial.code]):
+            return None
+        computation = Computation(trial.code, trial.placements, self._inputs)
+        try:
+            computation.check_values(expected)
+            self._has_compared = True
+            if expected.incoming:
+                computation.check_gradients(expected, self._example["incoming_gradient"])
+            return computation.results.get("the result")
+        except Wrong as wrong:
+            self._wrong.append((trial, wrong))
+        except FailedElsewhere:
+            pass  # that rank reports it
+        except Exception as error:
+            error.add_note(f"in {trial}")
+            self._survive(error)
+        return None
+
+    def _survive(self, error: Exception) -> None:
+        # Placements are worked out from what every rank knows. With unequal shards any other error may be
+        # one rank's alone, and have left the others in a collective.
+        is_on_all = isinstance(error, NotImplementedError) or "Sharding propagation failed" in str(error)
+        if not is_on_all and self._example["shards"] != "even":
+            raise error
+        is_refusal = isinstance(error, NotImplementedError) or re.search(REFUSALS, str(error))
+        (self._refusals if is_refusal else self._crashes).append(error)
+        with contextlib.suppress(Wrong, FailedElsewhere):
+            tell_all(FailedElsewhere())
+
+    def raise_if_wrong(self) -> None:
+        if not self._wrong:
+            return
+        # In the table's order, so that the seed does not decide which failure speaks for the others.
+        order = {code: number for number, code in enumerate(OPERATIONS[self._example["operation"]])}
+        ordered = sorted(self._wrong, key=lambda each: order.get(each[0].code, len(order)))
+        lines = [
+            f"{trial.operation} gives a wrong {wrong.args[0]}: {trial}; {wrong.args[1]}"
+            for trial, wrong in ordered
+        ]
+        if others := list(dict.fromkeys(f"`{trial.code}`" for trial, _ in ordered))[1:]:
+            lines[0] += f". Also wrong: {', '.join(others)}"
+        raise AssertionError("\n".join(lines))
+
+    def raise_unless_passed(self) -> None:
+        if self._crashes:
+            raise self._crashes[0]
+        if not self._has_compared:
+            raise self._refusals[0] if self._refusals else NotOffered("no expression takes these arguments")
