@@ -1,14 +1,14 @@
 """DTensor's values and gradients, against the same expression on plain tensors in one process.
 
-A fork costs more than an expression, so an example takes one operation through all its expressions and many
-placements. It goes on after a failure, and its message lists each expression that failed.
+A fork costs more than an expression, so an example takes one operation through all its expressions and
+several placements. It goes on after a failure, and its message lists each expression that failed.
 """
 
 import contextlib
 import random
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,14 +30,17 @@ from distrepro_hunts._dtensor_oracle import (
 
 OPTIONS = {
     "operation": Option(*OPERATIONS, main=True),
-    # Either no argument is Partial, or some are. Kept apart, so that a bug with one does not hide the other's.
-    "partial": Option(False, True, main=True),
+    # One argument is sharded on each dimension in turn, or has each reduction pending. The seed decides the
+    # values, the random placements and the order of the trials.
+    "placement": Option("Shard", "Partial", main=True),
+    "varied_argument": Option(0, 1, 2, chance=0.3),
+    "other_arguments": Option("Replicate", "alike", "random", chance=0.6),
+    "seed": Option(0, 1, 2, 3, chance=0.3),
     # The world. Four ranks make a mesh of two by two.
     "ranks": Option(2, 3, 4, chance=0.2),
-    # The arguments. The seed decides their values, the random placements, and the order of the trials.
+    # The sizes and the strides.
     "shards": Option("even", "uneven", "one row each", "empty rows", "empty columns", chance=0.45),
     "transposed": Option(False, True, chance=0.15),
-    "seed": Option(0, 1, 2, 3, chance=0.5),
     # A second operation: all of them after a result that no argument is like, or one after every result.
     "chained": Option(False, True, chance=0.7),
     "second": Option("every", *SECOND_OPERATIONS, chance=0.15),
@@ -59,9 +62,9 @@ REFUSALS = "|".join(
         "Cannot use ReduceOp.AVG with Gloo",
     ]
 )
-PRELOAD = ["torch._dynamo", "torch.distributed._local_tensor", "torch.distributed.tensor.debug"]
+PRELOAD = ["torch._dynamo", "torch.distributed._local_tensor", "torch.utils._sympy.reference"]
 
-_RANDOM_PLACEMENTS = 4  # for each expression with several arguments
+_TWO_BY_TWO = 4
 
 
 @dataclass(frozen=True)
@@ -85,13 +88,12 @@ class Trial:
 def run(example: Example) -> None:
     warnings.simplefilter("ignore")
     operation, seed = example["operation"], example["seed"]
-    mesh = init_device_mesh("cpu", (2, 2) if example.world_size == 4 else (example.world_size,))
+    mesh = init_device_mesh("cpu", (2, 2) if example.world_size == _TWO_BY_TWO else (example.world_size,))
     inputs = Inputs(mesh, sizes(example["shards"], example.world_size), seed, example["transposed"])
     trials = [
         Trial(operation, code, placements)
         for code in OPERATIONS[operation]
-        for placements in _placements(arguments_of(code), mesh.ndim, random.Random(f"{seed} {code}"))
-        if any(each.is_partial() for row in placements.values() for each in row) == example["partial"]
+        for placements in _placements(example, arguments_of(code), random.Random(f"{seed} {code}"))
     ]
     if seed:
         random.Random(seed).shuffle(trials)
@@ -113,29 +115,31 @@ def sizes(shards: str, ranks: int) -> dict[str, int]:
 
 
 def _placements(
-    names: Sequence[str], mesh_dims: int, generator: random.Random
-) -> list[dict[str, Placements]]:
-    """Each placement for each argument alone, and for all that can have it; then some at random."""
-    choices = {name: placements_for(name) for name in names}
-    rows = [
-        {name: placement if name in group and placement in choices[name] else Replicate() for name in names}
-        for leader in names
-        for placement in choices[leader]
-        for group in ([leader], names)
-    ]
-    rows += [{name: generator.choice(choices[name]) for name in names} for _ in range(_RANDOM_PLACEMENTS)]
-    rows = list({tuple(row.values()): row for row in rows}.values())
-    if mesh_dims == 1:
-        return [{name: (row[name],) for name in names} for row in rows]
-    pairs = [(row, generator.choice([each for each in rows if _can_mix(row, each)])) for row in rows]
-    return [{name: (outer[name], inner[name]) for name in names} for outer, inner in pairs]
+    example: Example, names: list[str], generator: random.Random
+) -> Iterator[dict[str, Placements]]:
+    varied = names[example["varied_argument"] % len(names)] if names[1:] else names[0]
 
+    def choose(name: str, lead: Any) -> Placements:
+        choices = placements_for(name)
+        how = "alike" if name == varied else example["other_arguments"]
+        first = (
+            generator.choice(choices)
+            if how == "random"
+            else lead
+            if how == "alike" and lead in choices
+            else Replicate()
+        )
+        if example.world_size != _TWO_BY_TWO:
+            return (first,)
+        # A tensor may have only one kind of reduction pending.
+        fitting = [
+            each for each in choices if each == first or not (each.is_partial() and first.is_partial())
+        ]
+        return tuple(generator.sample([first, generator.choice(fitting)], 2))
 
-def _can_mix(outer: Mapping[str, Any], inner: Mapping[str, Any]) -> bool:
-    """A tensor may have only one kind of reduction pending."""
-    return all(
-        each == inner[name] for name, each in outer.items() if each.is_partial() and inner[name].is_partial()
-    )
+    for lead in placements_for(varied):
+        if type(lead).__name__ == example["placement"]:
+            yield {name: choose(name, lead) for name in names}
 
 
 def _second_trials(example: Example, results: Sequence[tuple[Trial, Any]]) -> list[Trial]:
