@@ -1,0 +1,88 @@
+"""What `hunt --config` says of a configuration, below the hunts' own report."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from distrepro.audit.configurations.coverage import Coverage, State, coverage_of
+from distrepro.audit.configurations.model import Configuration
+from distrepro.audit.configurations.plans import Plan
+from distrepro.grouping import grouped
+from distrepro.hunting.report import HuntReport
+from distrepro.hunting.runner import BACKEND
+from distrepro.reports.terminal import print_lines
+from distrepro.text import count, one_line
+
+_HEADINGS: dict[State, tuple[str, str]] = {
+    "exercised": ("exercised", "green"),
+    "changed": ("exercised with a change", "green"),
+    "unexercised": ("not exercised", "yellow"),
+}
+_WIDTH = 1000
+
+
+def print_answer(configuration: Configuration, plan: Plan, reports: Sequence[HuntReport]) -> None:
+    coverage = coverage_of(plan, reports)
+    files = " and ".join(str(path) for path in (configuration.path, configuration.nested) if path)
+    lines = [Text()] * bool(reports) + [Text(one_line(f"The settings of {files}", _WIDTH), "bold")]
+    for state, (heading, style) in _HEADINGS.items():
+        if found := [each for each in coverage if each.state == state]:
+            lines += [Text(f"{heading}:", style), *map(Text, _listed(found))]
+    has_run = any(report.findings.examples for report in reports)
+    closing = [*[plan.remark] * has_run, *filter(None, map(_refusal, reports)), _verdict(plan, reports, coverage)]
+    print_lines([*lines, Text(), *(Text(one_line(line, _WIDTH)) for line in closing if line)])
+
+
+def _listed(found: Sequence[Coverage]) -> Iterator[str]:
+    """A setting a line. Those that were not exercised stand under their reason."""
+    if found[0].state != "unexercised":
+        yield from (f"    {_named(each)}" + f" ({each.detail})" * bool(each.detail) for each in found)
+        return
+    for reason, group in grouped(found, lambda each: each.detail).items():
+        yield f"    {one_line(reason)}"
+        yield from (f"        {_named(each)}" for each in group)
+
+
+def _named(coverage: Coverage) -> str:
+    setting = coverage.setting
+    return one_line(setting.name) + f" = {one_line(setting.shown, 60)}" * bool(setting.shown)
+
+
+def _refusal(report: HuntReport) -> str:
+    """Why no example got through, in the framework's words where it gave any."""
+    firsts = report.findings.first_of_kind
+    if report.findings.exercised or report.candidates:
+        return ""
+    if refused := firsts.get("refused"):
+        return f"{report.title} refused this configuration: {refused.detail}"
+    return f"{report.title} cannot run this configuration: {firsts['skipped'].cause}" if "skipped" in firsts else ""
+
+
+def _verdict(plan: Plan, reports: Sequence[HuntReport], coverage: Sequence[Coverage]) -> str:
+    candidates = sum(len(report.candidates) for report in reports)
+    passed = sum(report.findings.counts["passed"] for report in reports)
+    missed = sum(each.state == "unexercised" for each in coverage)
+    where = f"with a tiny model on CPU with {BACKEND}"
+    if plan.untried:
+        return f"This configuration was not tested: {plan.untried}." + f" What ran, ran {where}." * bool(passed or candidates)
+    if candidates:
+        first = f"This configuration may not train correctly: the hunt found {count(candidates, 'candidate')} {where}."
+    elif not passed:
+        return f"Nothing is known of this configuration: no example passed {where}."
+    elif doubts := _doubts(plan, reports):
+        first = f"No verdict: {count(passed, 'example')} passed {where}, but {', and '.join(doubts)}."
+    else:
+        first = f"No fault was found in {count(passed, 'example')} {where}."
+    return first + f" That says nothing of the {count(missed, 'setting')} listed as not exercised." * bool(missed)
+
+
+def _doubts(plan: Plan, reports: Sequence[HuntReport]) -> list[str]:
+    unconfirmed = sum(report.findings.unconfirmed_count for report in reports)
+    unfit = sum(report.findings.counts["unfit"] for report in reports)
+    started = {report.hunt.name for report in reports}
+    return [
+        *[f"{unconfirmed} failed and were not seen to fail again"] * bool(unconfirmed),
+        *[f"{unfit} did not fit this release"] * bool(unfit),
+        *(f"{report.title} decided nothing" for report in reports if not report.decided),
+        *(f"the {name} hunt did not run" for name in plan.hunts if name not in started),
+    ]
