@@ -1,6 +1,6 @@
+import functools
 import json
 import math
-import secrets
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,25 +9,31 @@ from typing import Any
 import click
 
 import distrepro_hunts
+from distrepro.audit.configurations.planning import plan_for
+from distrepro.audit.configurations.plans import Plan
+from distrepro.audit.configurations.reading import read_configuration
 from distrepro.cli import options
 from distrepro.cli.status import ExitStatus, note
 from distrepro.environments import subprocesses
 from distrepro.environments.builder import Environments
 from distrepro.environments.requirements import checked_additions
 from distrepro.errors import UserError, suggestion
-from distrepro.files import check_writable
+from distrepro.files import check_writable, refuse_overwriting
 from distrepro.hunting.case_start import write_case_start
 from distrepro.hunting.example import Hunt
 from distrepro.hunting.report import HuntReport
-from distrepro.hunting.search import Budget
-from distrepro.matrix.hunts import Hunter, HuntSettings
+from distrepro.hunting.search import GRACE_SECONDS, Budget
+from distrepro.matrix.hunts import Hold, Hunter, HuntSettings, new_seed
 from distrepro.matrix.releases import targets_of
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.limits import checked_seconds
 from distrepro.reports import hunts as hunt_reports
+from distrepro.reports.configuration import print_answer
 from distrepro.results import storage
 
 DEFAULT_SECONDS = 60.0
+ANSWER_SECONDS = 120.0  # for all the hunts of a configuration together
+START_SECONDS = 15.0  # what a hunt is allowed for its imports
 MAX_EXAMPLE_LENGTH = 10_000
 
 
@@ -39,7 +45,13 @@ MAX_EXAMPLE_LENGTH = 10_000
 )
 @options.git
 @options.additions
-@click.option("--seconds", type=float, metavar="S", help=f"For each hunt.  [default: {DEFAULT_SECONDS:g}]")
+@click.option("--config", "config_path", type=options.FILE, help="Try this DeepSpeed or accelerate file.")
+@click.option(
+    "--seconds",
+    type=float,
+    metavar="S",
+    help=f"For each hunt.  [default: {DEFAULT_SECONDS:g}, or less so that --config answers in two minutes]",
+)
 @click.option(
     "--examples", type=click.IntRange(1), metavar="N", help="Run this many, however long they take."
 )
@@ -63,6 +75,7 @@ def command(
     versions: Sequence[str],
     location: str | None,
     additions: Sequence[str],
+    config_path: Path | None,
     seconds: float | None,
     examples: int | None,
     seed: int | None,
@@ -75,23 +88,31 @@ def command(
 ) -> None:
     """Search for bugs that nobody has reported.
 
-    A NAME is deepspeed, accelerate, dtensor, fsdp or trainer. With none, all that are installed run.
+    A NAME is deepspeed, accelerate, dtensor, fsdp or trainer. With none, all that are installed run,
+    or those that the file of --config selects.
     """
     _at_most_one({"--python": python, "--versions": versions or None, "--git": location})
     _at_most_one({"--seconds": seconds, "--examples": examples, "--example": example})
     _at_most_one({"--guard-fixes": guard_fixes or None, "--write-cases": case_folder})
-    hunts, builds = _chosen(names), bool(versions) or location is not None
+    _at_most_one({"--config": config_path, "--example": example})
+    _at_most_one({"--config": config_path, "--guard-fixes": guard_fixes or None})
+    configuration = read_configuration(config_path) if config_path else None
+    plan = plan_for(configuration) if configuration else None
+    hunts, builds = _chosen(names, plan), bool(versions) or location is not None
     if builds and len({hunt.package for hunt in hunts}) > 1:
-        raise UserError("--versions and --git are of one package, so name the hunt, such as `hunt deepspeed`")
+        choices = " or ".join(f"`hunt {hunt.name}`" for hunt in hunts[:2])
+        raise UserError(f"--versions and --git are of one package, so name the hunt, such as {choices}")
     if additions and not builds:
         raise UserError("--with needs --versions or --git: it installs nothing into an existing environment")
     if example is not None and len(hunts) > 1:
         raise UserError("--example is of one hunt, so name it")
     check_writable(json_path, case_folder)
+    if configuration:
+        refuse_overwriting(json_path, [configuration.path, *filter(None, [configuration.nested])])
     catalog = options.open_catalog(case_folders)
     settings = HuntSettings(
-        seed=secrets.randbelow(10**6) if seed is None else seed,
-        budget=_budget(seconds, examples),
+        seed=new_seed() if seed is None else seed,
+        budget=_budget(seconds, examples, _share_of_answer(hunts) if plan else DEFAULT_SECONDS),
         cases=list(catalog.cases.values()),
         width=width,
         guards_fixes=guard_fixes,
@@ -100,28 +121,37 @@ def command(
 
     def save() -> None:
         if json_path:
-            found = [candidate for report in hunter.reports for candidate in report.candidates_as_json()]
-            storage.save(json_path, [], candidates=found)
+            storage.save(json_path, [], candidates=hunter.candidates_as_json())
+
+    def hold_for(hunt: Hunt) -> Hold | None:
+        return functools.partial(plan.hold, hunt.name) if plan else None
+
+    def conclude() -> None:
+        _conclude(hunter.reports, settings, case_folder)
+        if configuration and plan:
+            print_answer(configuration, plan, hunter.reports)
+        save()
 
     hunter = Hunter(settings, note, save)
     try:
-        if builds:
+        if builds and hunts:
             environments, chosen = Environments(note=note), checked_additions(additions, hunts[0].package)
             for target in targets_of(environments, hunts[0].package, versions, location):
                 for hunt in hunts:
-                    hunter.on_target(hunt, target, environments, chosen, None)
+                    hunter.on_target(hunt, target, environments, chosen, hold_for(hunt))
         else:
             interpreter = Interpreter.checked(python) if python else Interpreter(sys.executable)
             for hunt in hunts:
-                hunter.in_existing(hunt, interpreter, ["--python", python] if python else [], None)
+                hunter.in_existing(hunt, interpreter, ["--python", python] if python else [], hold_for(hunt))
     except KeyboardInterrupt:
         subprocesses.end_running()
-        _conclude(hunter.reports, settings, case_folder)
-        save()
+        conclude()
         raise
-    _conclude(hunter.reports, settings, case_folder)
-    save()
-    sys.exit(_status(hunter.reports, is_named=bool(names), refused=bool(catalog.refused)))
+    conclude()
+    if plan and plan.untried and not hunter.candidates_as_json():
+        sys.exit(ExitStatus.UNDECIDED)
+    required = names or (plan.hunts[:1] if plan else [])
+    sys.exit(_status(hunter.reports, required, refused=bool(catalog.refused)))
 
 
 def _at_most_one(given: dict[str, object]) -> None:
@@ -129,18 +159,26 @@ def _at_most_one(given: dict[str, object]) -> None:
         raise UserError(f"give either {used[0]} or {used[1]}")
 
 
-def _chosen(names: Sequence[str]) -> list[Hunt]:
+def _chosen(names: Sequence[str], plan: Plan | None) -> list[Hunt]:
     known = {hunt.name: hunt for hunt in distrepro_hunts.HUNTS}
     if unknown := [name for name in names if name not in known]:
         hint = suggestion(unknown[0], known)
         raise UserError(f"unknown hunt {unknown[0][:100]!r}.{hint} The hunts are {', '.join(known)}.")
-    return [known[name] for name in dict.fromkeys(names or known)]
+    offered = plan.hunts if plan else list(known)
+    if idle := [name for name in names if name not in offered]:
+        selected = " and ".join(offered) or "no hunt"
+        raise UserError(f"the file of --config has nothing for the {idle[0]} hunt; it selects {selected}")
+    return [known[name] for name in dict.fromkeys(names or offered)]
 
 
-def _budget(seconds: float | None, examples: int | None) -> Budget:
+def _share_of_answer(hunts: Sequence[Hunt]) -> float:
+    return min(DEFAULT_SECONDS, ANSWER_SECONDS / max(len(hunts), 1) - START_SECONDS - GRACE_SECONDS)
+
+
+def _budget(seconds: float | None, examples: int | None, usual: float) -> Budget:
     if examples:
         return Budget(math.inf, examples)
-    return Budget(DEFAULT_SECONDS if seconds is None else checked_seconds(seconds, "--seconds"))
+    return Budget(usual if seconds is None else checked_seconds(seconds, "--seconds"))
 
 
 def _parsed(example: str) -> dict[str, Any]:
@@ -172,10 +210,11 @@ def _conclude(reports: Sequence[HuntReport], settings: HuntSettings, case_folder
                 )
 
 
-def _status(reports: Sequence[HuntReport], *, is_named: bool, refused: bool) -> ExitStatus:
+def _status(reports: Sequence[HuntReport], required: Sequence[str], *, refused: bool) -> ExitStatus:
+    """A hunt whose package is missing counts only if it is `required`."""
     if any(report.candidates for report in reports):
         return ExitStatus.FINDING
-    asked = [report for report in reports if is_named or report.is_installed]
+    asked = [report for report in reports if report.hunt.name in required or report.is_installed]
     if not asked:
         note("error: none of the hunts' packages is installed. Name your environment with --python.")
     elif undecided := [report.title for report in asked if not report.decided]:

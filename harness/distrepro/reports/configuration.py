@@ -18,6 +18,7 @@ _HEADINGS: dict[State, tuple[str, str]] = {
     "changed": ("exercised with a change", "green"),
     "unexercised": ("not exercised", "yellow"),
 }
+_WHERE = f"with a tiny model on CPU with {BACKEND}"
 _WIDTH = 1000
 
 
@@ -29,7 +30,11 @@ def print_answer(configuration: Configuration, plan: Plan, reports: Sequence[Hun
         if found := [each for each in coverage if each.state == state]:
             lines += [Text(f"{heading}:", style), *map(Text, _listed(found))]
     has_run = any(report.findings.examples for report in reports)
-    closing = [*[plan.remark] * has_run, *filter(None, map(_refusal, reports)), _verdict(plan, reports, coverage)]
+    closing = [
+        *[plan.remark] * has_run,
+        *filter(None, map(_refusal, reports)),
+        _verdict(plan, reports, coverage),
+    ]
     print_lines([*lines, Text(), *(Text(one_line(line, _WIDTH)) for line in closing if line)])
 
 
@@ -55,25 +60,30 @@ def _refusal(report: HuntReport) -> str:
         return ""
     if refused := firsts.get("refused"):
         return f"{report.title} refused this configuration: {refused.detail}"
-    return f"{report.title} cannot run this configuration: {firsts['skipped'].cause}" if "skipped" in firsts else ""
+    return (
+        f"{report.title} cannot run this configuration: {firsts['skipped'].cause}"
+        if "skipped" in firsts
+        else ""
+    )
 
 
 def _verdict(plan: Plan, reports: Sequence[HuntReport], coverage: Sequence[Coverage]) -> str:
     candidates = sum(len(report.candidates) for report in reports)
     passed = sum(report.findings.counts["passed"] for report in reports)
-    missed = sum(each.state == "unexercised" for each in coverage)
-    where = f"with a tiny model on CPU with {BACKEND}"
     if plan.untried:
-        return f"This configuration was not tested: {plan.untried}." + f" What ran, ran {where}." * bool(passed or candidates)
+        ran = f" The hunt ran {_WHERE}." if passed or candidates else ""
+        return f"This configuration was not tested: {plan.untried}.{ran}"
+    if not passed and not candidates:
+        return f"Nothing is known of this configuration: no example passed {_WHERE}."
+    examples, found = count(passed, "example"), count(candidates, "candidate")
     if candidates:
-        first = f"This configuration may not train correctly: the hunt found {count(candidates, 'candidate')} {where}."
-    elif not passed:
-        return f"Nothing is known of this configuration: no example passed {where}."
+        first = f"This configuration may not train correctly: the hunt found {found} {_WHERE}."
     elif doubts := _doubts(plan, reports):
-        first = f"No verdict: {count(passed, 'example')} passed {where}, but {', and '.join(doubts)}."
+        first = f"The answer is incomplete: {examples} passed {_WHERE}, but {', and '.join(doubts)}."
     else:
-        first = f"No fault was found in {count(passed, 'example')} {where}."
-    return first + f" That says nothing of the {count(missed, 'setting')} listed as not exercised." * bool(missed)
+        first = f"No fault was found in {examples} {_WHERE}."
+    missed = sum(each.state == "unexercised" for each in coverage)
+    return f"{first} That says nothing of the {count(missed, 'setting')} not exercised." if missed else first
 
 
 def _doubts(plan: Plan, reports: Sequence[HuntReport]) -> list[str]:

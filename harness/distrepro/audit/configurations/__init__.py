@@ -1,1 +1,1 @@
-"""Users' DeepSpeed and accelerate files. `reading` says what one holds, and `plans` what hunts make of it."""
+"""DeepSpeed and accelerate files. `reading` says what one holds, and `planning` what to hunt for it."""

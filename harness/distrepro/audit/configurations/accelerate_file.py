@@ -3,15 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from distrepro.audit.configurations.checks import COUNT, FLAG, NAME, NUMBER, SIZE, Check, Schema, one_of, whole
+from distrepro.audit.configurations.checks import (
+    COUNT,
+    FLAG,
+    NAME,
+    NUMBER,
+    SIZE,
+    Check,
+    Schema,
+    one_of,
+    whole,
+)
 from distrepro.audit.configurations.deepspeed_file import DEVICE, ZERO
 from distrepro.audit.configurations.model import Setting
-from distrepro.audit.configurations.syntax import Document
+from distrepro.audit.configurations.syntax import Document, Entry
+
+_DEVICES = ("GPU", "CPU", "NPU", "MLU", "SDAA", "MUSA", "XPU", "HPU", "NEURON")
 
 NESTED = "deepspeed_config.deepspeed_config_file"
 FSDP = "fsdp_config.fsdp_"
 PARALLELISM = "parallelism_config.parallelism_config_"
-DATA_PARALLEL = tuple(f"MULTI_{each}" for each in "GPU CPU NPU MLU SDAA MUSA XPU HPU NEURON".split())  # noqa: SIM905
+DATA_PARALLEL = tuple(f"MULTI_{device}" for device in _DEVICES)
 SHARDINGS = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
 
 # What accelerate writes into the DeepSpeed file that it makes.
@@ -77,7 +89,10 @@ def _today(name: str) -> str:
 
 _SCHEMA = Schema(
     CHECKS,
-    {f"{name}_config" for name in ("deepspeed", "fsdp", "parallelism", "dynamo", "fp8", "megatron_lm", "mpirun")},
+    {
+        f"{name}_config"
+        for name in ("deepspeed", "fsdp", "parallelism", "dynamo", "fp8", "megatron_lm", "mpirun")
+    },
     _today,
     takes_auto=lambda key: key in ("gradient_accumulation_steps", "gradient_clipping"),
     takes_text=lambda key: True,
@@ -87,24 +102,27 @@ _SCHEMA = Schema(
 def settings_of(document: Document) -> Sequence[Setting]:
     settings = _SCHEMA.settings(document.entries)
     values = {each.key: each.value for each in settings if not each.ignored}
-    has_nested = any(entry.name == NESTED and names_a_file(entry.value) for entry in document.entries)
+    kind = values.get("distributed_type")
+    has_nested = kind == "DEEPSPEED" and nested_entry(document) is not None
 
     def in_effect(setting: Setting) -> Setting:
-        section, kind = setting.name.partition(".")[0], values.get("distributed_type")
+        section = setting.name.partition(".")[0]
         if section == "deepspeed_config" and kind != "DEEPSPEED":
             return replace(setting, ignored="accelerate uses it only where distributed_type is DEEPSPEED")
         if section == "fsdp_config" and kind != "FSDP":
             return replace(setting, ignored="accelerate uses it only where distributed_type is FSDP")
-        if setting.name in _PASSED_ON and has_nested:
+        if has_nested and setting.name in (*_PASSED_ON, "mixed_precision") and setting.value is not None:
             return replace(setting, ignored="accelerate refuses it beside deepspeed_config_file")
         if setting.key == "fp16" and "mixed_precision" in values:
             return replace(setting, ignored="mixed_precision has taken its place")
         if setting.key == "fp16":
             return replace(setting, key="mixed_precision", value="fp16" if setting.value else "no")
-        return setting
+        return replace(setting, is_for_deepspeed=setting.name in _PASSED_ON)
 
     return [each if each.ignored else in_effect(each) for each in settings]
 
 
-def names_a_file(value: object) -> bool:
-    return value not in (None, "none")
+def nested_entry(document: Document) -> Entry | None:
+    """The one that names a DeepSpeed file."""
+    entries = (each for each in document.entries if each.name == NESTED and not each.is_replaced)
+    return next((each for each in entries if each.value not in (None, "none")), None)

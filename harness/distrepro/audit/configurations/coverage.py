@@ -22,7 +22,9 @@ class Coverage:
 
 def coverage_of(plan: Plan, reports: Sequence[HuntReport]) -> list[Coverage]:
     return [
-        Coverage(setting, "unexercised", fate.reason) if isinstance(fate, Unused) else _judged(setting, fate, reports)
+        Coverage(setting, "unexercised", fate.reason)
+        if isinstance(fate, Unused)
+        else _judged(setting, fate, reports)
         for setting, fate in plan.fates.items()
     ]
 

@@ -2,7 +2,17 @@
 
 from collections.abc import Sequence
 
-from distrepro.audit.configurations.checks import COUNT, FLAG, NAME, NUMBER, SIZE, Check, Schema, one_of, whole
+from distrepro.audit.configurations.checks import (
+    COUNT,
+    FLAG,
+    NAME,
+    NUMBER,
+    SIZE,
+    Check,
+    Schema,
+    one_of,
+    whole,
+)
 from distrepro.audit.configurations.model import Setting
 from distrepro.audit.configurations.syntax import Document
 from distrepro.errors import UserError
@@ -58,8 +68,22 @@ CHECKS = {
     "zero_optimization": Check("a table of settings", {"true": 1, "false": 0}.get),
     **_each(_SWITCH_TO_CPU, ZERO, "cpu_offload cpu_offload_param cpu_offload_params"),
 }
-_SECTIONS = {"zero_optimization", ZERO + "offload_optimizer", ZERO + "offload_param", "fp16", "bf16", "bfloat16"}
-_SECTIONS |= {"torch_autocast", "data_types", "optimizer", "optimizer.params", "scheduler", "scheduler.params"}
+_SECTIONS = {
+    "zero_optimization",
+    ZERO + "offload_optimizer",
+    ZERO + "offload_param",
+    "fp16",
+    "bf16",
+    "bfloat16",
+}
+_SECTIONS |= {
+    "torch_autocast",
+    "data_types",
+    "optimizer",
+    "optimizer.params",
+    "scheduler",
+    "scheduler.params",
+}
 _WITH_STAGE3_PREFIX = """prefetch_bucket_size param_persistence_threshold model_persistence_threshold
     max_live_parameters max_reuse_distance gather_16bit_weights_on_model_save module_granularity_threshold
     use_all_reduce_for_fetch_params allgather_sequential"""
@@ -79,7 +103,9 @@ def _today(name: str) -> str:
 
 
 # DeepSpeed converts text only in the sections that pydantic reads. Elsewhere "false" would count as true.
-_SCHEMA = Schema(CHECKS, _SECTIONS, _today, lambda key: True, lambda key: key.startswith((ZERO, "fp16.", "bf16.")))
+_SCHEMA = Schema(
+    CHECKS, _SECTIONS, _today, lambda key: True, lambda key: key.startswith((ZERO, "fp16.", "bf16."))
+)
 
 
 def is_deepspeed_file(document: Document) -> bool:
@@ -88,7 +114,9 @@ def is_deepspeed_file(document: Document) -> bool:
 
 def settings_of(document: Document) -> Sequence[Setting]:
     if twice := next((entry for entry in document.entries if entry.is_replaced), None):
-        raise UserError(f"{twice.where}: {twice.name} is given twice, or its section is; DeepSpeed refuses that")
+        raise UserError(
+            f"{twice.where}: {twice.name} is given twice, or its section is; DeepSpeed refuses that"
+        )
     settings = _SCHEMA.settings(document.entries)
     halves = {each.key: each for each in settings if each.key in ("fp16.enabled", "bf16.enabled")}
     if [each.value for each in halves.values()] == [True, True]:

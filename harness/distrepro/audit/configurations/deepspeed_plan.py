@@ -24,7 +24,9 @@ _SIZES = {**_BUCKETS, **_named(ZERO, "model_persistence_threshold module_granula
 OPTIONS = {
     **_SIZES,
     **_named("", "gradient_accumulation_steps managed_gradient_accumulation gradient_clipping"),
-    **_named("", "communication_data_type prescale_gradients gradient_predivide_factor gradient_allreduce_op"),
+    **_named(
+        "", "communication_data_type prescale_gradients gradient_predivide_factor gradient_allreduce_op"
+    ),
     **_named("fp16.", "auto_cast loss_scale initial_scale_power loss_scale_window min_loss_scale"),
     **_named("fp16.", "hysteresis consecutive_hysteresis"),
     **_named("bf16.", "immediate_grad_update check_grad_overflow"),
@@ -38,7 +40,6 @@ OPTIONS = {
     **{f"{name}.enabled": name for name in ("fp16", "bf16", "torch_autocast")},
     **{f"{name}.type": f"{name}_type" for name in ("optimizer", "scheduler")},
     **{f"{ZERO}{name}.device": name for name in ("offload_optimizer", "offload_param")},
-    **{f"{ZERO}{name}.pin_memory": f"{name}_pin_memory" for name in ("offload_optimizer", "offload_param")},
 }
 _CLASSES = {
     "optimizer_type": ["Adam", "AdamW", "Adagrad", "SGD"],
@@ -52,10 +53,16 @@ _REASONS = {
     "the hunt sets it to suit its model and the CPU": """optimizer.params scheduler.params
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer""",
     "it is for offload to NVMe, which does not run here": " ".join(
-        ["aio", *(f"{ZERO}offload_{what}.{key}" for what in ("optimizer", "param") for key in _NVME_KEYS.split())]
+        [
+            "aio",
+            *(f"{ZERO}offload_{what}.{key}" for what in ("optimizer", "param") for key in _NVME_KEYS.split()),
+        ]
     ),
     "quantised weights and communication need GPU kernels": f"""weight_quantization quantization
-        {ZERO}zero_quantized_weights {ZERO}zero_quantized_nontrainable_weights {ZERO}zero_quantized_gradients""",
+        {ZERO}zero_quantized_weights {ZERO}zero_quantized_nontrainable_weights
+        {ZERO}zero_quantized_gradients""",
+    "pinned memory needs a GPU": f"""{ZERO}offload_optimizer.pin_memory {ZERO}offload_param.pin_memory
+        {ZERO}cpu_offload_use_pin_memory""",
     "the hunt compiles nothing": "compile",
     "the hunt runs DeepSpeed's data parallelism alone": """pipeline tensor_parallel expert_parallel
         sequence_parallel_size seq_parallel_communication_data_type use_data_before_expert_parallelism""",
@@ -88,7 +95,11 @@ def implied_by(configuration: Configuration) -> list[Use]:
 
 def fate_of(setting: Setting, configuration: Configuration) -> Use | Unused:
     option, value = OPTIONS.get(setting.key), setting.value
-    if setting.key == "torch_autocast.dtype" and value and configuration.get("torch_autocast.enabled") is True:
+    if (
+        setting.key == "torch_autocast.dtype"
+        and value
+        and configuration.get("torch_autocast.enabled") is True
+    ):
         return Use(HUNT, "torch_autocast", True) if value == "bf16" else Unused("bf16 ran in its place")
     if option is None or value is None or setting.ignored:
         return unused(setting, _REASONS, SPELLINGS)
@@ -105,12 +116,18 @@ def _use_of(option: str, value: Value, configuration: Configuration) -> Use | Un
     if option in _CLASSES:
         if not (name := next((each for each in _CLASSES[option] if each.lower() == value), None)):
             return Unused(f"the hunt has only {', '.join(_CLASSES[option])}, and ran its own in its place")
-        is_fused = name.startswith("Adam") and configuration.get("optimizer.params.torch_adam") is not True
+        if name == "Adam" and configuration.get("optimizer.params.adam_w_mode") is False:
+            return Unused("the hunt's Adam has adam_w_mode on, and it ran its own optimizers in its place")
+        is_fused = name in ("Adam", "AdamW") and configuration.get("optimizer.params.torch_adam") is not True
         return Use(HUNT, option, name, "ran as torch's, not as DeepSpeed's compiled kernel" * is_fused)
     if value == "nvme":
         return Unused("offload to NVMe does not run here; offload to the CPU ran in its place")
     if (option, value) == ("offload_optimizer", "cpu"):
         return Use(HUNT, option, value, "ran with torch's optimizers, not with DeepSpeed's compiled CPU Adam")
+    if (option, value) == ("offload_param", "cpu"):
+        return Use(HUNT, option, value, "ran where the device is the CPU too")
     if option == "gradient_clipping" and value not in (0, _BITING_NORM):
-        return Use(HUNT, option, _BITING_NORM, f"ran as {_BITING_NORM}, which the tiny model's gradients exceed")
+        return Use(
+            HUNT, option, _BITING_NORM, f"ran as {_BITING_NORM}, which the tiny model's gradients exceed"
+        )
     return Use(HUNT, option, value)

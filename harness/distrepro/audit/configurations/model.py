@@ -21,6 +21,7 @@ class Setting:
     where: str  # the file, and for YAML the line
     shown: str = ""  # the checked value, as the file has it
     ignored: str = ""  # why the framework itself would not use it
+    is_for_deepspeed: bool = False  # of an accelerate file: whether it is passed on
 
 
 @dataclass(frozen=True)

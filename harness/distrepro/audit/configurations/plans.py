@@ -1,11 +1,11 @@
 """What the hunts are asked to do for a configuration, and what becomes of each of its settings."""
 
+import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
 from distrepro.audit.configurations.model import Setting
-from distrepro.errors import suggestion
 from distrepro.hunting.example import Option, Options, Value
 
 
@@ -39,7 +39,9 @@ class Plan:
 
     def hold(self, hunt: str, options: Mapping[str, Option]) -> Options:
         """Only the hunt's own values are held, so no text of the file's ever reaches a rank."""
-        wanted: dict[str, Value | Open] = {name: each.values[0] for name, each in options.items() if each.setting}
+        wanted: dict[str, Value | Open] = {
+            name: each.values[0] for name, each in options.items() if each.setting
+        }
         for use in (*self.implied, *self.fates.values()):
             if isinstance(use, Use) and use.option and hunt in use.hunts:
                 option = options[use.option]
@@ -49,7 +51,7 @@ class Plan:
 
 
 def fitted(wanted: Value | Open, option: Option) -> Value | Open:
-    """A number becomes the nearest that the hunt's checks are made for. Zero means off, so none is near it."""
+    """A number becomes the nearest that the hunt's checks are made for. Zero means off, and is near none."""
     if isinstance(wanted, Open):
         return wanted
     # A hunt never draws what the release or the processor lacks.
@@ -70,7 +72,8 @@ def unused(setting: Setting, reasons: Mapping[str, str], spellings: Sequence[str
         if any(setting.key == key or setting.key.startswith(f"{key}.") for key in keys.split()):
             return Unused(reason)
     if setting.is_checked:
-        return Unused("the hunt has no option for it" if setting.value is not None else "it has no value")
+        return Unused("the hunt has no option for it" if setting.value is not None else "it is null")
     section, _, last = setting.name.rpartition(".")
     siblings = [each.rpartition(".")[2] for each in spellings if each.rpartition(".")[0] == section]
-    return Unused(f"distrepro does not know it.{suggestion(last, siblings, 0.8)}".removesuffix("."))
+    near = difflib.get_close_matches(last[:200], siblings, n=1, cutoff=0.85)
+    return Unused("distrepro does not know it" + "".join(f"; did you mean {each}?" for each in near))

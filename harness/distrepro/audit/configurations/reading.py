@@ -28,14 +28,17 @@ def _from_accelerate(path: Path, document: Document) -> Configuration:
     own = Configuration(path, "accelerate", accelerate_file.settings_of(document))
     if not own.find("distributed_type"):
         raise UserError(f"{path}: distributed_type is missing, and accelerate needs it")
-    naming = next((each for each in document.entries if each.name == NESTED and not each.is_replaced), None)
-    if own.get("distributed_type") != "DEEPSPEED" or not naming or not accelerate_file.names_a_file(naming.value):
+    naming = accelerate_file.nested_entry(document)
+    if own.get("distributed_type") != "DEEPSPEED" or not naming:
         return own
     nested = _located(naming, path.parent)
     inner = read_document(nested)
     if inner.is_yaml or not inner.has("zero_optimization"):
-        raise UserError(f"{naming.where}: {NESTED} must name a JSON file with zero_optimization; {nested} is none")
-    return replace(own, settings=[*own.settings, *deepspeed_file.settings_of(inner)], nested=nested)
+        raise UserError(
+            f"{naming.where}: {NESTED} must name a JSON file with zero_optimization; {nested} is none"
+        )
+    passed_on = [replace(each, is_for_deepspeed=True) for each in deepspeed_file.settings_of(inner)]
+    return replace(own, settings=[*own.settings, *passed_on], nested=nested)
 
 
 def _located(naming: Entry, beside: Path) -> Path:
@@ -46,4 +49,6 @@ def _located(naming: Entry, beside: Path) -> Path:
     if found := next(filter(os.path.isfile, [Path(naming.value), beside / naming.value]), None):
         return found
     places = "" if os.path.isabs(naming.value) else f" in the current folder or in {beside.absolute()}"
-    raise UserError(f"{naming.where}: {NESTED} names {one_line(naming.value)}, and there is no such file{places}")
+    raise UserError(
+        f"{naming.where}: {NESTED} names {one_line(naming.value)}, and there is no such file{places}"
+    )

@@ -65,7 +65,9 @@ def read_document(path: Path) -> Document:
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{path} is longer than the limit of {MAX_CHARACTERS:,} characters")
     suffix = path.suffix.lower()
-    is_json = suffix in (".json", ".hjson") or (suffix not in (".yaml", ".yml") and _STARTS_AS_JSON.match(text))
+    is_json = suffix in (".json", ".hjson") or (
+        suffix not in (".yaml", ".yml") and _STARTS_AS_JSON.match(text)
+    )
     try:
         root = _from_json(path, text) if is_json else _from_yaml(path, text)
     except RecursionError as error:
@@ -86,7 +88,9 @@ def _from_json(path: Path, text: str) -> Any:
         import hjson  # DeepSpeed's own parser, which also takes comments, bare keys and stray commas
 
     if max(map(len, text.split("\n"))) > MAX_HJSON_LINE:
-        raise UserError(f"{path} is not plain JSON, and has a line over the limit of {MAX_HJSON_LINE:,} characters")
+        raise UserError(
+            f"{path} is not plain JSON, and has a line over the limit of {MAX_HJSON_LINE:,} characters"
+        )
     try:
         return hjson.loads(text, object_pairs_hook=table)
     except hjson.HjsonDecodeError as error:
