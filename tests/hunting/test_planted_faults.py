@@ -31,6 +31,7 @@ def test_a_planted_fault_is_found_shrunk_and_reported_once(hunt, tmp_path):
         "similar": [],
     }
     assert storage.load(tmp_path / "found.json") == []
+    assert done.stdout.startswith("silent in pocket on pocket 1.5, ")
     assert candidate["command"] in done.stdout
     words = shlex.split(candidate["command"])[2:]
     again = hunt(*words, faults="silent")

@@ -42,7 +42,8 @@ class Option:
     """The values to try. The first is the plainest, and an example that does not name the option has it.
 
     A `main` option selects the code under test: its values are drawn equally often, and shrinking keeps it.
-    `chance` is how often another option leaves its first value, where the usual third is wrong.
+    `chance` is how often another option leaves its first value, where the usual third is wrong. It is 0
+    where this release or machine lacks the other values.
     A `setting` is one that users' configuration files decide, so `hunt --config` does not vary it.
     """
 

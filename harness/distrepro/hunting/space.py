@@ -48,10 +48,11 @@ class Space:
         return list(values[1 : values.index(value)]) if _is_number(value) and value in values else []
 
     def unexercised(self, exercised: Collection[tuple[str, Value]]) -> dict[str, list[Value]]:
-        """By option, the values that could be drawn and are not among `exercised`."""
+        """By option, the values that are not among `exercised`. Held options are left out."""
         missed = {
-            name: [value for value in self.values_of(name) if (name, value) not in exercised]
-            for name in self.options
+            name: [value for value in option.values if (name, value) not in exercised]
+            for name, option in self.options.items()
+            if name not in self.held
         }
         return {name: values for name, values in missed.items() if values}
 

@@ -29,10 +29,10 @@ def print_reports(reports: Sequence[HuntReport]) -> None:
     for report, candidate in _candidates(reports):
         failure = candidate.failure
         known = f"known: {candidate.known}" if candidate.known else "no case explains it"
-        heading = f" in {report.title}, {count(candidate.examples, 'example')}; {known}"
+        heading = f"in {report.title}, {count(candidate.examples, 'example')}; {known}"
         body = [f"with {options_text(failure.options)}", candidate.detail]
         body += [f"also with {options_text(each.options)}" for each in candidate.similar]
-        lines.append(Text.assemble((failure.kind, _STYLES[failure.kind]), one_line(heading)))
+        lines.append(Text.assemble((failure.kind, _STYLES[failure.kind]), " ", one_line(heading)))
         lines += [Text(f"    {one_line(line, _WIDTH)}") for line in body]
         lines += [Text(f"    {printable(report.command(failure.options))}", "dim"), Text()]
     for report in reports:
@@ -93,6 +93,6 @@ def _unexercised(report: HuntReport) -> str:
     for name, values in report.unexercised.items():
         shown = [value if isinstance(value, str) else json.dumps(value) for value in values[:_MOST_VALUES]]
         more = f", and {len(values) - _MOST_VALUES} more" if len(values) > _MOST_VALUES else ""
-        is_whole = len(values) == len(list(report.space.values_of(name)))
+        is_whole = len(values) == len(report.space.options[name].values)
         parts.append(name if is_whole else f"{name} ({', '.join(shown)}{more})")
-    return f"never exercised: {'; '.join(parts)}" if parts else "every value of every option was exercised"
+    return f"never exercised: {'; '.join(parts)}" if parts else "every value that it varies was exercised"
