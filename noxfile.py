@@ -17,7 +17,7 @@ RUNNER_TESTS = [
     "tests/ranks/test_faults.py",
     "tests/ranks/test_mocks.py::test_the_collective_check",
     "tests/ranks/test_sound_tests.py",
-    "tests/test_invariants.py",
+    "tests/invariants/test_on_ranks.py",
 ]
 # Between them, these use every dependency.
 QUICK_TESTS = [

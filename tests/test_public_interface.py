@@ -51,10 +51,17 @@ PARAMETERS = [
     (distrepro_fixes.apply, "case_id"),
     (distrepro_fixes.apply_all, ""),
     (distrepro_fixes.available, ""),
-    (distrepro.invariants.assert_each_sample_once, "seen expected"),
-    (distrepro.invariants.assert_replicas_agree, "value rtol atol"),
-    (distrepro.invariants.assert_step_matches_reference, "model batches loss step accumulate rtol atol"),
-    (distrepro.invariants.assert_resume_matches, "uninterrupted resumed rtol atol"),
+    (distrepro.invariants.assert_each_sample_once, "seen expected group"),
+    (distrepro.invariants.assert_replicas_agree, "value rtol atol group"),
+    (
+        distrepro.invariants.assert_step_matches_reference,
+        "model batches loss step accumulate rtol atol group",
+    ),
+    (
+        distrepro.invariants.assert_training_matches_reference,
+        "model batches loss train optimizer size max_grad_norm dtype tolerance group",
+    ),
+    (distrepro.invariants.assert_resume_matches, "uninterrupted resumed rtol atol world_size group"),
     (distrepro.invariants.nan_filled_memory, ""),
     (
         distrepro.cases.Case,

@@ -32,7 +32,7 @@ def test_a_bad_marker_fails_its_own_test(project):
         "2, 4": "takes one size, or one list",
         "True": "not True",
         "timeout=-1": "a positive number of seconds",
-        "framework='tf'": 'must be "torch", "jax" or None',
+        "framework='tf'": 'must be "torch", "deepspeed", "jax" or None',
         "devices=2": 'needs framework="jax"',
         "shared='no'": "must be True or False",
     }

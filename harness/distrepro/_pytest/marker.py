@@ -46,8 +46,10 @@ def plan_of(item: pytest.Item, usual_size: int) -> Plan:
                 f"It takes a size or a list of sizes, and {', '.join(_KEYWORDS)}."
             )
     framework = given.get("framework", "torch")
-    if framework not in ("torch", "jax", None):
-        raise UserError(f'ranks(framework=...) must be "torch", "jax" or None, not {framework!r}')
+    if framework not in ("torch", "deepspeed", "jax", None):
+        raise UserError(
+            f'ranks(framework=...) must be "torch", "deepspeed", "jax" or None, not {framework!r}'
+        )
     if "devices" in given and framework != "jax":
         raise UserError('ranks(devices=...) counts JAX devices, so it needs framework="jax"')
     for name in ("shared", "check_collectives"):

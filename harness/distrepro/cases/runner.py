@@ -180,9 +180,9 @@ class CaseRunner:
         config: WorldConfig,
         facts: Installation,
     ) -> CaseSteps:
-        start = functools.partial(start_world, self._pool.starter(program, preload), config, self._note)
+        start = functools.partial(start_world, self._pool.starter(program, preload), note=self._note)
         repeat = self._options.repeat or file.case.repeat
-        return CaseSteps(file, start, self._options.timeout, repeat, facts.places)
+        return CaseSteps(file, start, config, self._options.timeout, repeat, facts.places)
 
     def _run_script(
         self, blank: Result, script: Script, interpreter: Interpreter, built: Built | None
@@ -200,12 +200,12 @@ class CaseRunner:
             return conclusions.import_failure(result, facts.error, facts.evidence)
         # Always fresh interpreters: a script may set variables or read its rank before its imports.
         config = WorldConfig(blank.world_size, None, backend)
-        start = functools.partial(start_world, self._pool.spawner(program), config, self._note)
+        start = functools.partial(start_world, self._pool.spawner(program), note=self._note)
         rules = symptom_rules(symptom, self._options.timeout or DEFAULT_TIMEOUT)
         rules = replace(rules, on_mismatch="explain", must_exit=True)
         task = RunScript(str(script.path), blank.package, facts.places)
         try:
-            runs = [run_step(start, task, rules) for _ in range(self._options.repeat or 1)]
+            runs = [run_step(start, config, task, rules) for _ in range(self._options.repeat or 1)]
         except RanOtherCode as error:
             return conclusions.other_code(result, str(error))
         judgement = judge_triggers(runs, symptom)

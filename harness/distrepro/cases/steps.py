@@ -12,6 +12,7 @@ from distrepro.cases.origins import OtherCode, Places
 from distrepro.cases.rank_program import ImportFailed, RunStep
 from distrepro.cases.script import compile_symptom
 from distrepro.cases.verdicts import Judgement, StepRun, Symptom
+from distrepro.frameworks import WorldConfig
 from distrepro.grouping import grouped
 from distrepro.ranks.limits import DEFAULT_TIMEOUT
 from distrepro.ranks.supervisor.supervision import Outcome, Rules, run_with_restarts, supervise
@@ -20,6 +21,7 @@ from distrepro.ranks.worker.messages import Note, Task
 from distrepro.results.model import FixOutcome
 
 Variant = Mapping[str, Any]
+StartWorld = Callable[[WorldConfig], World]
 
 _SLOWEST_TRIGGER = 5  # times the control's time: a busy machine must not look like a hang
 _WAIT_FOR_SYMPTOM = 2.0  # after one rank has failed in another way
@@ -29,9 +31,9 @@ class RanOtherCode(Exception):
     """Whatever the step did, it says nothing of the version that was asked for."""
 
 
-def run_step(start_world: Callable[[], World], task: Task, rules: Rules) -> StepRun:
-    def attempt(restarts: int) -> Outcome:
-        world = start_world()
+def run_step(start_world: StartWorld, config: WorldConfig, task: Task, rules: Rules) -> StepRun:
+    def attempt(restarts: int, world_size: int) -> Outcome:
+        world = start_world(replace(config, world_size=world_size))
         try:
             world.send(replace(task, folder=folder, restarts=restarts))
             outcome = supervise(world, rules)
@@ -46,7 +48,7 @@ def run_step(start_world: Callable[[], World], task: Task, rules: Rules) -> Step
     notes: list[Note] = []
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="distrepro-", ignore_cleanup_errors=True) as folder:
-        outcome = run_with_restarts(attempt)
+        outcome = run_with_restarts(attempt, config.world_size)
     withdrawal = outcome.transcript.ranks[0].withdrawal
     not_offered = withdrawal.reason if withdrawal and not outcome.causes else None
     failed_import = next((note.summary for note in notes if isinstance(note, ImportFailed)), "")
@@ -65,7 +67,8 @@ def symptom_rules(symptom: Symptom, timeout: float) -> Rules:
 @dataclass(frozen=True)
 class CaseSteps:
     file: CaseFile
-    start_world: Callable[[], World]
+    start_world: StartWorld
+    config: WorldConfig
     timeout: float | None
     repeat: int
     places: Places
@@ -119,4 +122,4 @@ class CaseSteps:
         task = RunStep(
             file.id, file.package, path, file.case.component, step, variant, fix, file.fix_module, self.places
         )
-        return run_step(self.start_world, task, rules)
+        return run_step(self.start_world, self.config, task, rules)

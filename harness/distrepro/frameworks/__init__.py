@@ -31,6 +31,10 @@ class WorldConfig:
     devices: int = 1
     record_calls: bool = True
 
+    @property
+    def has_torch_group(self) -> bool:
+        return self.framework in ("torch", "deepspeed")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RankConfig(WorldConfig):
@@ -50,7 +54,7 @@ class Package:
     name: str
     framework: str = "torch"  # whose process group it uses, where no case says so
 
-    # How it starts on the ranks of a case.
+    # How it starts on ranks.
     modules: Sequence[str] = ()  # its import names, where they differ from its own
     variables: Mapping[str, str] = field(default_factory=dict)
     cpu_variables: Mapping[str, str] = field(default_factory=dict)
@@ -87,7 +91,7 @@ def known_packages() -> list[Package]:
 
 
 def join(config: RankConfig) -> None:
-    """torch and JAX make the group, so their modules also define `join` and `device`."""
+    """The modules of the frameworks that a world can have also define `join` and `device`."""
     if config.framework:
         importlib.import_module(f"{__name__}.{config.framework}").join(config)
 

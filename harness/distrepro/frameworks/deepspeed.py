@@ -6,11 +6,22 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from distrepro.frameworks import Package
+from distrepro.frameworks import Package, RankConfig
+from distrepro.frameworks import torch as torch_framework
 
 # On CPU these compile shared-memory collectives as a backend starts, which works without them. That takes
 # minutes, and a killed build leaves a lock that blocks the next run.
 _OP_BUILDERS = {"deepspeed.comm.torch": "build_shm_op", "deepspeed.comm.ccl": "build_ccl_op"}
+
+
+def join(config: RankConfig) -> None:
+    torch_framework.join(config)
+    os.environ.setdefault("LOCAL_SIZE", config.variables["LOCAL_WORLD_SIZE"])
+    start()
+
+
+def device(config: RankConfig) -> Any:
+    return torch_framework.device(config)
 
 
 def start() -> None:

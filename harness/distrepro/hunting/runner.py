@@ -99,7 +99,7 @@ class ExampleRunner:
         # A failed rank is ended at once, so its peers need not wait for it until the time is up.
         rules = Rules(seconds, release_peers=True)
         try:
-            run = run_step(functools.partial(self._start_world, config), task, rules)
+            run = run_step(self._start_world, config, task, rules)
         except (RanOtherCode, UserError, ZygoteLost, OSError) as error:
             raise Stopped if self._pool.cancelled else CannotRun(str(error)) from error
         if self._pool.cancelled:

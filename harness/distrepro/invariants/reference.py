@@ -1,16 +1,13 @@
 """One process that trains on all the data, to hold a distributed run against."""
 
-from __future__ import annotations
-
 import copy
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, TypeAlias
 
-if TYPE_CHECKING:
-    from torch import Tensor
+Tensor: TypeAlias = Any  # torch is imported only once it is needed
 
 _TOLERANCE = 2e-4  # of the update's norm
 _HALF_PRECISION_TOLERANCE = 0.04
@@ -58,6 +55,12 @@ class Reference:
     def weights(self) -> dict[str, Tensor]:
         """The master weights themselves: the next step changes them."""
         return {name: weight.detach() for name, weight in self._master.named_parameters()}
+
+    @property
+    def optimized(self) -> set[str]:
+        """The names of the trainable parameters that the optimizer holds."""
+        held = {weight for group in self.optimizer.param_groups for weight in group["params"]}
+        return {name for name, each in self._master.named_parameters() if each in held and each.requires_grad}
 
     def step(
         self,
@@ -234,7 +237,13 @@ def tensor_difference(got: Tensor, expected: Tensor, tolerance: float, *, noise:
 
 def full_weights(model: Any) -> dict[str, Tensor]:
     """Copies of a wrapped or sharded model's whole weights, by the plain model's names. All ranks call it."""
-    return {_plain_name(model, name): _whole(weight) for name, weight in model.named_parameters()}
+    named = model.items() if isinstance(model, Mapping) else plain_parameters(model)
+    return {name: _whole(weight) for name, weight in named}
+
+
+def plain_parameters(model: Any) -> list[tuple[str, Tensor]]:
+    """A wrapped model's parameters as they are, with the plain model's names."""
+    return [(_plain_name(model, name), weight) for name, weight in model.named_parameters()]
 
 
 def _plain_name(model: Any, name: str) -> str:

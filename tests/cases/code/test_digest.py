@@ -228,10 +228,19 @@ def test_an_invariant_counts_for_the_cases_that_use_it(write_case, copy_of_ours,
     write_case(tmp_path / "cases", "uses", "assert_replicas_agree(rank)")
     write_case(tmp_path / "cases", "other", "assert_each_sample_once([rank], [0, 1])")
     before = digests("toy-uses", "toy-other")
-    path = site / "distrepro/invariants/__init__.py"
+    path = site / "distrepro/invariants/replicas.py"
     path.write_text(path.read_text().replace("def assert_replicas_agree(", "def assert_replicas_agree(_, "))
     after = digests("toy-uses", "toy-other")
     assert [name for name in before if before[name] != after[name]] == ["toy-uses"]
+
+
+def test_the_checks_of_training_count_for_no_case_that_leaves_them_out(copy_of_ours):
+    site, digests = copy_of_ours
+    before = digests("accelerate-3952", "datasets-8568", "torchmetrics-3336")
+    for name in ("reference", "training", "one_step", "models"):
+        path = site / f"distrepro/invariants/{name}.py"
+        path.write_text(path.read_text().replace("(model", "(network"))
+    assert digests("accelerate-3952", "datasets-8568", "torchmetrics-3336") == before
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from distrepro.invariants import (
     assert_each_sample_once,
@@ -128,3 +130,93 @@ def test_resume(faulty, rank, shared_tmp_path):
 @both_ways
 def test_uninitialised_memory(faulty, nan_memory):
     assert_replicas_agree(torch.empty(3) if faulty else torch.zeros(3))
+
+
+def grid():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+
+@both_ways
+@pytest.mark.ranks(4)
+def test_samples_on_a_mesh(faulty, rank):
+    seen = [0, 2, 4, 6] if faulty and rank == 3 else range(rank // 2, 8, 2)
+    assert_each_sample_once(seen, range(8), group=grid()["dp"])
+
+
+@both_ways
+@pytest.mark.ranks(4)
+def test_large_replicas_in_a_group(faulty, rank):
+    weights = torch.full((300, 400), rank // 2, dtype=torch.bfloat16).t()
+    weights[399, 250] += faulty and rank == 3
+    assert_replicas_agree({"w": weights, "step": 1}, group=grid()["tp"].get_group())
+
+
+@both_ways
+@pytest.mark.ranks(framework="jax")
+def test_jax_replicas(faulty, rank):
+    import jax.numpy
+
+    assert_replicas_agree(jax.numpy.full(2, rank * faulty, "bfloat16"))
+
+
+@pytest.mark.ranks(4)
+def test_step_in_a_group(rank):
+    group, batch = grid()["dp"], torch.full((2,), rank + 1.0)
+
+    def step(model, optimizer):
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, process_group=group.get_group())
+        wrapped(batch).sum().backward()
+        optimizer.step()
+
+    model = torch.nn.Linear(2, 1)
+    assert_step_matches_reference(model, [batch], lambda model, batch: model(batch).sum(), step, group=group)
+
+
+@pytest.mark.ranks(4)
+def test_a_whole_mesh():
+    assert_replicas_agree(1, group=grid())
+
+
+def test_a_group_without_this_rank():
+    assert_replicas_agree(1, group=dist.new_group([0]))
+
+
+def test_step_with_a_stale_optimizer(rank):
+    batch = torch.full((2,), rank + 1.0)
+
+    def step(model, optimizer):
+        fully_shard(model)
+        model(batch).sum().backward()
+        optimizer.step()
+
+    model = torch.nn.Linear(2, 2)
+    assert_step_matches_reference(model, [batch], lambda model, batch: model(batch).sum(), step)
+
+
+@both_ways
+@pytest.mark.parametrize("new_size", [1, 3])
+@pytest.mark.ranks(shared=True)
+def test_resized(faulty, new_size, rank, world_size):
+    def resumed(folder):
+        assert dist.get_world_size() == world_size == new_size
+        return torch.tensor([1, 2 + (faulty and rank == new_size - 1)])
+
+    assert_resume_matches(lambda _: torch.tensor([1, 2]), resumed, world_size=new_size)
+    assert_resume_matches(lambda _: [rank, world_size], lambda _: [rank, new_size])
+
+
+def test_resized_from_values_that_differ(rank):
+    assert_resume_matches(lambda _: [rank], lambda _: [rank], world_size=1)
+
+
+def test_resized_past_the_check(world_size):
+    if world_size == 2:
+        assert_resume_matches(lambda _: [1], lambda _: [2], world_size=1)
+
+
+def test_resized_in_two_ways(rank):
+    assert_resume_matches(lambda _: [1], lambda _: [1], world_size=3 + rank)
+
+
+def test_resized_to_nothing():
+    assert_resume_matches(lambda _: [1], lambda _: [1], world_size=0)

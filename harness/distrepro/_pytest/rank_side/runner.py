@@ -137,7 +137,7 @@ class RankTestRunner:
         factory._given_basetemp, factory._basetemp = folder, None
 
     def _has_group(self) -> bool:
-        is_torch = self._process.config.framework == "torch"
+        is_torch = self._process.config.has_torch_group
         return not is_torch or bool(sys.modules["torch.distributed"].is_initialized())
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

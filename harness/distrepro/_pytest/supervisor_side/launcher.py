@@ -94,11 +94,16 @@ class Launcher:
         )
         rules = Rules(plan.timeout, release_peers=True, hidden_folders=RUNNER_FOLDERS)
 
-        def attempt(restarts: int) -> Outcome:
-            world = self.worlds.take(plan.config, plan.shared, str(item.path))
+        def attempt(restarts: int, world_size: int) -> Outcome:
+            is_resized = world_size != plan.config.world_size
+            config = self._resized(plan.config, world_size) if is_resized else plan.config
+            shared = plan.shared and not is_resized
+            world = self.worlds.take(config, shared, str(item.path))
             kept = False
             try:
-                world.send(replace(task, restarts=restarts))
+                world.send(
+                    replace(task, restarts=restarts, next_address=task.next_address if shared else None)
+                )
                 if upcoming and not upcoming.shared:
                     self.worlds.start_spare(upcoming.config)
                 with Console(self._config) as console:
@@ -107,7 +112,7 @@ class Launcher:
                     )
                 for rank in outcome.transcript.ranks:
                     self.program.preload(rank.done.imported if isinstance(rank.done, TestDone) else ())
-                kept = plan.shared and _can_go_on(outcome)
+                kept = shared and _can_go_on(outcome)
                 if kept:
                     self.worlds.keep(world)
                 elif holders := [rank.number for rank in outcome.transcript.ranks if rank.needs_teardown]:
@@ -117,7 +122,7 @@ class Launcher:
                 if not kept:
                     world.close()
 
-        outcome = run_with_restarts(attempt)
+        outcome = run_with_restarts(attempt, plan.config.world_size)
         if plan.shared and not sharer and not hasattr(self._config, "workerinput"):
             self.worlds.retire_shared(lambda config: config == plan.config)
         return outcome
@@ -134,8 +139,18 @@ class Launcher:
             raise UserError(f"this test's ranks need {name}, which is not installed: pip install {name}")
         if cluster.size and size > cluster.size:
             raise _Skip(f"it needs {size} ranks, and torchrun started {cluster.size}")
-        backend = "gloo" if name == "jax" else cluster.backend(self._options.backend, size)
-        return replace(plan, config=replace(plan.config, backend=backend))
+        return replace(plan, config=self._with_backend(plan.config))
+
+    def _resized(self, config: WorldConfig, size: int) -> WorldConfig:
+        started = self.worlds.cluster.size
+        if started and size > started:
+            raise UserError(f"this test resumes on {size} ranks, and torchrun started only {started}")
+        return self._with_backend(replace(config, world_size=size))
+
+    def _with_backend(self, config: WorldConfig) -> WorldConfig:
+        if config.framework == "jax":
+            return config
+        return replace(config, backend=self.worlds.cluster.backend(self._options.backend, config.world_size))
 
     def _plan_if_any(self, item: pytest.Item | None) -> Plan | None:
         try:

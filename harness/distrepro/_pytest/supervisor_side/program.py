@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import pytest
 
 from distrepro._pytest.messages import Settings
 from distrepro._pytest.options import KEY
-from distrepro.frameworks import WorldConfig
+from distrepro.frameworks import WorldConfig, package
 from distrepro.ranks.supervisor.zygote_handle import Program
 from distrepro.ranks.supervisor.zygote_pool import RankStarter, ZygotePool
 from distrepro.ranks.worker.channel import Message
@@ -21,6 +21,7 @@ RUNNER_FOLDERS = ("_pytest", "pluggy")
 class StartRequest(Message):
     preload: Sequence[str]
     files: Sequence[str]  # fresh interpreters collect only these
+    variables: Mapping[str, str]  # what the framework needs before its import
 
 
 class PytestProgram:
@@ -38,6 +39,7 @@ class PytestProgram:
         )
         program = Program(sys.executable, "distrepro._pytest.rank_side.session", folder=str(invocation.dir))
         self._program = replace(program, settings=self._settings, hidden_folders=RUNNER_FOLDERS)
+        self._programs = [self._program]
 
     def warm_up(self) -> None:
         self.pool.warm_up(self._program)
@@ -47,21 +49,33 @@ class PytestProgram:
         self._preload |= dict.fromkeys(filter(None, modules))
 
     def can_fork_at_once(self, config: WorldConfig) -> bool:
-        preload = [*self._preload, *filter(None, [config.framework])]
-        return self.pool.can_fork_at_once(self._program, preload, config.world_size)
+        request = self.request(config, [])
+        return self.pool.can_fork_at_once(self._program_for(request), request.preload, config.world_size)
 
     def has_one_port(self) -> bool:
         """An import has read MASTER_PORT, so every world meets on that."""
-        return bool(self.pool.reader_of_port(self._program))
+        return any(map(self.pool.reader_of_port, self._programs))
 
-    def request(self, framework: str | None, files: Sequence[str]) -> StartRequest:
-        self.preload([framework])
-        return StartRequest(list(self._preload), files)
+    def request(self, config: WorldConfig, files: Sequence[str]) -> StartRequest:
+        if not config.framework:
+            return StartRequest(list(self._preload), files, {})
+        framework = package(config.framework)
+        preload = [*self._preload, framework.name, *framework.preload]
+        return StartRequest(preload, files, framework.cpu_variables if config.backend == "gloo" else {})
 
     def starter(self, request: StartRequest) -> RankStarter:
         # On another machine the checkout may be elsewhere.
         settings = replace(self._settings, files=list(filter(os.path.exists, request.files)))
-        return self.pool.starter(self._program, request.preload, replace(self._program, settings=settings))
+        program = self._program_for(request)
+        return self.pool.starter(program, request.preload, replace(program, settings=settings))
+
+    def _program_for(self, request: StartRequest) -> Program:
+        """The tests may import the framework, so its variables take zygotes of their own. The user's win."""
+        unset = {name: value for name, value in request.variables.items() if name not in os.environ}
+        program = replace(self._program, environment=unset) if unset else self._program
+        if program not in self._programs:
+            self._programs.append(program)
+        return program
 
 
 def _coverage_settings(config: pytest.Config) -> dict[str, Any] | None:

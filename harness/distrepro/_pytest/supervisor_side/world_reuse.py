@@ -33,7 +33,7 @@ class Worlds:
         return self._start(config, [] if shared else [file])
 
     def _start(self, config: WorldConfig, files: list[str]) -> World:
-        return self.cluster.start_world(config, self._program.request(config.framework, files))
+        return self.cluster.start_world(config, self._program.request(config, files))
 
     def free_gpus(self) -> None:
         """Or this process could wait for ever for the GPUs that its own shared ranks hold."""

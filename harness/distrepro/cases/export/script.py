@@ -49,7 +49,7 @@ def export_case(case: CaseFile, versions_run: Sequence[Result], file_name: str |
     source = importlib.util.decode_source(read_bounded(case.path, MAX_CASE_BYTES))
     inliner = Inliner({_CONTEXT_MODULE: _render("exported_context")}, case.path.parent)
     if case.case.framework == "torch":  # without the half that serves JAX
-        inliner.replace("distrepro.invariants", "_gather", by=f"{_CONTEXT_MODULE}.gather")
+        inliner.replace("distrepro.invariants.exchange", "_gather_with_jax", by=f"{_CONTEXT_MODULE}.no_group")
     try:
         inliner.add_whole(_CASE_MODULE, source, unless_used=("CASE", "fix"))
         main = inliner.add("distrepro.exported_main", _main_source(case, inliner), "main")

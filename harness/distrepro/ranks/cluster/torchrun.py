@@ -88,7 +88,7 @@ class TorchrunCluster:
         workers = self._workers[: config.world_size]
         check_descriptors(len(workers) + 16, f"a world of {len(workers)} ranks")
         with contextlib.ExitStack() as held, contextlib.ExitStack() as undo:
-            port, listener = held.enter_context(reserved_port(self._host, config.framework == "torch"))
+            port, listener = held.enter_context(reserved_port(self._host, config.has_torch_group))
             configs = []
             for worker in workers:
                 neighbours = sum(other.machine == worker.machine for other in workers)

@@ -9,7 +9,7 @@ from distrepro.ranks.supervisor.diagnosis import Cause, MismatchPolicy, diagnose
 from distrepro.ranks.supervisor.transcript import RankTranscript, Transcript
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.worker.channel import Message
-from distrepro.ranks.worker.messages import Importing, Leave
+from distrepro.ranks.worker.messages import Importing, Leave, Restarting
 
 _TICK = 0.05
 _CAUSE_WAIT = 5.0  # ranks have lost a peer, which has yet to say why
@@ -54,12 +54,19 @@ class Outcome:
         return None if self.causes else self.transcript.ranks[0].outcome
 
 
-def run_with_restarts(attempt: Callable[[int], Outcome]) -> Outcome:
-    """`attempt(restarts)` runs the task; it is called again as long as all ranks ask for new processes."""
+def run_with_restarts(attempt: Callable[[int, int], Outcome], world_size: int) -> Outcome:
+    """`attempt(restarts, world_size)` runs the task, again as long as all ranks ask for new processes."""
     for restarts in range(MAX_RESTARTS + 1):
-        outcome = attempt(restarts)
+        outcome = attempt(restarts, world_size)
         if outcome.agreed != "restart":
             return outcome
+        sizes = [
+            rank.done.world_size for rank in outcome.transcript.ranks if isinstance(rank.done, Restarting)
+        ]
+        if len(set(sizes)) > 1:
+            headline = f"the ranks asked to restart with different world sizes: {sizes}"
+            return Outcome(outcome.transcript, [Cause("disagreement", headline)])
+        world_size = sizes[0]
     headline = f"the ranks asked for more than the limit of {MAX_RESTARTS} restarts"
     return Outcome(outcome.transcript, [Cause("disagreement", headline)])
 

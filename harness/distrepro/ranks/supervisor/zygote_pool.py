@@ -52,7 +52,7 @@ class ZygotePool:
         self._note, self._first_size = note, first_size
         self._held: list[ZygoteHandle] = []  # oldest use first
         self._bare: ZygoteHandle | None = None
-        self._unsafe: Program | None = None
+        self._unsafe: list[Program] = []
         self._reservation = contextlib.ExitStack()
         self._port: int | None = None
         self.cancelled = False
@@ -125,7 +125,7 @@ class ZygotePool:
 
     def _give_up_forking(self, program: Program, reason: str) -> None:
         self._note(f"ranks start as fresh interpreters, which is slower, since {reason}")
-        self._unsafe = program
+        self._unsafe = [*self._unsafe[-_MOST_PROGRAMS:], program]
         self.forget(program)  # they may be running a thread, or holding a GPU
 
     def _ready(self, program: Program, ranks: Sequence[Variables], ask: Ask) -> list[ZygoteHandle]:
@@ -196,7 +196,7 @@ class ZygotePool:
         return [zygote for zygote in self._held if zygote.program == program and not zygote.closed]
 
     def _forks(self, program: Program) -> bool:
-        return self._start != "spawn" and program != self._unsafe
+        return self._start != "spawn" and program not in self._unsafe
 
     def _first_variables(self) -> list[Variables]:
         return self._variables(self._first_size)

@@ -9,9 +9,10 @@ from typing import Literal, NoReturn
 @dataclass
 class RunningTask:
     rank: int
+    world_size: int
     folder: Path  # the same on every rank; made on first use
     restarts: int  # how often the task has started again
-    await_restart: Callable[[], NoReturn]
+    await_restart: Callable[[int | None], NoReturn]
     restarts_reached: int = 0
 
     def shared_folder(self) -> Path:
@@ -27,7 +28,8 @@ class Restart:
     stage: Literal["before", "after", "past"]
     folder: Path
     rank: int
-    now: Callable[[], NoReturn]
+    world_size: int
+    now: Callable[[int | None], NoReturn]  # takes the number of new ranks, or None for as many as there are
 
 
 running: RunningTask | None = None
@@ -40,4 +42,5 @@ def next_restart() -> Restart:
     running.restarts_reached += 1
     ago = running.restarts - index
     stage: Literal["before", "after", "past"] = "before" if ago == 0 else "after" if ago == 1 else "past"
-    return Restart(stage, running.folder / f"restart-{index}", running.rank, running.await_restart)
+    folder = running.folder / f"restart-{index}"
+    return Restart(stage, folder, running.rank, running.world_size, running.await_restart)

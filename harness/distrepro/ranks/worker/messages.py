@@ -114,6 +114,10 @@ class Done(Message):
     needs_teardown: bool = False  # it has kept something for a later task
 
 
+class Restarting(Done):
+    world_size: int = 0  # of the ranks that are to take over
+
+
 class Note(Message): ...  # for the supervisor's caller; only its subclasses are sent
 
 

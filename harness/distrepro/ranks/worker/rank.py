@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from distrepro import frameworks
+from distrepro.ranks.limits import checked_count
 from distrepro.ranks.worker import collectives, current_task, loopback, processes, unmocked
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.import_hooks import Heartbeat
-from distrepro.ranks.worker.messages import Done, Failed, Hello, Importing, Leave, Task
+from distrepro.ranks.worker.messages import Done, Failed, Hello, Importing, Leave, Restarting, Task, Withdrew
 from distrepro.ranks.worker.unmocked import Real
 
 __builtins__ = unmocked.BUILTINS
@@ -32,12 +33,13 @@ class RankProcess:
         self._stack_fd, *listener = fds
         self.channel, self.config = channel, replace(config, listener=listener[0] if listener else None)
         self.before_done: list[Callable[[], None]] = []
-        self._joined, self._has_failed, self._pid = False, False, Real.getpid()
+        self._joined = self._has_failed = self._has_withdrawn = False
+        self._pid = Real.getpid()
         os.environ.update(config.variables)
         self._catch_faults()
         processes.adopt_orphans()
         channel.send(Hello(self._pid))
-        has_server = config.framework == "torch" and not config.store_path
+        has_server = config.has_torch_group and not config.store_path
         loopback.keep_stores_local(config.port if has_server else None, config.store_path)
         collectives.report_to(channel if config.record_calls else None, config.rank, config.world_size)
 
@@ -63,9 +65,13 @@ class RankProcess:
         while isinstance(task := self.channel.receive(Task, Leave), Task):
             self._catch_faults()  # again, since test runners and some imports install their own handlers
             current_task.running = current_task.RunningTask(
-                self.config.rank, Path(task.folder), task.restarts, self._await_restart
+                self.config.rank,
+                self.config.world_size,
+                Path(task.folder),
+                task.restarts,
+                self._await_restart,
             )
-            self._has_failed = False
+            self._has_failed = self._has_withdrawn = False
             collectives.say_if_off()
             yield task
 
@@ -77,6 +83,7 @@ class RankProcess:
         if Real.getpid() != self._pid:  # a test's own fork ran on past the test, and is not the rank
             Real.exit(0)
         self._has_failed |= isinstance(message, Failed)
+        self._has_withdrawn |= isinstance(message, Withdrew)
         self.channel.send(message)
 
     def report_exception(self, error: BaseException, phase: str) -> None:
@@ -95,6 +102,9 @@ class RankProcess:
         self.tell(failure)
 
     def finish(self, done: Done) -> None:
+        task = current_task.running
+        if task and task.restarts_reached < task.restarts and not (self._has_failed or self._has_withdrawn):
+            self.tell(Failed("call", "the new ranks never reached the check that asked for the restart"))
         for action in self.before_done:
             action()
         for stream in (sys.stdout, sys.stderr):
@@ -113,8 +123,9 @@ class RankProcess:
         if Real.getpid() == self._pid:
             self.channel.send(Importing())
 
-    def _await_restart(self) -> NoReturn:
-        self.finish(Done("restart"))
+    def _await_restart(self, world_size: int | None) -> NoReturn:
+        size = self.config.world_size if world_size is None else checked_count(world_size, "world_size")
+        self.finish(Restarting("restart", world_size=size))
         self.wait_to_be_ended()
 
 

@@ -1,0 +1,93 @@
+"""DeepSpeed in rank tests, sound and with planted faults."""
+
+import os
+
+import deepspeed
+import pytest
+import torch
+
+from distrepro.invariants import assert_resume_matches, assert_training_matches_reference
+from distrepro.invariants.reference import full_weights
+
+pytestmark = pytest.mark.ranks(2, framework="deepspeed")
+AT_IMPORT = os.environ.get("DS_ACCELERATOR")
+
+
+def test_start(world_size):
+    assert AT_IMPORT == "cpu"
+    assert deepspeed.comm.get_world_size() == world_size
+    assert deepspeed.comm.torch.build_shm_op() is None
+
+
+def new_model():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Tanh(), torch.nn.Linear(6, 2))
+    model[0].bias.requires_grad_(False)
+    return model
+
+
+def loss(model, batch):
+    return (model(batch.to(next(model.parameters()).dtype)).float() - 1).square().mean()
+
+
+def sgd(model):
+    """Steps so small that bf16 weights do not show them."""
+    return torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=1e-3, momentum=0.9)
+
+
+def new_engine(model, stage, bf16=False):
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": 0.0,
+        "bf16": {"enabled": bf16},
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 256, "allgather_bucket_size": 256},
+    }
+    return deepspeed.initialize(model=model, optimizer=sgd(model), config=config)[0]
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision", "fault"),
+    [
+        *((stage, precision, "sound") for stage in (1, 2, 3) for precision in ("fp32", "bf16")),
+        (0, "fp32", "sound"),
+        (1, "fp32", "sum"),
+        (2, "bf16", "sum"),
+        (2, "fp32", "means"),
+        (3, "fp32", "lost"),
+        (3, "bf16", "late"),
+    ],
+)
+def test_training(stage, precision, fault, rank):
+    torch.manual_seed(rank)
+    steps = [[torch.randn(rows + 2 * rank, 4) for rows in (1, 3)] for _ in range(3)]
+
+    def train(model):
+        engine = new_engine(model, stage, precision == "bf16")
+        for number, step in enumerate(steps):
+            for index, batch in enumerate(step if fault != "late" or number != 2 else []):
+                is_lost = fault == "lost" and number == index == 1
+                share = 1 if fault == "means" else len(batch) / 3 * (2 if fault == "sum" else not is_lost)
+                engine.backward(loss(engine, batch) * share)
+                engine.step()
+            yield engine
+
+    dtype = torch.bfloat16 if precision == "bf16" else None
+    assert_training_matches_reference(new_model(), steps, loss, train, optimizer=sgd, dtype=dtype)
+
+
+def test_resume_on_one_rank():
+    def uninterrupted(folder):
+        engine = new_engine(new_model(), 0)
+        torch.nn.init.ones_(engine.module[0].weight)
+        engine.save_checkpoint(folder)
+        return full_weights(engine)
+
+    def resumed(folder):
+        engine = new_engine(new_model(), 0)
+        assert engine.world_size == 1
+        engine.load_checkpoint(str(folder))
+        return full_weights(engine)
+
+    assert_resume_matches(uninterrupted, resumed, world_size=1)
