@@ -9,14 +9,14 @@ pytestmark = pytest.mark.xdist_group("training")
 
 OPENING = "training differs from one process on all the data: rank 0: "
 FAULTS = {
-    "sum": [f"after step 1, {OPENING}", "0.weight has an update that is 2", "times the expected one"],
+    "sum": [f"after step 1, {OPENING}", "0.weight has an update that is 2 times the expected one"],
     "means": [f"after step 1, {OPENING}0.weight has", "it matches a mean of means"],
     "lost": [f"after step 2, {OPENING}0.weight has an update that is off by"],
     "late": [f"after step 3, {OPENING}", "0.weight was not updated"],
 }
 MISTAKES = {
     "stale": "the optimizer holds the parameters from before sharding",
-    "unseeded": "this rank's model began with other weights than the first rank's",
+    "unseeded": "the ranks' models began with different weights",
     "few": "train yielded no model after step 3 of 3",
     "many": "train yielded more often",
     "same": "all ranks have the same data",

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ def assert_training_matches_reference(
     model: Any,
     batches: Sequence[list[Any]],
     loss: Callable[[Any, Any], Any],
-    train: Callable[[Any], Generator[Any, None, None]],
+    train: Callable[[Any], Iterator[Any]],
     *,
     optimizer: Callable[[Any], Any],
     size: Callable[[Any], float] | None = None,
@@ -51,18 +51,25 @@ def assert_training_matches_reference(
             if any(gather(trained is None, group).values()):
                 raise ValueError(f"train yielded no model after step {number} of {len(steps)}")
             if not comparison.all_match_after_step(trained):
-                hints = {
+                causes = {
                     "the optimizer holds the parameters from before sharding: make it afterwards": stale,
-                    "this rank's model began with other weights than the first rank's": starts_apart,
-                    "it matches a mean of means, blind to the batches' sizes": comparison.ignores_sizes(),
+                    "the ranks' models began with different weights": starts_apart,
+                    "it matches a mean of means, blind to the batches' sizes": comparison.is_mean_of_means(),
                 }
-                explained = "; ".join(filter(None, [comparison.difference(), *filter(hints.get, hints)]))
-                what = f"after step {number}, training differs from one process on all the data"
-                raise_differences(what, gather(explained, group))
+                _fail(number, comparison.difference(), [cause for cause in causes if causes[cause]], group)
         if any(gather(any(True for _ in run), group).values()):
             raise ValueError(f"train yielded more often than once for each of the {len(steps)} steps")
     if any(gather(comparison.is_blind(), group).values()):
         raise ValueError("the updates are too small to tell from half of them: raise the learning rate")
+
+
+def _fail(step: int, found: str | None, causes: list[str], group: Any) -> None:
+    """A cause that one rank sees bears on them all."""
+    __tracebackhide__ = True
+    known = dict.fromkeys(cause for theirs in gather(causes, group).values() for cause in theirs)
+    explained = found and "; ".join([found, *known])
+    what = f"after step {step}, training differs from one process on all the data"
+    raise_differences(what, gather(explained, group))
 
 
 @dataclass(frozen=True)
@@ -95,21 +102,20 @@ class _Comparison:
 
     def __init__(self, recipe: _Recipe, group: Any) -> None:
         self._recipe, self._group = recipe, group
-        self._readings: dict[str, Weights] = {}  # by the words that open a difference
+        self._readings: dict[str, Weights] = {}  # the finest first, by the words that open a difference
         self._has_unused = False
 
     def all_match_after_step(self, trained: Any) -> bool:
         is_first = not self._readings
         weights = full_weights(trained)
-        self._readings = {"": weights}
         has_masters = _is_engine(trained) and any(weight.element_size() < 4 for weight in weights.values())
         if is_first:
             if has_masters:  # DeepSpeed makes them from the rounded weights
                 for name, weight in self._recipe.model.named_parameters():
                     weight.detach().copy_(weight.detach().to(weights.get(name, weight).dtype))
             self._reference = self._recipe.after(0)
-        if has_masters:
-            self._readings["the master copy of "] = {**weights, **self._master_weights(trained)}
+        masters = {"the master copy of ": weights | self._master_weights(trained)} if has_masters else {}
+        self._readings = {**masters, "": weights}
         self._recipe.advance(self._reference)
         trainable = [name for name, weight in self._recipe.model.named_parameters() if weight.requires_grad]
         self._has_unused |= any(self._reference.gradients[name] is None for name in trainable)
@@ -118,15 +124,15 @@ class _Comparison:
     def difference(self) -> str | None:
         return self._difference(self._reference)
 
-    def ignores_sizes(self) -> bool:
+    def is_mean_of_means(self) -> bool:
         equal = replace(
             self._recipe, sizes=[[float(size > 0) for size in step] for step in self._recipe.sizes]
         )
-        return self._difference(equal.after(self._reference.steps)) is None
+        return self._all_match(equal.after(self._reference.steps))
 
     def is_blind(self) -> bool:
         """Whether half of every update would have passed too."""
-        reference, finest = self._reference, list(self._readings.values())[-1]
+        reference, finest = self._reference, next(iter(self._readings.values()))
         halfway = {
             name: ((weight + reference.initial[name]) / 2).to(finest.get(name, weight).dtype)
             for name, weight in reference.weights.items()

@@ -16,7 +16,7 @@ AT_IMPORT = os.environ.get("DS_ACCELERATOR")
 def test_start(world_size):
     assert AT_IMPORT == "cpu"
     assert deepspeed.comm.get_world_size() == world_size
-    assert deepspeed.comm.torch.build_shm_op() is None
+    assert deepspeed.comm.comm.cdb.shm_comm_op is None
 
 
 def new_model():

@@ -125,7 +125,8 @@ def test_sizes_in_tokens(rank):
     def train(model):
         wrapped = DistributedDataParallel(model)
         (mean(wrapped, batch) * batch["used"] * 2 / 5).backward()
-        sgd(model)[0].step()
+        optimizer, _ = sgd(model)
+        optimizer.step()
         yield wrapped
 
     assert_training_matches_reference(

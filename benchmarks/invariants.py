@@ -1,0 +1,32 @@
+"""What the invariants cost on ten million weights, beside a broadcast and `torch.testing.assert_close`."""
+
+import json
+import statistics
+from pathlib import Path
+
+from benchmarks.measuring import show, show_target, time_tests
+
+_COPY_MEBIBYTES = 4 * 10**7 / 2**20
+_LABELS = {
+    "by_hand": "broadcast and assert_close",
+    "replicas": "assert_replicas_agree",
+    "training": "assert_training_matches_reference, with a step of DDP",
+}
+
+
+def on_ten_million_weights(folder: Path) -> None:
+    time_tests(folder, "distrepro_invariants", 9)
+    rows = [json.loads(line) for line in (folder / "figures").read_text().splitlines()]
+    seconds, copies = {}, {}
+    for name, label in _LABELS.items():
+        walls, cpus, peaks = zip(*(row[1:] for row in rows if row[0] == name), strict=True)
+        seconds[name], copies[name] = statistics.median(walls), max(peaks) / _COPY_MEBIBYTES
+        show(
+            label,
+            f"{seconds[name]:.3f} s, {statistics.median(cpus):.3f} s of CPU, {max(peaks):.0f} MiB a rank",
+        )
+    ratio = seconds["replicas"] / seconds["by_hand"]
+    show_target("assert_replicas_agree, against the broadcast", f"{ratio:.1f}x", "3x", ratio <= 3)
+    show_target(
+        "its memory, in copies of the weights", f"{copies['replicas']:.1f}", "4", copies["replicas"] <= 4
+    )
