@@ -39,7 +39,7 @@ def training(model: Any) -> None:
     assert_training_matches_reference(model, [[batch]], loss, train, optimizer=optimizer)
 
 
-CHECKS = {"by_hand": by_hand, "replicas": assert_replicas_agree, "training": training}
+CHECKS: dict[str, Any] = {"by_hand": by_hand, "replicas": assert_replicas_agree, "training": training}
 
 
 def new_model(width: int) -> Any:
