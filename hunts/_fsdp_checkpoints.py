@@ -14,6 +14,7 @@ from torch.distributed.checkpoint import state_dict as state_dicts
 from distrepro.hunting.example import Example
 from distrepro_hunts._fsdp_jobs import Job, omits_frozen, resumed_strategy
 
+KEY = "job_1"  # failures are grouped without the words that have a digit, and so without the name of a weight
 STRAY_STEP = 10  # its data is in no step of the run
 
 
@@ -75,7 +76,7 @@ def _save(example: Example, job: Job, form: str) -> None:
     if form != "sharded":
         gathered = state.state_dict()
         if example.rank == 0:
-            torch.save({"job": gathered}, example.folder / "file")
+            torch.save({KEY: gathered}, example.folder / "file")
     else:
         # Of a split world's two jobs, only the first one's checkpoint is loaded.
         is_first = 0 in dist.get_process_group_ranks(job.group)
@@ -86,7 +87,7 @@ def _save(example: Example, job: Job, form: str) -> None:
 def _save_shards(example: Example, job: Job, state: State, path: Any) -> None:
     kind = example["writer"]
     for _ in range(2 if kind == "cached_plan" else 1):
-        contents = {"job": state if example["stateful"] else state.state_dict()}
+        contents = {KEY: state if example["stateful"] else state.state_dict()}
         writer = dcp.FileSystemWriter(
             path,
             single_file_per_rank=kind != "file_per_tensor",
@@ -127,13 +128,13 @@ def _load(example: Example, job: Job, form: str) -> None:
     if form == "rank0" and example.rank:
         state.load_state_dict({"model": {}, "optimizer": {}})
     elif form != "sharded":
-        state.load_state_dict(torch.load(example.folder / "file", weights_only=False)["job"])
+        state.load_state_dict(torch.load(example.folder / "file", weights_only=False)[KEY])
     elif example["stateful"]:
-        dcp.load({"job": state}, checkpoint_id=path, process_group=job.group)
+        dcp.load({KEY: state}, checkpoint_id=path, process_group=job.group)
     else:
-        contents = {"job": state.state_dict()}
+        contents = {KEY: state.state_dict()}
         dcp.load(contents, checkpoint_id=path, process_group=job.group)
-        state.load_state_dict(contents["job"])
+        state.load_state_dict(contents[KEY])
 
 
 def _take_stray_step(job: Job) -> None:
@@ -148,4 +149,5 @@ def _naming_the_cause() -> Iterator[None]:
     try:
         yield
     except dcp.CheckpointException as error:
-        raise error from error.failures[min(error.failures)][0]
+        inner = error.failures[min(error.failures)][0]
+        raise RuntimeError(f"CheckpointException: {inner!r}").with_traceback(error.__traceback__) from inner

@@ -35,8 +35,10 @@ class Job:
         self.group = _own_part(example) if split else dist.group.WORLD
         self.strategy = "fsdp" if split and strategy in ("hsdp", "fsdp+tp") else strategy
         data_mesh, tensor_mesh = _meshes(example, self.strategy, self.group)
-        self.data_ranks = 1 if data_mesh is None else data_mesh.size()
-        self.data_rank = 0 if data_mesh is None else data_mesh.mesh.flatten().tolist().index(example.rank)
+        # The two jobs of a split world must reach one checkpoint, so until then all ranks take the same data.
+        has_own_data = data_mesh is not None and (blank or not split)
+        peers = data_mesh.mesh.flatten().tolist() if has_own_data else [example.rank]
+        self.data_rank, self.data_ranks = peers.index(example.rank), len(peers)
         self.has_tensor_parallelism = tensor_mesh is not None
         is_sharded = data_mesh is not None and self.strategy != "ddp"
         self.autocast_dtype = None if is_sharded else DTYPES[example["precision"]]
@@ -55,7 +57,7 @@ class Job:
         if is_sharded:
             self.units = _shard(example, self.module, data_mesh)
             if example["divide_factor"]:
-                self.loss_scale *= example["divide_factor"] / self.data_ranks
+                self.loss_scale *= example["divide_factor"] / data_mesh.size()
         if on_meta:
             self.module.to_empty(device="cpu")
             for tensor in self.module.state_dict().values():

@@ -23,14 +23,16 @@ Setting = partial(Option, setting=True)
 
 OPTIONS = {
     # A mesh of two dimensions is 2 by 2 on four ranks. On fewer, one dimension has a single rank.
-    "strategy": Setting("ddp", "fsdp", "hsdp", "tp", "fsdp+tp", main=True),
+    "strategy": Setting("ddp", "fsdp", "hsdp", "tp", "fsdp+tp", chance=0.72),
     "ranks": Option(2, 3, 4, chance=0.3),
     "single_rank_dimension": Option("outer", "inner", chance=0.5),
     # FSDP's mixed precision where it is used, and else autocast.
     "precision": Setting("fp32", "bf16", "fp16", chance=0.25),
     "checkpoint_wrapper": Setting(False, True, chance=0.15),
     **MODEL_OPTIONS,
-    "layout": Option(*MODEL_OPTIONS["layout"].values, chance=0.06),  # FSDP refuses most
+    # FSDP refuses scalars, and weights that are not contiguous.
+    "odd_parameter": Option(*MODEL_OPTIONS["odd_parameter"].values, chance=0.15),
+    "layout": Option(*MODEL_OPTIONS["layout"].values, chance=0.06),
     "sometimes_used": Option(*MODEL_OPTIONS["sometimes_used"].values, "first_rank", chance=0.25),
     "optimizer": Option(*MODEL_OPTIONS["optimizer"].values, chance=0.65),
     # DistributedDataParallel
@@ -80,7 +82,7 @@ OPTIONS = {
     "meta_device": Option(False, True),
     # Checkpoints: how the state is got, stored and set
     "state_dict": Setting("sharded", "full", "rank0", chance=0.45),
-    "separate_calls": Option(False, True),
+    "separate_calls": Option(False, True, chance=0.5),
     "flatten_optimizer_state_dict": Option(False, True, chance=0.15),
     "ignore_frozen_params": Option(False, True),
     "cpu_offload": Option(False, True),
