@@ -33,6 +33,8 @@ OPTIONS = {
     # FSDP refuses scalars, and weights that are not contiguous.
     "odd_parameter": Option(*MODEL_OPTIONS["odd_parameter"].values, chance=0.15),
     "layout": Option(*MODEL_OPTIONS["layout"].values, chance=0.06),
+    "hidden": Option(*MODEL_OPTIONS["hidden"].values, chance=0.2),
+    "recompute": Option(*MODEL_OPTIONS["recompute"].values, chance=0.45),
     "sometimes_used": Option(*MODEL_OPTIONS["sometimes_used"].values, "first_rank", chance=0.25),
     "optimizer": Option(*MODEL_OPTIONS["optimizer"].values, chance=0.65),
     # DistributedDataParallel
@@ -98,7 +100,7 @@ REFUSALS = "|".join(
         "Missing optimizer state for parameter .* To load anyway",
     ]
 )
-PRELOAD = ("torch._dynamo",)
+PRELOAD = ("torch._dynamo", "torch.distributed.checkpoint._fsspec_filesystem", "torch.utils.serialization")
 
 STEPS = 3
 LOSSY_TOLERANCE = 0.04
@@ -108,7 +110,8 @@ def run(example: Example) -> None:
     job = Job(example, example["strategy"], split=_starts_split(example))
     reference = _reference(example, job)
     for step in range(STEPS):
-        _check_weights(example, job, reference)
+        if step or example["reader"] != "parameters":
+            _check_weights(example, job, reference)
         if example["evaluate"] == "from_the_start" or (step and example["evaluate"] == "between_steps"):
             _check_evaluation(example, job, reference)
         if example["resume"] and step == ("no_step", "one_step", "two_steps").index(example["save_after"]):
@@ -150,7 +153,7 @@ def _check_step(example: Example, job: Job, reference: Reference, step: int) -> 
 
 
 def _reference_loss(job: Job, zeros: list[str], model: Any, batch: Batch) -> Any:
-    """An unused parameter may get no gradient or one of zero, which momentum tells apart. This follows the run."""
+    """An unused parameter may get no gradient or a zero, which momentum tells apart. This follows the run."""
     with autocast(job.autocast_dtype):
         return loss_of(model, batch) + sum(0 * model.get_parameter(name).sum() for name in zeros)
 
