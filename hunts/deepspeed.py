@@ -42,7 +42,8 @@ OPTIONS = {
     "accumulation": Option("counted_by_engine", "boundary", "boundary_twice_as_late", "summed_losses"),
     "no_sync": Option(False, True, chance=0.2),
     "coalesce_grad_reduction": Option(False, True, chance=0.2),
-    "backward": Option("engine", "scaled_by_caller", "retain_graph", "on_the_tensor"),
+    "backward": Option("engine", "scaled_by_caller", "retain_graph"),
+    "backward_on_tensor": Option(False, True, chance=0.15),
     "gradient_writer": Option(
         None, "safe_set_full_grad", "safe_update_full_grad_vectorized", "safe_set_local_grad", chance=0.1
     ),
@@ -67,12 +68,17 @@ OPTIONS = {
     "gathers_together": Option(False, True),
 }
 
-REFUSALS = "|".join(
-    [
-        r"Error: .*\b(is|are) (only supported|not supported|incompatible) (with|for|on your)\b",
-        r"AssertionError: .*\bmust be used with\b",
-    ]
-)
+REFUSALS = r"AssertionError: .* is not yet supported with ZeRO"
+
+PRELOAD = [
+    "deepspeed.runtime.determinism",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
+    "deepspeed.utils.pin_memory",
+    "multiprocessing.synchronize",
+    "torch._subclasses.schema_check_mode",
+    "torch.profiler._cupti_monitor",
+    "torch.utils.serialization",
+]
 
 STEPS = 3
 MOST_OVERFLOWS = 40  # a loss scale halves at least every other time, from 2**32 at most
@@ -257,10 +263,9 @@ class Training:
                     self._backward(sum(map(forward, range(first, first + passes))))
 
     def _backward(self, loss: Any) -> None:
-        way = self.example["backward"]
-        if way == "on_the_tensor":
+        if self.stage and self.example["backward_on_tensor"]:
             offered(self.engine, "scale")(loss).backward()
-        elif way == "scaled_by_caller":
+        elif (way := self.example["backward"]) == "scaled_by_caller":
             self.engine.backward(loss / self.micro_steps, scale_wrt_gas=False)
         else:
             self.engine.backward(loss, retain_graph=way == "retain_graph")
