@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -20,116 +19,131 @@ _FEWEST_ELEMENTS = 3  # in fewer, the ranks' rounded gradients may all cancel by
 
 
 class Expected:
-    """`gradient_factor` multiplies the mean gradient. Master weights that may be rounded are `coarse`."""
+    """`gradient_factor` multiplies the mean gradient. Each check takes what to say, and what was read."""
 
-    def __init__(
-        self, example: Example, model: Any, clipping: float, gradient_factor: float, coarse: bool = False
-    ) -> None:
-        self._example, self._factor, self._dtype = example, gradient_factor, dtype_of(example)
-        self._coarse = coarse or value_of(example, "bf16_master_weights_and_grads")
-        sent_as = {example["communication_data_type"], value_of(example, "grad_accum_dtype")}
-        self._autocasts = value_of(example, "torch_autocast")
-        # The reference does not follow this rounding, so it cannot measure it either.
-        self._rounds = self._autocasts or (self._dtype != torch.bfloat16 and bool(sent_as & {"bf16", "fp16"}))
-        self.model = model
+    def __init__(self, example: Example, model: Any, clipping: float, gradient_factor: float) -> None:
+        self._example, self._model, self._clipping, self._factor = example, model, clipping, gradient_factor
         model.recompute = None
-        self._start = partial(
-            Reference,
-            model,
-            partial(plain_optimizer, example),
-            dtype=None if self._dtype == torch.float32 else self._dtype,
-            max_grad_norm=clipping,
-            tolerance=_ROUNDED_TOLERANCE if self._coarse or self._rounds else None,
-        )
-        self.reference = self._start()
-        self._history: list[Sequence[Batch]] = []
+        self._dtype, self._autocasts = dtype_of(example), value_of(example, "torch_autocast")
+        self._has_rounded_masters = value_of(example, "bf16_master_weights_and_grads")
+        kept_as = {example["communication_data_type"], value_of(example, "grad_accum_dtype")}
+        # The reference does not follow this rounding, so it cannot measure it either.
+        self._rounds = self._autocasts or (self._dtype != torch.bfloat16 and bool(kept_as & {"bf16", "fp16"}))
         self._unused: Literal["skip", "zero"] = "zero"
+        self._history: list[Sequence[Batch]] = []
+        self._reference = self._replayed(self._unused)
 
     def step(self, batches: Sequence[Batch]) -> None:
-        self._history.append(batches)
-        self.reference.step(batches, self._loss, unused=self._unused)
+        self._history.append(_merged(batches) if self._dtype == torch.float32 else batches)
+        self._step(self._reference, self._history[-1], self._unused)
 
-    def current_model(self) -> Any:
-        model = copy.deepcopy(self.model)
-        for name, weight in model.named_parameters():
-            weight.detach().copy_(self.reference.weights[name])
-        return model
+    def forget_optimizer(self) -> None:
+        """The engine may then make its master weights anew, from the rounded ones."""
+        self._model, self._history = self._current_model(), []
+        self._has_rounded_masters = self._dtype != torch.float32
+        self._reference = self._replayed(self._unused)
 
     def check_weights(self, what: str, weights: Tensors) -> None:
-        found = self._difference(self.reference, weights)
+        found = self._difference(self._reference, weights)
         if found and self._unused == "zero":
             # To skip a parameter that got no gradient is as right as to step it with zeros.
-            other = self._start()
-            for batches in self._history:
-                other.step(batches, self._loss, unused="skip")
+            other = self._replayed("skip")
             if not self._difference(other, weights):
-                self.reference, self._unused, found = other, "skip", None
-        assert not found, f"{what}: after step {self.reference.steps}, {found}"
+                self._reference, self._unused, found = other, "skip", None
+        assert not found, f"{what}: after step {self._reference.steps}, {found}"
 
-    def check_master_weights(self, what: str, weights: Tensors) -> None:
-        """`weights` lacks those that are not trained."""
-        self.check_weights(what, {**self.reference.weights, **weights})
+    def check_trained_weights(self, what: str, weights: Tensors) -> None:
+        self.check_weights(what, {**self._reference.weights, **weights})
 
     def check_saved(self, what: str, state: Tensors) -> None:
-        missing = self.model.state_dict().keys() - state.keys()
+        missing = self._model.state_dict().keys() - state.keys()
         assert not missing, f"{what} lacks an entry: {sorted(missing)}"
         self.check_weights(f"{what} has wrong weights", state)
         self.check_buffers(f"{what} has a wrong buffer", state)
 
     def check_buffers(self, what: str, buffers: Tensors) -> None:
-        for name, expected in self.model.named_buffers():
+        for name, expected in self._model.named_buffers():
             assert name not in buffers or buffers[name].float().equal(expected), f"{what}: {name}"
 
     def check_gradients(self, what: str, gradients: Tensors) -> None:
+        reference = self._reference
         for name, got in gradients.items():
-            expected = self.reference.gradients[name]
+            expected = reference.gradients[name]
             if expected is None:
-                expected = torch.zeros_like(self.reference.weights[name])
-            self._check(what, name, got, expected, self.reference.gradient_noise.get(name, 0.0))
+                expected = torch.zeros_like(reference.weights[name])
+            self._compare(what, name, got, expected, reference.gradient_noise.get(name, 0.0))
 
-    def optimizer_state(self) -> dict[str, dict[str, torch.Tensor]]:
-        """By key and then by parameter, the state that has a value for each weight."""
-        names = {weight.data_ptr(): name for name, weight in self.reference.weights.items()}
-        state: dict[str, dict[str, torch.Tensor]] = {}
-        for weight, entries in self.reference.optimizer.state.items():
-            for key in entries.keys() - {"step"}:
-                state.setdefault(key, {})[names[weight.data_ptr()]] = entries[key]
-        return dict(sorted(state.items()))
+    def check_optimizer_state(self, what: str, got: Tensors, key: str) -> None:
+        names = {weight.data_ptr(): name for name, weight in self._reference.weights.items()}
+        state = self._reference.optimizer.state
+        expected = {names[weight.data_ptr()]: state[weight][key] for weight in state if weight.numel()}
+        # A moment can cancel over the steps, so the largest of them sets a floor.
+        floor = self._reference.tolerance * max(float(each.abs().mean()) for each in expected.values())
+        for name in filter(expected.__contains__, got):
+            self._compare(
+                what, name, got[name], expected[name], floor, is_squared=key in ("exp_avg_sq", "sum")
+            )
 
-    def check_optimizer_state(self, what: str, got: Tensors, expected: Tensors) -> None:
-        # Moments can cancel over the steps, so the largest of them sets a floor. Some are squares.
-        tolerance = self.reference.tolerance
-        floor = tolerance * max(float(each.abs().mean()) for each in expected.values() if each.numel())
-        for name in got.keys() & expected.keys():
-            self._check(what, name, got[name], expected[name], floor, 2 * tolerance)
+    def check_norm(self, what: str, got: Tensors) -> None:
+        self._compare_numbers(what, got["norm"].item(), self._reference.norm)
 
-    def check_number(self, what: str, got: Any, expected: float) -> None:
-        is_close = abs(float(got) - expected) <= self.reference.tolerance * abs(expected)
-        assert is_close, (
-            f"{what}: after step {self.reference.steps} it is {float(got):.6g}, not {expected:.6g}"
-        )
-
-    def check_loss(self, what: str, got: torch.Tensor, batch: Batch) -> None:
+    def check_loss(self, what: str, got: Tensors, batch: Batch) -> None:
         with torch.no_grad():
-            expected = self._loss(self.current_model().to(self._dtype), batch).item() / self._factor
-        self.check_number(what, got.item(), expected)
+            expected = self._loss(self._current_model().to(self._dtype), batch).item() / self._factor
+        self._compare_numbers(what, got["loss"].item(), expected)
+
+    def _replayed(self, unused: Literal["skip", "zero"]) -> Reference:
+        reference = Reference(
+            self._model,
+            lambda model: plain_optimizer(self._example, model),
+            dtype=None if self._dtype == torch.float32 else self._dtype,
+            max_grad_norm=self._clipping,
+            tolerance=_ROUNDED_TOLERANCE if self._has_rounded_masters or self._rounds else None,
+        )
+        for batches in self._history:
+            self._step(reference, batches, unused)
+        return reference
+
+    def _step(self, reference: Reference, batches: Sequence[Batch], unused: Literal["skip", "zero"]) -> None:
+        reference.step(batches, self._loss, [len(batch.targets) for batch in batches], unused=unused)
 
     def _loss(self, model: Any, batch: Batch) -> torch.Tensor:
         with torch.autocast("cpu", torch.bfloat16, enabled=self._autocasts):
             return loss_of(model, batch) * self._factor
 
+    def _current_model(self) -> Any:
+        model, weights = copy.deepcopy(self._model), self._reference.weights
+        for name, weight in model.named_parameters():
+            weight.detach().copy_(weights[name])
+        return model
+
     def _is_comparable(self, expected: torch.Tensor) -> bool:
         return not self._rounds or expected.numel() >= _FEWEST_ELEMENTS
 
     def _difference(self, reference: Reference, weights: Tensors) -> str | None:
-        if self._coarse:
+        if self._has_rounded_masters:
             weights = {name: weight.to(self._dtype) for name, weight in weights.items()}
         exempt = {name: own for name, own in reference.weights.items() if not self._is_comparable(own)}
         return reference.difference({**weights, **exempt})
 
-    def _check(
-        self, what: str, name: str, got: Any, expected: Any, noise: float, tolerance: float | None = None
+    def _compare(
+        self, what: str, name: str, got: Any, expected: Any, noise: float, is_squared: bool = False
     ) -> None:
         if self._is_comparable(expected):
-            found = tensor_difference(got, expected, tolerance or self.reference.tolerance, noise=noise)
-            assert not found, f"{what}: in step {self.reference.steps}, that of {name} {found}"
+            tolerance = self._reference.tolerance * (2 if is_squared else 1)
+            found = tensor_difference(got, expected, tolerance, noise=noise)
+            assert not found, f"{what}: in step {self._reference.steps}, that of {name} {found}"
+
+    def _compare_numbers(self, what: str, got: float, expected: float) -> None:
+        is_close = abs(got - expected) <= self._reference.tolerance * abs(expected)
+        assert is_close, f"{what}: after step {self._reference.steps} it is {got:.6g}, not {expected:.6g}"
+
+
+def _merged(batches: Sequence[Batch]) -> list[Batch]:
+    """Fewer passes are quicker. In half precision they would round unlike the ranks'."""
+    merged = []
+    for takes_branch in (False, True):
+        if alike := [batch for batch in batches if batch.takes_branch == takes_branch]:
+            inputs, targets, _ = zip(*alike, strict=True)
+            merged.append(Batch(torch.cat(inputs), torch.cat(targets), takes_branch))
+    return merged

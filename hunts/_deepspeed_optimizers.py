@@ -27,6 +27,12 @@ def has_schedule(example: Example) -> bool:
     return bool(example["scheduler_type"] or example["schedule"])
 
 
+def state_keys(example: Example) -> tuple[str, ...]:
+    """Of the optimizer's state that has a value for each weight."""
+    kinds = {"sgd": (), "momentum": ("momentum_buffer",), "SGD": ("momentum_buffer",), "Adagrad": ("sum",)}
+    return kinds.get(example["optimizer_type"] or example["optimizer"], ("exp_avg", "exp_avg_sq"))
+
+
 def plain_optimizer(example: Example, model: Any) -> tuple[Any, Any]:
     """A schedule that the configuration names is DeepSpeed's own class, so its formula is not checked."""
     if kind := example["optimizer_type"]:

@@ -1,5 +1,7 @@
-"""DeepSpeed's public ways to get at weights, gradients and optimizer state. All ranks call each of them."""
+"""DeepSpeed's public ways to get at weights, gradients and optimizer state."""
 
+import argparse
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,10 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed import utils
+from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils import zero_to_fp32
+
+from distrepro_hunts._deepspeed_engine import offered
 
 Tensors = dict[str, torch.Tensor]
 
@@ -38,31 +43,39 @@ def read_each(engine: Any, reader: str, *arguments: str) -> Tensors:
     return found
 
 
-def scale_gradients(engine: Any, writer: str, factor: float) -> None:
+def halve_gradients(engine: Any, extent: str | None) -> None:
+    """With the calls for "full" or "local" gradients, or else with one call for all."""
     weights = list(trained(engine).values())
-    if "vectorized" in writer:
-        getattr(utils, writer)(weights, lambda gradient, weight: gradient * factor)
+    if extent is None:
+        offered(utils, "safe_update_full_grad_vectorized")(weights, lambda gradient, weight: gradient / 2)
         return
+    write = offered(utils, f"safe_set_{extent}_grad")
     for weight in weights:
-        if (gradient := getattr(utils, writer.replace("_set_", "_get_"))(weight)) is not None:
-            getattr(utils, writer)(weight, gradient * factor)
+        if (gradient := getattr(utils, f"safe_get_{extent}_grad")(weight)) is not None:
+            write(weight, gradient / 2)
 
 
-def converted_checkpoint(engine: Any, folder: Path, lazily: bool) -> Tensors | None:
-    """Only the first rank gets it."""
-    engine.save_checkpoint(str(folder))
-    torch.distributed.barrier()
-    if engine.global_rank:
-        return None
+def converted_checkpoint(folder: Path, lazily: bool) -> Tensors:
     arguments = {"lazy_mode": True} if lazily else {}
     state = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(str(folder), **arguments)
     return {name: tensor.contiguous() for name, tensor in state.items()}
 
 
-def saved_16bit_model(engine: Any, folder: Path) -> Tensors | None:
-    """Only the first rank gets it."""
-    assert engine.save_16bit_model(str(folder)), "save_16bit_model saves nothing"
-    return None if engine.global_rank else dict(torch.load(folder / "pytorch_model.bin"))
+def make_universal(source: Path, target: Path) -> None:
+    arguments = argparse.Namespace(
+        input_folder=str(source),
+        output_folder=str(target),
+        num_extract_workers=1,
+        num_merge_workers=1,
+        keep_temp_folder=False,
+        strict=True,
+        inject_missing_state=True,
+    )
+    ds_to_universal.main(arguments)
+
+
+def digest(tensors: Tensors) -> int:
+    return zlib.crc32(b"".join(tensor.float().numpy().tobytes() for tensor in tensors.values()))
 
 
 def _shape(weight: Any) -> torch.Size:

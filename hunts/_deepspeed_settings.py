@@ -110,7 +110,7 @@ SETTINGS = {
         False,
         True,
         when=lambda example: value_of(example, "bf16_master_weights_and_grads"),
-        chance=0.8,
+        chance=0.9,
     ),
     "grad_accum_dtype": _setting(
         "data_types.grad_accum_dtype", None, "fp32", "bf16", when=_has_zero, chance=0.55
@@ -120,8 +120,8 @@ SETTINGS = {
     ),
     # Communication.
     "communication_data_type": _setting("communication_data_type", None, "fp32", "bf16", "fp16", chance=0.15),
-    "prescale_gradients": _setting("prescale_gradients", False, True, chance=0.15),
-    "gradient_predivide_factor": _setting("gradient_predivide_factor", 1.0, 2.0, 4.0, chance=0.15),
+    "prescale_gradients": _setting("prescale_gradients", False, True, chance=0.08),
+    "gradient_predivide_factor": _setting("gradient_predivide_factor", 1.0, 2.0, 4.0, chance=0.08),
     "gradient_allreduce_op": _setting(
         "gradient_allreduce_op", "mean", "sum", when=lambda example: example["stage"] < 3, chance=0.1
     ),
