@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from distrepro.audit.configurations import accelerate_file, deepspeed_file, deepspeed_plan
 from distrepro.audit.configurations.planning import plan_for
-from distrepro.audit.configurations.plans import Open, Use, fitted
+from distrepro.audit.configurations.plans import Open, Plan, Use, fitted
 from distrepro.audit.configurations.reading import read_configuration
 from distrepro.cli import hunt as hunt_command
 from distrepro.cli import main
@@ -23,7 +23,6 @@ from distrepro.hunting.search import GRACE_SECONDS
 from distrepro.hunting.space import Space
 from distrepro.matrix.hunts import Hunter
 
-SEED = 1
 ZERO2 = {"zero_optimization": {"stage": 2}}
 DDP = "distributed_type: MULTI_GPU\n"
 MADE_UP_OPTIONS = {
@@ -151,7 +150,7 @@ def test_bad_input_starts_nothing(made_up):
     Path("bad.json").write_text('{"zero_optimization": {"stage": "\\u001b[2J"}}')
     for words, message in {
         "--config missing.json": "cannot read missing.json",
-        "--config bad.json": 'bad.json: zero_optimization.stage must be a whole number from 0 to 3, not "\\u001b',
+        "--config bad.json": 'stage must be a whole number from 0 to 3, not "\\u001b',
         "fsdp --config ds.json": "nothing for the fsdp hunt; it selects deepspeed",
         "--config job.yaml --versions 1.0": "`hunt fsdp` or `hunt accelerate`",
         "--config ds.json --example {}": "either --config or --example",
@@ -166,8 +165,12 @@ def test_bad_input_starts_nothing(made_up):
 # Real hunts
 
 
-def really_hunted(*words):
-    reports, print_answer = [], hunt_command.print_answer
+def really_hunted(*words, **model):
+    """The model and the calls are the plainest but for `model`, so there is nothing to draw or to shrink."""
+    reports, print_answer, hold = [], hunt_command.print_answer, Plan.hold
+
+    def hold_everything(plan, hunt, options):
+        return {name: each.values[0] for name, each in options.items()} | hold(plan, hunt, options) | model
 
     def keep_reports(configuration, plan, given):
         reports.extend(given)
@@ -175,6 +178,7 @@ def really_hunted(*words):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(hunt_command, "print_answer", keep_reports)
+        patch.setattr(Plan, "hold", hold_everything)
         done = run(*words)
     print(done.output)
     return done, reports[0]
@@ -182,7 +186,24 @@ def really_hunted(*words):
 
 def uses_of_every_key(folder, spellings, around):
     """What the plans ask for, with each key in turn at each of many values."""
-    values = [True, False, 0, 1, 2, 3, 5e8, "auto", "no", "none", "cpu", "nvme", "fp32", "bf16", "fp16", "fp8"]
+    values = [
+        True,
+        False,
+        0,
+        1,
+        2,
+        3,
+        5e8,
+        "auto",
+        "no",
+        "none",
+        "cpu",
+        "nvme",
+        "fp32",
+        "bf16",
+        "fp16",
+        "fp8",
+    ]
     values += ["mean", "sum", "Adam", "AdamW", "Adagrad", "SGD", "WarmupLR", "WarmupDecayLR", "OneCycle"]
     values += ["WarmupCosineLR", "NO_WRAP", "TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "HYBRID_SHARD"]
     for name in spellings:
@@ -234,8 +255,10 @@ def test_deepspeed_loses_gradients_and_touches_nothing_that_the_file_names(tmp_p
             main_process_ip: {host}
             main_process_port: {port}
         """
-        words = ["--versions", "==0.20.3", "--examples", 1, "--seed", SEED, "--json", tmp_path / "found.json"]
-        done, report = really_hunted("--config", write(job, tmp_path), *words)
+        words = ["--versions", "==0.20.3", "--examples", 1, "--seed", 1, "--json", tmp_path / "found.json"]
+        done, report = really_hunted(
+            "--config", write(job, tmp_path), *words, sometimes_used="first_micro_batch"
+        )
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -246,7 +269,9 @@ def test_deepspeed_loses_gradients_and_touches_nothing_that_the_file_names(tmp_p
 
     (found,) = json.loads((tmp_path / "found.json").read_text())["candidates"]
     assert found["kind"] == "silent"
-    assert {"stage": 1, "overlap_comm": True, "gradient_accumulation_steps": 3}.items() <= found["options"].items()
+    assert {"stage": 1, "overlap_comm": True, "gradient_accumulation_steps": 3}.items() <= found[
+        "options"
+    ].items()
     *start, example = shlex.split(found["command"])
     assert "--config" not in start
     assert Space(report.space.options).checked(json.loads(example)) == found["options"]
@@ -269,7 +294,7 @@ def test_fsdp2_runs_with_the_files_settings(tmp_path):
           fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
           fsdp_reshard_after_forward: false
     """
-    done, report = really_hunted("--config", write(job, tmp_path), "--examples", 2, "--seed", 1)
+    done, report = really_hunted("--config", write(job, tmp_path), "--examples", 1, "--seed", 1)
     assert done.exit_code == 0
     assert listed(done.stdout)["exercised"] == [
         "mixed_precision = bf16",

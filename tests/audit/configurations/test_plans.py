@@ -34,7 +34,10 @@ def reasons(plan):
         (zero(max_live_parameters=1e9), {"stage3_max_live_parameters": VARIED}),
         ({"gradient_clipping": 1}, {"gradient_clipping": 0.3}),
         ({"gradient_clipping": 0}, {"gradient_clipping": 0}),
-        ({"train_batch_size": 64, "train_micro_batch_size_per_gpu": 2}, {"gradient_accumulation_steps": VARIED}),
+        (
+            {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 2},
+            {"gradient_accumulation_steps": VARIED},
+        ),
         ({"fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}, {"fp16": VARIED, "bf16": VARIED}),
         ({"fp16": {"enabled": "auto"}, "bf16": {"enabled": True}}, {"fp16": False, "bf16": True}),
         ({"optimizer": {"type": "adamw"}}, {"optimizer_type": "AdamW"}),
@@ -56,7 +59,11 @@ def test_options_that_a_file_asks_for(read, content, expected):
 @pytest.mark.parametrize(
     ("content", "name", "reason"),
     [
-        (zero(offload_param={"device": "nvme"}), "zero_optimization.offload_param.device", "NVMe does not run"),
+        (
+            zero(offload_param={"device": "nvme"}),
+            "zero_optimization.offload_param.device",
+            "NVMe does not run",
+        ),
         (zero(zero_quantized_gradients=True), "zero_optimization.zero_quantized_gradients", "GPU kernels"),
         (zero(overlap_com=True), "zero_optimization.overlap_com", "did you mean overlap_comm?"),
         ({**zero(stage=1), "compile": {"deepcompile": True}}, "compile.deepcompile", "compiles nothing"),
@@ -64,11 +71,19 @@ def test_options_that_a_file_asks_for(read, content, expected):
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, "optimizer.type", "adam_w_mode"),
         ({"torch_autocast": {"enabled": True, "dtype": "fp16"}}, "torch_autocast.dtype", "in its place"),
         (DEEPSPEED + "mixed_precision: fp8", "mixed_precision", "bf16 ran in its place"),
-        (DEEPSPEED + "deepspeed_config: {offload_param_device: nvme}", "deepspeed_config.offload_param_device", "NVMe"),
+        (
+            DEEPSPEED + "deepspeed_config: {offload_param_device: nvme}",
+            "deepspeed_config.offload_param_device",
+            "NVMe",
+        ),
         (FSDP2 + "num_machines: 4", "num_machines", "this machine"),
         (FSDP2 + "dynamo_backend: INDUCTOR", "dynamo_backend", "compiles nothing"),
         (mesh(cp=2), "parallelism_config.parallelism_config_cp_size", "no context"),
-        (mesh(dp_replicate=2, dp_shard=2, tp=2), "parallelism_config.parallelism_config_dp_replicate_size", "differs"),
+        (
+            mesh(dp_replicate=2, dp_shard=2, tp=2),
+            "parallelism_config.parallelism_config_dp_replicate_size",
+            "differs",
+        ),
     ],
 )
 def test_what_cannot_run_is_named(read, content, name, reason):
@@ -76,7 +91,9 @@ def test_what_cannot_run_is_named(read, content, name, reason):
 
 
 def test_nothing_counts_as_exercised_for_fsdp1(read):
-    configuration = read("distributed_type: FSDP\nmixed_precision: bf16\nfsdp_config: {fsdp_sharding_strategy: 2}")
+    configuration = read(
+        "distributed_type: FSDP\nmixed_precision: bf16\nfsdp_config: {fsdp_sharding_strategy: 2}"
+    )
     plan = plan_for(configuration)
     assert "FSDP1" in plan.untried
     assert len(reasons(plan)) == len(configuration.settings)

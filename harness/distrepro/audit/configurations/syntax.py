@@ -135,7 +135,7 @@ def _from_yaml(path: Path, text: str) -> Any:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         what = ", ".join(filter(None, [error.context, error.problem]))
         raise UserError(f"{path}{line}: not valid YAML: {one_line(what)}") from error
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise UserError(f"{path} is not valid YAML: {one_line(str(error))}") from error
     return root and convert(root)
 
