@@ -97,5 +97,8 @@ def _text(value: object) -> str:
 
 
 def _wrong(where: str, name: str, expected: str, value: object) -> UserError:
-    found = {list: "a list", dict: "a table"}.get(type(value)) or one_line(json.dumps(value), 60)
+    if isinstance(value, list | dict):
+        found = "a list" if isinstance(value, list) else "a table"
+    else:
+        found = one_line(json.dumps(value), 60)
     return UserError(f"{where}: {name} must be {expected}, not {found}")
