@@ -140,7 +140,8 @@ def test_no_all_clear_without_the_evidence(made_up, content, ending, status, wor
     [(ZERO2, [], ["deepspeed"]), (DDP, [], ["fsdp", "accelerate"]), (DDP, ["accelerate"], ["accelerate"])],
 )
 def test_the_file_selects_the_hunts_and_they_share_two_minutes(made_up, content, names, expected):
-    run(*names, "--config", write(content))
+    done = run(*names, "--config", write(content))
+    assert ("torch itself trained" in done.stdout) == ("fsdp" in expected)
     assert [name for name, _ in made_up.started] == expected
     assert sum(seconds + GRACE_SECONDS + hunt_command.START_SECONDS for _, seconds in made_up.started) <= 120
 

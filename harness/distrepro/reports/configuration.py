@@ -29,9 +29,9 @@ def print_answer(configuration: Configuration, plan: Plan, reports: Sequence[Hun
     for state, (heading, style) in _HEADINGS.items():
         if found := [each for each in coverage if each.state == state]:
             lines += [Text(f"{heading}:", style), *map(Text, _listed(found))]
-    has_run = any(report.findings.examples for report in reports)
+    has_trained = any(report.findings.examples for report in reports if report.hunt.name in plan.hunts[:1])
     closing = [
-        *[plan.remark] * has_run,
+        *[plan.remark] * has_trained,
         *filter(None, map(_refusal, reports)),
         _verdict(plan, reports, coverage),
     ]
