@@ -17,6 +17,7 @@ FIXABLE = {"imports": "import toy", "trigger": "assert toy.WORKS, 'BUG'"}
 HANG = "time.sleep(1000) if rank else dist.barrier()"
 HANG_CASE = {"kind": "hang", "timeout": 0.5}
 STAGES = {"arguments": "rank, stage", "variants": {"stage": [1, 2]}}
+RESIZED = "assert_resume_matches(lambda _: 'same', lambda _: 'BUG' if rank == 2 else 'same', world_size=3)"
 RACY = "path = __file__ + '.count'\nif rank == 0:\n    open(path, 'a').write('x')\n    "
 
 
@@ -49,8 +50,17 @@ def run(runner, write_case, toy, tmp_path):
             {"trigger": RACY + "assert os.path.getsize(path) != 2, 'BUG'", "repeat": 3},
             "runs disagree, 1 of 3",
         ),
+        ({"trigger": RESIZED}, "rank 2: got 'BUG'"),
     ],
-    ids=["assertion", "crash", "declared hang", "one variant", "beside an undecided variant", "racy"],
+    ids=[
+        "assertion",
+        "crash",
+        "declared hang",
+        "one variant",
+        "beside an undecided variant",
+        "racy",
+        "resized",
+    ],
 )
 def test_affected(run, case, detail):
     result = run(**case)

@@ -1,11 +1,56 @@
 """What the checks of training need to know of a torch model."""
 
 import copy
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from distrepro.invariants.exchange import from_first_rank
+from distrepro.invariants.norms import Tensor
+
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def full_weights(model: Any) -> dict[str, Tensor]:
+    """Copies of a wrapped or sharded model's whole weights, by the plain model's names. All ranks call it."""
+    named = model.items() if isinstance(model, Mapping) else plain_parameters(model)
+    return {name: _whole(weight) for name, weight in named}
+
+
+def plain_parameters(model: Any) -> list[tuple[str, Tensor]]:
+    """A wrapped model's parameters as they are, with the plain model's names."""
+    return [(_plain_name(model, name), weight) for name, weight in model.named_parameters()]
+
+
+def _plain_name(model: Any, name: str) -> str:
+    *path, last = name.split(".")
+    kept = []
+    for part in path:
+        if part not in _WRAPPER_NAMES and not (part == "module" and is_wrapper(model)):
+            kept.append(part)
+        model = getattr(model, part)
+    return ".".join([*kept, last])
+
+
+def _whole(weight: Any) -> Tensor:
+    if hasattr(weight, "ds_id"):
+        # One at a time: of several gathers, some releases of ZeRO-3 wait only for the last.
+        with sys.modules["deepspeed"].zero.GatheredParameters([weight]):
+            return weight.detach().clone()
+    weight = weight.detach()
+    return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).clone()
+
+
+def is_engine(model: Any) -> bool:
+    return "deepspeed" in sys.modules and isinstance(model, sys.modules["deepspeed"].DeepSpeedEngine)
+
+
+def is_wrapper(model: Any) -> bool:
+    """It holds the real model as its `module`."""
+    from torch.nn.parallel import DistributedDataParallel
+
+    return is_engine(model) or isinstance(model, DistributedDataParallel)
 
 
 def first_ranks_copy(model: Any, group: Any) -> Any:

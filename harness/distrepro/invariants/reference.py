@@ -2,18 +2,28 @@
 
 import copy
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
-Tensor: TypeAlias = Any  # torch is imported only once it is needed
+from distrepro.invariants.models import full_weights
+from distrepro.invariants.norms import (
+    Tensor,
+    epsilon,
+    excess,
+    nearest_factor,
+    norm_of,
+    root_mean_square,
+    shown_factor,
+    tensor_difference,
+)
+
+__all__ = ["Reference", "full_weights", "tensor_difference"]
 
 _TOLERANCE = 2e-4  # of the update's norm
 _HALF_PRECISION_TOLERANCE = 0.04
 _RESCALING = 0.7  # no power of two, so that a backward pass rounds differently under it
 _NOISE_MARGIN = 4
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class Reference:
@@ -83,7 +93,7 @@ class Reference:
             if unused == "zero" and weight.requires_grad and self.gradients[name] is None:
                 self.gradients[name] = torch.zeros_like(weight)
         gradients = {name: gradient for name, gradient in self.gradients.items() if gradient is not None}
-        self.norm = math.hypot(*map(_norm, gradients.values()))
+        self.norm = math.hypot(*map(norm_of, gradients.values()))
         scale = min(1.0, self._max_grad_norm / (self.norm + 1e-6)) if self._max_grad_norm else 1.0
         self._previous = _copied(self.weights)
         _step(self._master, self.optimizer, lambda name: gradients[name] * scale, gradients)
@@ -91,7 +101,7 @@ class Reference:
         if self.scheduler is not None:
             self.scheduler.step()
         for name, weight in self.weights.items():
-            self._travelled[name] += _norm(weight - self._previous[name])
+            self._travelled[name] += norm_of(weight - self._previous[name])
         self.steps += 1
 
     def difference(self, weights: Mapping[str, Tensor]) -> str | None:
@@ -133,13 +143,13 @@ class Reference:
                         self._move_gradients(second, share / _RESCALING)
                 self.loss += value.item() * share
         self.gradients = {name: first.get(name) for name in self.initial}
-        largest = max(map(_root_mean_square, first.values()), default=0.0)
+        largest = max(map(root_mean_square, first.values()), default=0.0)
         self.gradient_noise = {}
         for name, weight in self._computing.named_parameters():
             if name in first:
                 # Two passes over a few elements can agree by chance, so the largest gradient sets a floor.
-                floor = largest * max(_epsilon(first[name]), _epsilon(weight) / (weight.numel() or 1))
-                measured = _root_mean_square(second[name].sub_(first[name]))
+                floor = largest * max(epsilon(first[name]), epsilon(weight) / (weight.numel() or 1))
+                measured = root_mean_square(second[name].sub_(first[name]))
                 self.gradient_noise[name] = _NOISE_MARGIN * max(measured, floor)
 
     def _move_gradients(self, totals: dict[str, Tensor], share: float) -> None:
@@ -155,25 +165,25 @@ class Reference:
             return f"has the shape {list(got.shape)}, expected {list(expected.shape)}"
         if not (expected.is_floating_point() or expected.is_complex()):
             return None if got.equal(expected) else "has changed"
-        rounding = _epsilon(got) + 2 * self.steps * _epsilon(expected)
+        rounding = epsilon(got) + 2 * self.steps * epsilon(expected)
         slack = expected.abs().maximum(self.initial[name].abs()).mul_(rounding).add_(self._margin.of(name))
         allowed = self.tolerance * self._travelled[name]
-        if _excess(got, expected, slack) <= allowed:
+        if excess(got, expected, slack) <= allowed:
             return None
         if not got.isfinite().all():
             return "is not finite"
         if not expected.isfinite().all():
             return "is not finite in the reference"
         if not self._travelled[name]:
-            return f"moved by {_norm(got - expected):.3g}, and should not have moved"
+            return f"moved by {norm_of(got - expected):.3g}, and should not have moved"
         for start in (self._previous[name], self.initial[name]):
-            if _excess(got, start, slack) <= allowed:
+            if excess(got, start, slack) <= allowed:
                 return "was not updated"
-            factor = _factor(got - start, expected - start)
+            factor = nearest_factor(got - start, expected - start)
             scaled = start + factor * (expected - start)
-            if factor and _excess(got, scaled, slack * max(1, abs(factor))) <= allowed * abs(factor):
-                return f"has an update that is {_rounded(factor)} times the expected one"
-        error = _norm(got - expected) / self._travelled[name]
+            if factor and excess(got, scaled, slack * max(1, abs(factor))) <= allowed * abs(factor):
+                return f"has an update that is {shown_factor(factor)} times the expected one"
+        error = norm_of(got - expected) / self._travelled[name]
         return f"has an update that is off by {error:.3g} of its norm, where {self.tolerance:g} is allowed"
 
 
@@ -214,61 +224,6 @@ class _RoundingMargin:
                 self._margins[name] = apart.add_(self.of(name))
 
 
-def tensor_difference(got: Tensor, expected: Tensor, tolerance: float, *, noise: float = 0.0) -> str | None:
-    """How `got` is off by more than `tolerance` of the norm, besides `noise` in each element."""
-    got, expected = got.detach().to(expected.device), expected.detach()
-    if got.shape != expected.shape:
-        return f"has the shape {list(got.shape)}, expected {list(expected.shape)}"
-    if not (got.isfinite().all() and expected.isfinite().all()):
-        return "is not finite" if expected.isfinite().all() else "is not finite in the reference"
-    got, expected = _widened(got), _widened(expected)
-    norm = _norm(expected)
-    if _excess(got, expected, noise) <= tolerance * norm:
-        return None
-    if not norm:
-        return f"has the norm {_norm(got):.3g}, expected zero"
-    if not got.any():
-        return "is zero"
-    factor = _factor(got, expected)
-    if _excess(got, factor * expected, noise) <= tolerance * norm * abs(factor):
-        return f"is {_rounded(factor)} times the expected value"
-    return f"is off by {_norm(got - expected) / norm:.3g} of its norm, where {tolerance:g} is allowed"
-
-
-def full_weights(model: Any) -> dict[str, Tensor]:
-    """Copies of a wrapped or sharded model's whole weights, by the plain model's names. All ranks call it."""
-    named = model.items() if isinstance(model, Mapping) else plain_parameters(model)
-    return {name: _whole(weight) for name, weight in named}
-
-
-def plain_parameters(model: Any) -> list[tuple[str, Tensor]]:
-    """A wrapped model's parameters as they are, with the plain model's names."""
-    return [(_plain_name(model, name), weight) for name, weight in model.named_parameters()]
-
-
-def _plain_name(model: Any, name: str) -> str:
-    from torch.nn.parallel import DistributedDataParallel
-
-    deepspeed = sys.modules.get("deepspeed")
-    holders = (DistributedDataParallel, *([deepspeed.DeepSpeedEngine] if deepspeed else []))
-    *path, last = name.split(".")
-    kept = []
-    for part in path:
-        if part not in _WRAPPER_NAMES and not (part == "module" and isinstance(model, holders)):
-            kept.append(part)
-        model = getattr(model, part)
-    return ".".join([*kept, last])
-
-
-def _whole(weight: Any) -> Tensor:
-    if hasattr(weight, "ds_id"):
-        # One at a time: of several gathers, some releases of ZeRO-3 wait only for the last.
-        with sys.modules["deepspeed"].zero.GatheredParameters([weight]):
-            return weight.detach().clone()
-    weight = weight.detach()
-    return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).clone()
-
-
 def _step(model: Any, optimizer: Any, gradient_of: Callable[[str], Tensor], used: Mapping[str, Any]) -> None:
     for name, weight in model.named_parameters():
         weight.grad = gradient_of(name) if name in used else None
@@ -293,39 +248,3 @@ def _cast_inputs(dtype: Any, model: Any, arguments: Any, keywords: Any) -> Any:
 
 def _copied(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: weight.clone() for name, weight in weights.items()}
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    import torch
-
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _epsilon(tensor: Tensor) -> float:
-    import torch
-
-    return float(torch.finfo(tensor.dtype).eps)
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(_widened(tensor).norm())
-
-
-def _root_mean_square(tensor: Tensor) -> float:
-    return _norm(tensor) / math.sqrt(tensor.numel() or 1)
-
-
-def _excess(got: Tensor, expected: Tensor, slack: Tensor | float) -> float:
-    """The norm of the error that is left once each element has had its slack. NaN stays NaN."""
-    return _norm((_widened(got) - expected).abs().sub_(slack).clamp_(min=0))
-
-
-def _factor(got: Tensor, expected: Tensor) -> float:
-    """The multiple of `expected` that is nearest to `got`."""
-    norm = _norm(expected)
-    return float((_widened(got) * expected.conj()).sum().real) / norm**2 if norm else 0.0
-
-
-def _rounded(factor: float) -> str:
-    """Three digits, or as many as it takes to differ from 1."""
-    return f"{factor:.3g}" if abs(factor - 1) > 0.01 else f"{factor:.6g}"

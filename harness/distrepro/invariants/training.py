@@ -7,8 +7,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from distrepro.invariants.exchange import gather, raise_differences
-from distrepro.invariants.models import device_of, first_ranks_copy, moved, stale_optimizers
-from distrepro.invariants.reference import Reference, full_weights, plain_parameters
+from distrepro.invariants.models import (
+    device_of,
+    first_ranks_copy,
+    full_weights,
+    is_engine,
+    is_wrapper,
+    moved,
+    plain_parameters,
+    stale_optimizers,
+)
+from distrepro.invariants.reference import Reference
 from distrepro.invariants.values import difference, snapshot
 
 Weights = Mapping[str, Any]
@@ -108,7 +117,7 @@ class _Comparison:
     def all_match_after_step(self, trained: Any) -> bool:
         is_first = not self._readings
         weights = full_weights(trained)
-        has_masters = _is_engine(trained) and any(weight.element_size() < 4 for weight in weights.values())
+        has_masters = is_engine(trained) and any(weight.element_size() < 4 for weight in weights.values())
         if is_first:
             if has_masters:  # DeepSpeed makes them from the rounded weights
                 for name, weight in self._recipe.model.named_parameters():
@@ -166,15 +175,9 @@ class _Comparison:
         return {name: master for name, master in masters.items() if master is not None}
 
 
-def _is_engine(model: Any) -> bool:
-    return "deepspeed" in sys.modules and isinstance(model, sys.modules["deepspeed"].DeepSpeedEngine)
-
-
 def _require_plain(model: Any) -> None:
-    from torch.nn.parallel import DistributedDataParallel
-
     is_sharded = any(hasattr(each, "full_tensor") or hasattr(each, "ds_id") for each in model.parameters())
-    if is_sharded or _is_engine(model) or isinstance(model, DistributedDataParallel):
+    if is_sharded or is_wrapper(model):
         raise ValueError("one process needs the plain model: wrap or shard it inside train")
 
 

@@ -130,6 +130,45 @@ def test_torchrun_runs_variants_and_resume_checks_on_new_ranks_until_the_bug_sho
     assert done.returncode == 1
 
 
+def test_a_script_says_that_it_cannot_resume_on_another_number_of_ranks(write_case, run_exported):
+    code = """
+        from distrepro.invariants import assert_replicas_agree, assert_resume_matches
+
+        def control(): assert_replicas_agree([1])
+        def trigger(): assert_resume_matches(lambda _: [1], lambda _: [1], world_size=3)
+    """
+    done = run_exported(write_case(code), torchrun=True)
+    assert (done.returncode, done.stdout) == (1, "control passed\n"), done.stderr
+    assert "an exported script cannot resume on 3 ranks" in done.stderr
+
+
+def test_a_case_that_checks_training_exports(write_case, run_exported):
+    code = """
+        import torch
+        from distrepro.invariants import assert_training_matches_reference
+
+        def sgd(model): return torch.optim.SGD(model.parameters(), lr=1)
+        def loss(model, batch): return model(batch).mean()
+
+        def check(rank, scale):
+            batch = torch.full((1, 2), rank + 1.0)
+
+            def train(model):
+                wrapped = torch.nn.parallel.DistributedDataParallel(model)
+                (loss(wrapped, batch) * scale).backward()
+                sgd(model).step()
+                yield wrapped
+
+            assert_training_matches_reference(torch.nn.Linear(2, 1), [[batch]], loss, train, optimizer=sgd)
+
+        def control(rank): check(rank, 1)
+        def trigger(rank): check(rank, 2)
+    """
+    done = run_exported(write_case(code), torchrun=True)
+    assert done.stdout == "control passed\n", done.stderr
+    assert "weight has an update that is 2 times the expected one" in done.stderr
+
+
 def test_a_hang_ends_by_itself_with_the_stack_and_leaves_no_process(write_case, run_exported, monkeypatch):
     monkeypatch.setattr(script, "_LEAST_HANG_SECONDS", 2)
     code = """

@@ -11,6 +11,7 @@ from distrepro.ranks.worker.messages import Hello
 TESTS = """
     import os, time
     import pytest, torch, torch.distributed as dist
+    from distrepro.invariants import assert_resume_matches
 
     pytestmark = pytest.mark.ranks
 
@@ -44,6 +45,9 @@ TESTS = """
 
     @pytest.mark.ranks(4)
     def test_more(): pass
+
+    @pytest.mark.parametrize("size", [2, 4])
+    def test_resized(size): assert_resume_matches(lambda _: [2], lambda _: [total(1)], world_size=size)
 """
 # torchrun's own store listens on every interface. This keeps it on loopback.
 LOCAL_STORE = """
@@ -96,11 +100,14 @@ def test_two_agents_give_one_merged_report(project, agent):
         "test_fewer[0]": "passed",
         "test_fewer[1]": "passed",
         "test_more": "skipped",
+        "test_resized[2]": "passed",
+        "test_resized[4]": "error",
     }
+    assert "resumes on 4 ranks, and torchrun started only 3" in first.tests["test_resized[4]"].text
     assert "it needs 4 ranks, and torchrun started 3" in first.tests["test_more"].text
     assert first.tests["test_fails"].sections["Captured stdout rank 2"] == "from 2\n"
     assert "time.sleep(1000)" in first.tests["test_hangs"].text.split("rank 2: running")[1]
-    assert first.output.count("4 failed, 4 passed, 1 skipped") == 1
+    assert first.output.count("4 failed, 5 passed, 1 skipped, 1 error") == 1
     assert "test session starts" not in second.output
     assert [path.name for path in project.folder.glob("junit*")] == ["junit0.xml"]
     assert first.status == second.status == 1
