@@ -117,6 +117,17 @@ def test_an_unused_parameter(unused, decays):
     assert bool((reference.weights["unused"] < 1).all()) == decays
 
 
+def test_adam_may_move_a_weight_whose_gradient_cancels_but_not_a_row_that_is_unused():
+    model = torch.nn.Embedding(3, 2)
+    reference = Reference(model, adam, dtype=torch.bfloat16)
+    slopes = [torch.ones(2, 2), torch.tensor([[1.0, -1.0], [1.0, 1.0]])]
+    reference.step(slopes, lambda model, slope: (model(torch.arange(2)) * slope).sum())
+    for place, is_allowed in [((0, 1), True), ((2, 1), False)]:
+        weight = reference.weights["weight"].clone()
+        weight[place] += 0.01
+        assert (reference.difference({"weight": weight}) is None) == is_allowed
+
+
 def test_tensor_difference():
     expected = torch.tensor([3.0, 4.0])
     assert tensor_difference(expected + 1e-4, expected, 1e-3) is None

@@ -208,8 +208,11 @@ class _RoundingMargin:
         def noisy(sign: int, name: str) -> Tensor:
             gradient = gradients[name]
             shifted = (gradient + sign * leader.gradient_noise.get(name, 0.0)).mul_(scale)
-            # A matrix's zeros are exact, as in an embedding's unused rows. A bias's may be chance.
-            return shifted.masked_fill_(gradient == 0, 0) if gradient.dim() > 1 else shifted
+            # A whole row or column of zeros is exact, as in an embedding. A lone zero may be chance.
+            for axis in (0, 1) if gradient.dim() == 2 else ():
+                if gradient.shape[axis] > 1:
+                    shifted.masked_fill_(~gradient.any(axis, keepdim=True), 0)
+            return shifted
 
         for sign, twin, optimizer in self._twins:
             for name, weight in twin.named_parameters():
