@@ -6,6 +6,8 @@ takes over from it: that one must go on as the unbroken job did.
 """
 
 import copy
+import functools
+import importlib.metadata
 import inspect
 import itertools
 import time
@@ -27,7 +29,7 @@ OPTIONS = {
     "ranks": Option(2, 3),
     # The data: `steps` batches of `batch_size` for each rank, and `leftover` samples more.
     "dataset": Option("map", "stream", "sized stream", chance=0.35),
-    "steps": Option(4, 0, 1, 2, 5, chance=0.2),
+    "steps": Option(3, 0, 1, 2, 5, chance=0.2),
     "batch_size": Option(2, 1, 3, chance=0.2),
     "leftover": Option(0, 1, 2, 3, 5, chance=0.55),
     "item": Option("number", "dict", "tuple", chance=0.15),
@@ -67,6 +69,9 @@ OPTIONS = {
     "apply_padding": Option(False, True, chance=0.5),
 }
 PRELOAD = ["torchdata.stateful_dataloader", "torch._dynamo", "safetensors.torch"]
+# For each stateful loader, accelerate reads torchdata's metadata five times: a third of an example's time.
+for _reader in ("metadata", "version"):
+    setattr(importlib.metadata, _reader, functools.cache(getattr(importlib.metadata, _reader)))
 
 _ENOUGH_TO_DIFFER = 10  # samples, for two shuffles not to be equal by chance
 _DECAY = 0.9
@@ -325,7 +330,7 @@ def _check_resuming(unbroken: Job, epochs: list[Epoch]) -> None:
             continue
         job = Job(example, plan)
         for earlier in range(epoch):
-            job.run(earlier)
+            list(job.steps(job.loader_for(earlier)))
         if plan.resume == "skip":
             skips = [done // 2, done - done // 2] if example["repeated"] else [done]
             rest = [job.run(epoch, skips), job.run(epoch + 1)]

@@ -1,0 +1,467 @@
+"""transformers' Trainer: loss scaling, accumulation, evaluation and resuming.
+
+The hunt notes which rows each rank is given at each step. One process then trains on those rows, and its
+weights, losses and norms must be the Trainer's. Predictions must be those of one pass over all the rows, and a
+resumed run must go on as the unbroken one did.
+"""
+
+import dataclasses
+import functools
+import importlib.util
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+import transformers
+from transformers import Trainer, TrainerCallback
+
+from distrepro.cases import NotOffered
+from distrepro.hunting.example import Example, Option
+from distrepro.invariants.reference import Reference, tensor_difference
+from distrepro_hunts._trainer_tasks import IGNORED, LIBRARY_MODELS, Row, Task, as_dataset, collate, indices_in
+
+OPTIONS = {
+    "ranks": Option(2, 3, chance=0.2),
+    # The model and its loss. A plain one's `forward` has fixed arguments, or divides by num_items_in_batch,
+    # or takes any keywords and declines that one with accepts_loss_kwargs.
+    "model": Option("plain", *LIBRARY_MODELS, chance=0.35),
+    "forward": Option("fixed", "counts", "declines", chance=0.6),
+    "odd_parameter": Option(None, "frozen", "unused", chance=0.15),
+    "has_config": Option(True, False, chance=0.2),
+    "activation_checkpointing": Option(False, True, chance=0.15),
+    "loss": Option("model", "compute_loss_func", "label smoothing"),
+    "average_tokens_across_devices": Option(True, False),
+    # The data: `batches` of `batch_size` rows for each rank, and `leftover` rows more.
+    "dataset": Option("map", "stream", "sized stream", chance=0.2),
+    "batches": Option(2, 1, 3, 5, chance=0.5),
+    "batch_size": Option(2, 1, 3, chance=0.2),
+    "leftover": Option(0, 1, 3),
+    "unequal_lengths": Option(False, True, chance=0.6),
+    "labels": Option("masked prompt", "all", "one row masked"),
+    "train_sampling_strategy": Option(
+        "random", "sequential", "group_by_length", "batch_rebalance", chance=0.25
+    ),
+    "data_seed": Option(None, 7, chance=0.1),
+    "dataloader_drop_last": Option(False, True, chance=0.15),
+    "split_batches": Option(False, True, chance=0.1),
+    "dispatch_batches": Option(None, True, False, chance=0.15),
+    # The steps.
+    "gradient_accumulation_steps": Option(1, 2, 3, chance=0.55),
+    "num_train_epochs": Option(2, 1, 1.5, chance=0.2),
+    "max_steps": Option(None, 1, 3, 5, chance=0.15),
+    "optim": Option("sgd", "adamw_torch", "the script's own", chance=0.25),
+    "weight_decay": Option(0.0, 0.1),
+    "max_grad_norm": Option(0.0, 0.2, chance=0.2),
+    "lr_scheduler_type": Option("constant", "linear", "cosine", chance=0.25),
+    "warmup_steps": Option(0, 2),
+    "logging_steps": Option(1, 2, chance=0.15),
+    "include_num_input_tokens_seen": Option(False, True, chance=0.15),
+    # Evaluation, of two batches for each rank and `eval_leftover` rows more.
+    "evaluation": Option(None, "evaluate", "predict", "at each step", chance=0.4),
+    "trains_first": Option(False, True),
+    "eval_leftover": Option(0, 1, 3, chance=0.4),
+    "eval_loss": Option(False, True, chance=0.5),
+    "eval_accumulation_steps": Option(None, 1, 2),
+    "eval_do_concat_batches": Option(True, False),
+    "batch_eval_metrics": Option(False, True),
+    # Resuming, after this step. A number beyond the run's end counts on from its start.
+    "resume": Option(None, 1, 2, 3, 4, 5, 6, 7, chance=0.4),
+    "dropout": Option(False, True),
+}
+PRELOAD = [
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "mixtral", "t5")),
+    "torch._dynamo",
+    "torch.distributed.algorithms.ddp_comm_hooks",
+]
+# The first save of a model compiles a thousand regular expressions. Ranks are forked with that done.
+if importlib.util.find_spec("transformers.conversion_mapping"):
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+
+_RATE = 0.05
+_EPSILON = 1e-3  # Adam's; its usual one would make a whole step out of a gradient's rounding
+_TOLERANCE = 1e-3
+
+Window = list[list[list[int]]]  # the rows of a step, by rank and batch
+
+
+@dataclass
+class History:
+    """What one rank saw of a run."""
+
+    windows: list[list[list[int]]] = field(default_factory=list)  # by step and batch, the rows
+    epochs: list[int] = field(default_factory=list)  # by step
+    weights: list[dict[str, Any]] = field(default_factory=list)  # after each step
+    tokens: int = 0  # with their padding
+
+
+class Plan:
+    """What an example's options come to. One that the others leave without effect is not read."""
+
+    def __init__(self, example: Example) -> None:
+        self.example, self.task, self.ranks = example, Task(example), example.world_size
+        # With experts, batches stay equal: the other ways of loading end an epoch with a shorter one.
+        is_free = not self.task.has_experts
+        self.dataset = example["dataset"] if is_free else "map"
+        self.sampling = example["train_sampling_strategy"] if is_free and self.dataset == "map" else "random"
+        is_free &= self.sampling != "batch_rebalance"  # it deals the rows to the ranks itself
+        self.splits = is_free and example["split_batches"]
+        self.dispatch = example["dispatch_batches"] if is_free else None
+        self.dispatches = self.dataset != "map" if self.dispatch is None else self.dispatch
+        self.round_size = example["batch_size"] * self.ranks  # rows in one batch of each rank
+        self.drops_last = example["dataloader_drop_last"]
+        self.evaluation = example["evaluation"]
+        self.trains = self.evaluation in (None, "at each step") or example["trains_first"]
+        if self.trains:
+            self._plan_training()
+
+    def _plan_training(self) -> None:
+        example = self.example
+        self.accumulation = example["gradient_accumulation_steps"]
+        step_size = self.round_size * self.accumulation
+        size = example["batches"] * self.round_size + example["leftover"]
+        unit = step_size if self.sampling == "batch_rebalance" else self.round_size
+        self.rows = self.task.rows(max(size, unit), is_for_training=True)
+        self.kept = len(self.rows) - len(self.rows) % unit * self.drops_last
+        self.steps_per_epoch = math.ceil(self.kept / step_size)
+        self.steps = example["max_steps"] or math.ceil(example["num_train_epochs"] * self.steps_per_epoch)
+        self.stop = (
+            1 + (example["resume"] - 1) % (self.steps - 1) if self.steps > 1 and example["resume"] else 0
+        )
+        self.decay = example["weight_decay"] if example["optim"] == "adamw_torch" else 0.0
+        self.warmup = 0 if example["lr_scheduler_type"] == "constant" else example["warmup_steps"]
+
+    @functools.cached_property
+    def eval_rows(self) -> list[Row]:
+        # drop_last drops these rows too, and accelerate leaves the padding of an unsized shard to the script.
+        is_whole = self.drops_last or (self.dataset == "stream" and not self.dispatches)
+        size = 2 * self.round_size + (0 if is_whole else self.example["eval_leftover"])
+        return self.task.rows(size, is_for_training=False)
+
+    def rate_factor(self, step: int) -> float:
+        if step < self.warmup:
+            return float(step / self.warmup)
+        progress = (step - self.warmup) / max(1, self.steps - self.warmup)
+        factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return float(factors[self.example["lr_scheduler_type"]])
+
+    def optimizer(self, model: Any) -> tuple[Any, Any]:
+        weights, kind = dict(model.named_parameters()), self.example["optim"]
+        if kind == "adamw_torch":
+            # As documented, biases and norms do not decay.
+            decays = {
+                name: self.decay * (each.dim() > 1 and "bias" not in name) for name, each in weights.items()
+            }
+            groups = [{"params": [weights[name]], "weight_decay": decay} for name, decay in decays.items()]
+            optimizer = torch.optim.AdamW(groups, _RATE, eps=_EPSILON)
+        else:
+            optimizer = torch.optim.SGD(weights.values(), _RATE, momentum=0.0 if kind == "sgd" else 0.5)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.rate_factor(step))
+
+
+class Watcher(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, save_after: int) -> None:
+        self.history, self._save_after, self._epoch = History(), save_after, 0
+        self.window: list[list[int]] = []
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._epoch += 1
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        self.history.windows.append(self.window)
+        self.history.epochs.append(self._epoch)
+        self.history.weights.append(
+            {name: each.detach().numpy().copy() for name, each in model.named_parameters()}
+        )
+        self.window = []
+        control.should_save = state.global_step == self._save_after
+
+
+class WatchedTrainer(Trainer):  # type: ignore[misc]
+    def __init__(self, plan: Plan, save_after: int = 0) -> None:
+        self.watcher, task, model = Watcher(save_after), plan.task, plan.task.model()
+        self.evaluated: list[list[int]] = []  # by batch, the rows
+        self.given_to_metrics: list[tuple[Any, bool]] = []
+        parts: dict[str, Any] = {}
+        if plan.trains:
+            parts["train_dataset"] = as_dataset(plan.rows, plan.dataset)
+            if plan.example["optim"] == "the script's own":
+                parts["optimizers"] = plan.optimizer(model)
+        if plan.evaluation:
+            parts |= {
+                "eval_dataset": as_dataset(plan.eval_rows, plan.dataset),
+                "compute_metrics": self._metrics,
+            }
+            if task.has_experts or task.target == "translation":  # they return more than their logits
+                parts["preprocess_logits_for_metrics"] = lambda outputs, labels: outputs[0]
+        if task.loss_source == "compute_loss_func":
+            parts["compute_loss_func"] = task.loss_function
+        # The batches that rank 0 joins and deals out must be of one width.
+        collator = functools.partial(collate, to_full_width=plan.dispatches)
+        super().__init__(model, _arguments(plan), collator, callbacks=[self.watcher], **parts)
+        self.remove_callback(transformers.PrinterCallback)
+        if self.args.world_size != plan.ranks:
+            raise NotOffered("this release does not see the other ranks on CPU")
+
+    def training_step(self, model: Any, inputs: Any, *rest: Any, **keywords: Any) -> Any:
+        self.watcher.window.append(indices_in(inputs))
+        self.watcher.history.tokens += inputs["input_ids"].numel()
+        return super().training_step(model, inputs, *rest, **keywords)
+
+    def prediction_step(self, model: Any, inputs: Any, *rest: Any, **keywords: Any) -> Any:
+        self.evaluated.append(indices_in(inputs))
+        return super().prediction_step(model, inputs, *rest, **keywords)
+
+    def _metrics(self, prediction: Any, compute_result: bool = True) -> dict[str, float]:
+        self.given_to_metrics.append((prediction, compute_result))
+        return {}
+
+
+def run(example: Example) -> None:
+    plan = Plan(example)
+    trainer = WatchedTrainer(plan, plan.stop if plan.trains else 0)
+    if plan.trains:
+        result = trainer.train()
+        histories = _from_all(trainer.watcher.history)
+        if example.rank == 0:
+            _check_steps(plan, histories, trainer.state)
+            # With dropout there is no reference, and the run serves the resumed one only.
+            if not plan.task.dropout:
+                _check_training(plan, histories, trainer.state.log_history, result.training_loss)
+        if plan.stop:
+            _check_resuming(plan, trainer)
+    if plan.evaluation:
+        _check_evaluation(plan, trainer)
+
+
+def _arguments(plan: Plan) -> Any:
+    example = plan.example
+    size = plan.round_size if plan.splits else example["batch_size"]
+    settings = {
+        "per_device_train_batch_size": size,
+        "per_device_eval_batch_size": size,
+        "dataloader_drop_last": plan.drops_last,
+        "label_smoothing_factor": plan.task.smoothing,
+        "average_tokens_across_devices": plan.task.weightings()[0] != "each rank's tokens",
+        "accelerator_config": {"split_batches": plan.splits, "dispatch_batches": plan.dispatch},
+        "data_seed": example["data_seed"],
+    }
+    if plan.sampling != "random":
+        settings["train_sampling_strategy"] = plan.sampling
+    offered = {each.name for each in dataclasses.fields(transformers.TrainingArguments)}
+    if plan.trains:
+        as_named = ["gradient_accumulation_steps", "max_grad_norm", "lr_scheduler_type", "logging_steps"]
+        settings |= {name: example[name] for name in [*as_named, "include_num_input_tokens_seen"]}
+        by_steps = plan.dataset == "stream" or example["max_steps"]
+        settings |= (
+            {"max_steps": plan.steps} if by_steps else {"num_train_epochs": example["num_train_epochs"]}
+        )
+        settings |= {"optim": "adamw_torch" if example["optim"] == "adamw_torch" else "sgd"}
+        settings |= {"learning_rate": _RATE, "adam_epsilon": _EPSILON}
+        settings |= {"weight_decay": plan.decay, "warmup_steps": plan.warmup}
+        if not plan.task.is_plain and example["activation_checkpointing"]:
+            name = (
+                "activation_checkpointing"
+                if "activation_checkpointing" in offered
+                else "gradient_checkpointing"
+            )
+            settings |= {name: True, f"{name}_kwargs": {"use_reentrant": False}}
+    if plan.evaluation:
+        as_named = ["eval_accumulation_steps", "eval_do_concat_batches", "batch_eval_metrics"]
+        settings |= {name: example[name] for name in as_named}
+        settings |= {"eval_strategy": "steps", "eval_steps": 1} if plan.evaluation == "at each step" else {}
+    if missing := sorted(settings.keys() - offered):
+        raise NotOffered(f"this release has no {missing[0]}")
+    local = {"use_cpu": True, "ddp_backend": "gloo", "report_to": "none", "dataloader_pin_memory": False}
+    return transformers.TrainingArguments(
+        str(example.folder), save_strategy="no", disable_tqdm=True, **local, **settings
+    )
+
+
+def _check_steps(plan: Plan, histories: list[History], state: Any) -> None:
+    epochs = [step // plan.steps_per_epoch for step in range(plan.steps)]
+    for history in histories:
+        assert history.epochs == epochs, (
+            f"the steps are wrong: their epochs are {history.epochs}, not {epochs}"
+        )
+    windows = _windows(histories)
+    for start in range(0, plan.steps, plan.steps_per_epoch):
+        epoch = windows[start : start + plan.steps_per_epoch]
+        sizes = [[len(batches) for batches in window] for window in epoch]
+        assert all(set(each) == {plan.accumulation} for each in sizes[:-1]), (
+            f"a step has the wrong number of batches: by step and rank, {sizes}"
+        )
+        rows = [row for window in epoch for batches in window for batch in batches for row in batch]
+        is_whole = len(epoch) == plan.steps_per_epoch
+        padding = plan.round_size * (plan.accumulation if plan.sampling == "batch_rebalance" else 1) - 1
+        assert len(rows) - len(set(rows)) <= padding * is_whole and (
+            len(set(rows)) == plan.kept or not is_whole
+        ), f"an epoch has the wrong rows: {sorted(rows)}, expected {plan.kept} different ones"
+    if plan.example["include_num_input_tokens_seen"]:
+        seen, tokens = state.num_input_tokens_seen, sum(history.tokens for history in histories)
+        assert seen == tokens, f"num_input_tokens_seen is wrong: {seen}, expected {tokens}"
+
+
+def _check_training(
+    plan: Plan, histories: list[History], logs: list[dict[str, Any]], mean_loss: float
+) -> None:
+    faults = []
+    for weighting in plan.task.weightings():
+        if not (fault := _training_fault(plan, weighting, histories, logs, mean_loss)):
+            return
+        faults.append(fault)
+    raise AssertionError(faults[0])
+
+
+def _training_fault(
+    plan: Plan, weighting: str, histories: list[History], logs: list[dict[str, Any]], mean_loss: float
+) -> str | None:
+    task, every = plan.task, plan.example["logging_steps"]
+    reference = Reference(task.model(), plan.optimizer, max_grad_norm=plan.example["max_grad_norm"])
+    logged, losses = {log["step"]: log for log in logs if "loss" in log}, []
+    for step, window in enumerate(_windows(histories), 1):
+        batches = [[collate([plan.rows[row] for row in rows]) for rows in own] for own in window]
+        counts = [[1 if weighting == "batches" else task.count(batch) for batch in own] for own in batches]
+        sizes = [each / (1 if weighting == "tokens" else sum(own)) for own in counts for each in own]
+        reference.step([batch for own in batches for batch in own], task.mean_loss, sizes)
+        losses.append(reference.loss)
+        for history in histories:
+            if found := reference.difference(_tensors(history.weights[step - 1])):
+                return f"the weights differ from one process's: after step {step}, {found}"
+        if step % every:
+            continue
+        log = logged.get(step, {})
+        if not _is_close(log.get("loss", math.nan), expected := sum(losses[-every:]) / every):
+            return (
+                f"the logged loss is wrong: at step {step} it is {log.get('loss')}, expected {expected:.5g}"
+            )
+        if not _is_close(log.get("grad_norm", reference.norm), reference.norm):
+            return (
+                f"the logged norm is wrong: at step {step} it is {log['grad_norm']}, not {reference.norm:.5g}"
+            )
+        # Some releases log the rate of the step to come.
+        if not any(_is_close(log["learning_rate"] / _RATE, plan.rate_factor(at)) for at in (step - 1, step)):
+            return f"the logged learning rate is wrong: at step {step} it is {log['learning_rate']}"
+    if not _is_close(mean_loss, expected := sum(losses) / len(losses)):
+        return f"training_loss is wrong: {mean_loss:.5g}, expected {expected:.5g}"
+    return None
+
+
+def _check_resuming(plan: Plan, unbroken: WatchedTrainer) -> None:
+    resumed = WatchedTrainer(plan)
+    resumed.train(resume_from_checkpoint=str(plan.example.folder / f"checkpoint-{plan.stop}"))
+    got, whole, where = resumed.watcher.history, unbroken.watcher.history, f"after step {plan.stop}"
+    windows = _from_all((got.windows, whole.windows[plan.stop :]))
+    for own, expected in windows:
+        assert own == expected, f"a resumed run has other rows: {where}, {own}, expected {expected}"
+    start = _tensors(whole.weights[plan.stop - 1])
+    for name, weight in _tensors(whole.weights[-1]).items():
+        update = _tensors(got.weights[-1])[name] - start[name]
+        found = tensor_difference(update, weight - start[name], _TOLERANCE, noise=1e-6)
+        assert not found, f"a resumed run has other weights: {where}, the update of {name} {found}"
+    seen, expected = resumed.state.num_input_tokens_seen, unbroken.state.num_input_tokens_seen
+    assert seen == expected, f"a resumed run has another num_input_tokens_seen: {seen}, expected {expected}"
+    if plan.example["logging_steps"] == 1:  # a longer mean is cut short where the run stopped
+        losses, expected = (
+            [log["loss"] for log in each.state.log_history if "loss" in log] for each in (resumed, unbroken)
+        )
+        assert len(losses) == len(expected) and all(map(_is_close, losses, expected)), (
+            f"a resumed run logs other losses: {where}, {losses}, expected {expected}"
+        )
+
+
+def _check_evaluation(plan: Plan, trainer: WatchedTrainer) -> None:
+    trainer.evaluated.clear()
+    trainer.given_to_metrics.clear()
+    if plan.evaluation == "predict":
+        output = trainer.predict(trainer.eval_dataset, metric_key_prefix="eval")
+        metrics, returned = output.metrics, {"predict": [output]}
+    else:
+        metrics, returned = trainer.evaluate(), {}
+    rounds = list(zip(*_from_all(trainer.evaluated), strict=True))
+    finals = [is_final for _, is_final in trainer.given_to_metrics]
+    assert finals == [*[False] * (len(finals) - 1), True], f"compute_result is wrong: by call, {finals}"
+    model = trainer.model.eval()
+    with torch.no_grad():
+        for name, parts in {
+            **returned,
+            "compute_metrics": [each for each, _ in trainer.given_to_metrics],
+        }.items():
+            _check_predictions(plan, model, name, parts)
+        if plan.example["eval_loss"]:
+            _check_eval_loss(plan, model, rounds, metrics["eval_loss"])
+
+
+def _check_predictions(plan: Plan, model: Any, name: str, parts: list[Any]) -> None:
+    rows, batch = plan.eval_rows, collate(plan.eval_rows)
+    expected = plan.task.outputs(model, batch)["logits"]
+    logits, labels = (
+        [row for part in parts for row in _rows_of(getattr(part, each))]
+        for each in ("predictions", "label_ids")
+    )
+    assert len(logits) == len(labels) == len(rows), (
+        f"evaluation has the wrong number of rows: {name} has {len(logits)} and {len(labels)}, not {len(rows)}"
+    )
+    for index, row in enumerate(rows):
+        length = None if plan.task.target == "class" else len(row["input_ids"])
+        found = tensor_difference(logits[index][:length], expected[index][:length], _TOLERANCE)
+        assert not found, f"evaluation has the wrong predictions: in {name}, row {index} {found}"
+        own, wanted = labels[index].flatten().tolist(), batch["labels"][index].flatten().tolist()
+        assert own[:length] == wanted[:length] and set(own[length or 1 :]) <= {IGNORED}, (
+            f"evaluation has the wrong labels: in {name}, row {index} has {own}, expected {wanted}"
+        )
+
+
+def _check_eval_loss(plan: Plan, model: Any, rounds: Sequence[Sequence[list[int]]], loss: float) -> None:
+    """The docs do not say how rows of unequal length are weighed, but each must count once."""
+    unseen = set(range(len(plan.eval_rows)))
+    means = []  # of each batch without its padding: the round, the mean loss, its tokens and its rows
+    for number, batches in enumerate(rounds):
+        for indices in batches:
+            if fresh := sorted(unseen.intersection(indices)):
+                unseen.difference_update(fresh)
+                batch = collate([plan.eval_rows[index] for index in fresh])
+                means.append(
+                    (number, plan.task.mean_loss(model, batch).item(), plan.task.count(batch), len(fresh))
+                )
+
+    def by_rows(groups: list[list[tuple[int, float, int, int]]]) -> float:
+        total = 0.0
+        for group in groups:
+            mean = sum(mean * tokens for _, mean, tokens, _ in group) / sum(each[2] for each in group)
+            total += mean * sum(each[3] for each in group)
+        return total / len(plan.eval_rows)
+
+    by_round = [list(group) for _, group in itertools.groupby(means, lambda each: each[0])]
+    allowed = [by_rows(groups) for groups in ([means], by_round, [[each] for each in means])]
+    assert any(_is_close(loss, each) for each in allowed), (
+        f"eval_loss is wrong: {loss:.5g}, where the mean over all tokens is {allowed[0]:.5g}"
+    )
+
+
+def _rows_of(values: Any) -> list[Any]:
+    """Of an array, or of a list with an array for each batch."""
+    return [
+        row for each in (values if isinstance(values, list) else [values]) for row in torch.as_tensor(each)
+    ]
+
+
+def _windows(histories: list[History]) -> list[Window]:
+    return [list(window) for window in zip(*(history.windows for history in histories), strict=True)]
+
+
+def _tensors(arrays: dict[str, Any]) -> dict[str, Any]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _is_close(got: float, expected: float) -> bool:
+    return math.isclose(got, expected, rel_tol=_TOLERANCE, abs_tol=1e-4)  # some releases log four decimals
+
+
+def _from_all(value: Any) -> list[Any]:
+    values: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
