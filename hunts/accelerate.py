@@ -1,8 +1,8 @@
 """accelerate's prepared loaders, and resuming them.
 
 A job runs for a few epochs. What the ranks get together must be what one process would get, but for padding
-at an epoch's end, which may be any samples. Then a second job is stopped at each position in turn, and a third
-takes over from it: that one must go on as the unbroken job did.
+at an epoch's end, which may be any samples. Then a second job is stopped at each position in turn, and a
+third takes over from it: that one must go on as the unbroken job did.
 """
 
 import copy
@@ -22,6 +22,7 @@ import torch.distributed as distributed
 
 from distrepro.cases import NotOffered
 from distrepro.hunting.example import Example, Option
+from distrepro.invariants.exchange import gather
 from distrepro.invariants.reference import Reference
 from distrepro_hunts._accelerate_data import Plan, id_of, make_loader, samples_in
 
@@ -179,7 +180,7 @@ class Job:
     def run(self, epoch: int, skips: Sequence[int] = ()) -> Epoch:
         loader = self.loader_for(epoch, skips)
         length = len(loader) if self.plan.dataset != "stream" and self.example["len"] else None
-        by_rank = _from_all((list(self.steps(loader)), length))
+        by_rank = gather((list(self.steps(loader)), length)).values()
         return Epoch([steps for steps, _ in by_rank], [length for _, length in by_rank])
 
     def steps(self, loader: Any) -> Iterator[Step]:
@@ -188,8 +189,11 @@ class Job:
             step = Step(samples_in(batch), accelerator.gradient_state.end_of_dataloader)
             # Ranks with unequal batches cannot gather them.
             if self.plan.is_even and (form := example["gather_for_metrics"]):
-                gathered = accelerator.gather_for_metrics(batch if form == "batch" else step.samples)
-                step.gather_for_metrics = samples_in(gathered) if form == "batch" else gathered
+                step.gather_for_metrics = (
+                    samples_in(accelerator.gather_for_metrics(batch))
+                    if form == "batch"
+                    else accelerator.gather_for_metrics(step.samples, use_gather_object=True)
+                )
             if self.accumulates:
                 self._train(step)
             if index == 0 and example["evaluation"]:
@@ -233,13 +237,11 @@ def _check_samples(plan: Plan, epoch: Epoch, order: list[int] | None) -> None:
     # With drop_last, whole batches that do not go round may be dropped too.
     sizes = (plan.step_size, plan.batch_size) if plan.drops_last else (1,)
     allowed = {plan.samples - plan.samples % size for size in sizes}
-    assert kept in allowed and max(ids) < plan.samples, (
-        f"an epoch has the wrong samples: {ids} of {plan.samples}, expected {min(allowed)} different ones"
-    )
-    most_padding = -kept % plan.step_size if plan.is_even else 0
-    assert len(set(ids[:kept])) == kept and len(ids) - kept <= most_padding, (
-        f"an epoch repeats samples: {ids}, where {most_padding} at the end may be padding"
-    )
+    is_complete = kept in allowed and max(ids) < plan.samples
+    assert is_complete, f"an epoch has the wrong samples: {ids}, expected {min(allowed)} of {plan.samples}"
+    padding = -kept % plan.step_size if plan.is_even else 0
+    repeats = len(set(ids[:kept])) < kept or len(ids) - kept > padding
+    assert not repeats, f"an epoch repeats samples: {ids}, where {padding} at the end may be padding"
     assert not order or ids[:kept] == order[:kept], f"an epoch has the wrong order: {ids}, expected {order}"
     if plan.is_even:
         assert all(each == epoch.sizes[0] for each in epoch.sizes), f"uneven batches: {epoch.sizes}"
@@ -364,9 +366,11 @@ def _restarted(job: Job, epoch: int, done: int, count: int) -> list[Epoch]:
 def _successor(stopped: Job, folder: Path) -> Job:
     example, plan = stopped.example, stopped.plan
     if plan.resume == "state_dict":
-        state = copy.deepcopy(stopped.loader.state_dict())
+        # Some samplers draw from torch's own generator, which is the script's to save.
+        state, randomness = copy.deepcopy(stopped.loader.state_dict()), torch.get_rng_state()
         job = Job(example, plan)
         job.loader.load_state_dict(state)
+        torch.set_rng_state(randomness)
         return job
     # In rank order, so that the same rank wins each time where several write one file.
     deadline = time.monotonic() + 2
@@ -387,7 +391,7 @@ def _check_goes_on(name: str, got: Epoch, whole: Epoch, done: int, where: str) -
     expected = whole.after(done)
     padding = len(whole.samples) - len(whole.unpadded)
     unpadded = expected.samples[: max(0, len(expected.samples) - padding)]
-    assert got.samples[: len(unpadded)] == unpadded and got.sizes == expected.sizes, (
+    assert (got.samples[: len(unpadded)], got.sizes) == (unpadded, expected.sizes), (
         f"{name} has other samples: {where}, {got.samples}, expected {expected.samples}"
     )
     for own, theirs in zip(got.steps, expected.steps, strict=True):
@@ -438,12 +442,6 @@ def _configured(name: str, **settings: Any) -> Any:
     if missing := [each for each, value in settings.items() if value and each not in offered]:
         raise NotOffered(f"this release has no {missing[0]} in {name}")
     return kind(**{each: value for each, value in settings.items() if each in offered})
-
-
-def _from_all(value: Any) -> list[Any]:
-    values: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values
 
 
 def _model() -> Any:

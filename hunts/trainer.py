@@ -1,8 +1,8 @@
 """transformers' Trainer: loss scaling, accumulation, evaluation and resuming.
 
 The hunt notes which rows each rank is given at each step. One process then trains on those rows, and its
-weights, losses and norms must be the Trainer's. Predictions must be those of one pass over all the rows, and a
-resumed run must go on as the unbroken one did.
+weights, losses and norms must be the Trainer's. Predictions must be those of one pass over all the rows, and
+a resumed run must go on as the unbroken one did.
 """
 
 import dataclasses
@@ -15,12 +15,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as distributed
 import transformers
 from transformers import Trainer, TrainerCallback
 
 from distrepro.cases import NotOffered
 from distrepro.hunting.example import Example, Option
+from distrepro.invariants.exchange import gather
 from distrepro.invariants.reference import Reference, tensor_difference
 from distrepro_hunts._trainer_tasks import IGNORED, LIBRARY_MODELS, Row, Task, as_dataset, collate, indices_in
 
@@ -225,7 +225,7 @@ def run(example: Example) -> None:
     trainer = WatchedTrainer(plan, plan.stop if plan.trains else 0)
     if plan.trains:
         result = trainer.train()
-        histories = _from_all(trainer.watcher.history)
+        histories = list(gather(trainer.watcher.history).values())
         if example.rank == 0:
             _check_steps(plan, histories, trainer.state)
             # With dropout there is no reference, and the run serves the resumed one only.
@@ -297,9 +297,9 @@ def _check_steps(plan: Plan, histories: list[History], state: Any) -> None:
         rows = [row for window in epoch for batches in window for batch in batches for row in batch]
         is_whole = len(epoch) == plan.steps_per_epoch
         padding = plan.round_size * (plan.accumulation if plan.sampling == "batch_rebalance" else 1) - 1
-        assert len(rows) - len(set(rows)) <= padding * is_whole and (
-            len(set(rows)) == plan.kept or not is_whole
-        ), f"an epoch has the wrong rows: {sorted(rows)}, expected {plan.kept} different ones"
+        kept = plan.kept if is_whole else len(rows)
+        is_right = len(set(rows)) == kept and len(rows) <= kept + padding
+        assert is_right, f"an epoch has the wrong rows: {sorted(rows)}, expected {kept} different ones"
     if plan.example["include_num_input_tokens_seen"]:
         seen, tokens = state.num_input_tokens_seen, sum(history.tokens for history in histories)
         assert seen == tokens, f"num_input_tokens_seen is wrong: {seen}, expected {tokens}"
@@ -354,7 +354,7 @@ def _check_resuming(plan: Plan, unbroken: WatchedTrainer) -> None:
     resumed = WatchedTrainer(plan)
     resumed.train(resume_from_checkpoint=str(plan.example.folder / f"checkpoint-{plan.stop}"))
     got, whole, where = resumed.watcher.history, unbroken.watcher.history, f"after step {plan.stop}"
-    windows = _from_all((got.windows, whole.windows[plan.stop :]))
+    windows = gather((got.windows, whole.windows[plan.stop :])).values()
     for own, expected in windows:
         assert own == expected, f"a resumed run has other rows: {where}, {own}, expected {expected}"
     start = _tensors(whole.weights[plan.stop - 1])
@@ -368,9 +368,8 @@ def _check_resuming(plan: Plan, unbroken: WatchedTrainer) -> None:
         losses, expected = (
             [log["loss"] for log in each.state.log_history if "loss" in log] for each in (resumed, unbroken)
         )
-        assert len(losses) == len(expected) and all(map(_is_close, losses, expected)), (
-            f"a resumed run logs other losses: {where}, {losses}, expected {expected}"
-        )
+        is_same = len(losses) == len(expected) and all(map(_is_close, losses, expected))
+        assert is_same, f"a resumed run logs other losses: {where}, {losses}, expected {expected}"
 
 
 def _check_evaluation(plan: Plan, trainer: WatchedTrainer) -> None:
@@ -381,7 +380,7 @@ def _check_evaluation(plan: Plan, trainer: WatchedTrainer) -> None:
         metrics, returned = output.metrics, {"predict": [output]}
     else:
         metrics, returned = trainer.evaluate(), {}
-    rounds = list(zip(*_from_all(trainer.evaluated), strict=True))
+    rounds = list(zip(*gather(trainer.evaluated).values(), strict=True))
     finals = [is_final for _, is_final in trainer.given_to_metrics]
     assert finals == [*[False] * (len(finals) - 1), True], f"compute_result is wrong: by call, {finals}"
     model = trainer.model.eval()
@@ -403,16 +402,15 @@ def _check_predictions(plan: Plan, model: Any, name: str, parts: list[Any]) -> N
         for each in ("predictions", "label_ids")
     )
     assert len(logits) == len(labels) == len(rows), (
-        f"evaluation has the wrong number of rows: {name} has {len(logits)} and {len(labels)}, not {len(rows)}"
+        f"evaluation has the wrong number of rows: {len(logits)}, {len(labels)} in {name}, not {len(rows)}"
     )
     for index, row in enumerate(rows):
         length = None if plan.task.target == "class" else len(row["input_ids"])
         found = tensor_difference(logits[index][:length], expected[index][:length], _TOLERANCE)
         assert not found, f"evaluation has the wrong predictions: in {name}, row {index} {found}"
         own, wanted = labels[index].flatten().tolist(), batch["labels"][index].flatten().tolist()
-        assert own[:length] == wanted[:length] and set(own[length or 1 :]) <= {IGNORED}, (
-            f"evaluation has the wrong labels: in {name}, row {index} has {own}, expected {wanted}"
-        )
+        is_same = own[:length] == wanted[:length] and set(own[length or 1 :]) <= {IGNORED}
+        assert is_same, f"evaluation has the wrong labels: in {name}, row {index} has {own}, not {wanted}"
 
 
 def _check_eval_loss(plan: Plan, model: Any, rounds: Sequence[Sequence[list[int]]], loss: float) -> None:
@@ -459,9 +457,3 @@ def _tensors(arrays: dict[str, Any]) -> dict[str, Any]:
 
 def _is_close(got: float, expected: float) -> bool:
     return math.isclose(got, expected, rel_tol=_TOLERANCE, abs_tol=1e-4)  # some releases log four decimals
-
-
-def _from_all(value: Any) -> list[Any]:
-    values: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values
