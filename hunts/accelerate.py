@@ -452,7 +452,7 @@ def _model() -> Any:
 
 def _optimizer(model: Any, moves: int = 1) -> tuple[Any, Any]:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
-    return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, _DECAY**moves)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _DECAY ** (moves * step))
 
 
 def _loss(model: Any, samples: list[int]) -> Any:

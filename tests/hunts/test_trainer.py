@@ -78,9 +78,9 @@ def test_sound_examples_pass(runner, options):
         (
             "a step has the wrong number of batches",
             UNEQUAL,
-            "_run_epoch",
-            "if update_step != (num_update_steps_per_epoch - 1)",
-            "if update_step != 0",
+            "get_batch_samples",
+            "range(num_batches)",
+            "range(1)",
         ),
         ("an epoch has the wrong rows", {}, "_get_train_sampler", "RandomSampler(train_dataset)", "[0] * 8"),
         (
