@@ -178,7 +178,7 @@ def _strategies(example: Example) -> list[str]:
 def resumed_strategy(example: Example) -> str:
     # Autocast and FSDP round differently, and the reference can follow only one of them.
     may_change = example["resume"] in ("fresh", "used") and example["precision"] == "fp32"
-    return str(may_change and example["resume_as"] or example["strategy"])
+    return str((may_change and example["resume_as"]) or example["strategy"])
 
 
 def omits_frozen(example: Example) -> bool:

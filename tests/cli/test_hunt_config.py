@@ -63,7 +63,7 @@ def made_up(tmp_path, monkeypatch):
     hunts = SimpleNamespace(counts={"passed": 5}, unread=(), unconfirmed=0, missing=(), started=[])
 
     def in_existing(hunter, hunt, interpreter, words, hold):
-        hunts.started.append((hunt.name, hunter._settings.budget.seconds))
+        hunts.started.append((hunt.name, hunter._settings.budget))
         report = HuntReport(hunt, 0, "1.0", space=Space(MADE_UP_OPTIONS, hold(MADE_UP_OPTIONS)))
         hunter.reports.append(report)
         if hunt.name in hunts.missing:
@@ -143,7 +143,8 @@ def test_the_file_selects_the_hunts_and_they_share_two_minutes(made_up, content,
     done = run(*names, "--config", write(content))
     assert ("torch itself trained" in done.stdout) == ("fsdp" in expected)
     assert [name for name, _ in made_up.started] == expected
-    assert sum(seconds + GRACE_SECONDS + hunt_command.START_SECONDS for _, seconds in made_up.started) <= 120
+    for imports in (1, 25):
+        assert sum(imports + each.after(imports).seconds + GRACE_SECONDS for _, each in made_up.started) < 120
 
 
 def test_bad_input_starts_nothing(made_up):

@@ -34,9 +34,9 @@ def test_held_options_do_not_vary():
 
 
 def test_a_users_example_is_completed():
-    assert Space(OPTIONS).checked({"clip": 0.7, "tied": False, "rows": 2.0}) == {
+    assert Space(OPTIONS).checked({"clip": 1, "tied": False, "rows": 2.0}) == {
         "stage": 0,
-        "clip": 0.7,
+        "clip": 1.0,
         "rows": 2,
     }
 

@@ -22,7 +22,7 @@ from distrepro.files import check_writable, refuse_overwriting
 from distrepro.hunting.case_start import write_case_start
 from distrepro.hunting.example import Hunt
 from distrepro.hunting.report import HuntReport
-from distrepro.hunting.search import GRACE_SECONDS, Budget
+from distrepro.hunting.search import Budget
 from distrepro.matrix.hunts import Hold, Hunter, HuntSettings, new_seed
 from distrepro.matrix.releases import targets_of
 from distrepro.ranks.interpreter import Interpreter
@@ -32,8 +32,7 @@ from distrepro.reports.configuration import print_answer
 from distrepro.results import storage
 
 DEFAULT_SECONDS = 60.0
-ANSWER_SECONDS = 120.0  # for all the hunts of a configuration together
-START_SECONDS = 15.0  # what a hunt is allowed for its imports
+ANSWER_SECONDS = 112.0  # for all the hunts of a configuration, so that the command ends within two minutes
 MAX_EXAMPLE_LENGTH = 10_000
 
 
@@ -112,7 +111,7 @@ def command(
     catalog = options.open_catalog(case_folders)
     settings = HuntSettings(
         seed=new_seed() if seed is None else seed,
-        budget=_budget(seconds, examples, _share_of_answer(hunts) if plan else DEFAULT_SECONDS),
+        budget=_budget(seconds, examples, ANSWER_SECONDS / len(hunts) if plan and hunts else math.inf),
         cases=list(catalog.cases.values()),
         width=width,
         guards_fixes=guard_fixes,
@@ -171,14 +170,12 @@ def _chosen(names: Sequence[str], plan: Plan | None) -> list[Hunt]:
     return [known[name] for name in dict.fromkeys(names or offered)]
 
 
-def _share_of_answer(hunts: Sequence[Hunt]) -> float:
-    return min(DEFAULT_SECONDS, ANSWER_SECONDS / max(len(hunts), 1) - START_SECONDS - GRACE_SECONDS)
-
-
-def _budget(seconds: float | None, examples: int | None, usual: float) -> Budget:
+def _budget(seconds: float | None, examples: int | None, usual_limit: float) -> Budget:
     if examples:
-        return Budget(math.inf, examples)
-    return Budget(usual if seconds is None else checked_seconds(seconds, "--seconds"))
+        return Budget(examples=examples)
+    if seconds is None:
+        return Budget(DEFAULT_SECONDS, in_all=usual_limit)
+    return Budget(checked_seconds(seconds, "--seconds"))
 
 
 def _parsed(example: str) -> dict[str, Any]:
@@ -203,11 +200,7 @@ def _conclude(reports: Sequence[HuntReport], settings: HuntSettings, case_folder
         for candidate in report.candidates:
             if case_folder and not candidate.known:
                 path = write_case_start(report, candidate, case_folder)
-                note(
-                    f"wrote {path}"
-                    if path
-                    else f"kept the case in {case_folder} that has this candidate already"
-                )
+                note(f"wrote {path}" if path else f"a case in {case_folder} has this candidate already")
 
 
 def _status(reports: Sequence[HuntReport], required: Sequence[str], *, refused: bool) -> ExitStatus:

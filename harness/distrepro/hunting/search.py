@@ -15,6 +15,7 @@ from distrepro.hunting.runner import Stopped
 from distrepro.hunting.triage import Triage
 
 GRACE_SECONDS = 20.0  # for shrinking that is under way when the time is up
+_LEAST_SECONDS = 10.0
 _MOST_AHEAD = 32
 _MOST_KEPT = 5  # of the outcomes that are shown without being candidates
 _TICK = 0.2
@@ -24,6 +25,12 @@ _TICK = 0.2
 class Budget:
     seconds: float = math.inf
     examples: float = math.inf
+    in_all: float = math.inf  # seconds, with the imports and the last shrinking
+
+    def after(self, spent: float) -> "Budget":
+        """What is left once the imports have taken `spent`. A slow start still gets a short search."""
+        left = max(self.in_all - spent - GRACE_SECONDS, _LEAST_SECONDS)
+        return Budget(min(self.seconds, left), self.examples)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from distrepro.errors import UserError, suggestion
-from distrepro.hunting.example import RANKS, Option, Options, Value
+from distrepro.hunting.example import Option, Options, Value
 
 # Plain examples reach the end of a hunt's checks, and crowded ones find the bugs that need several options.
 _DENSITIES = (0.15, 0.3, 0.5)
@@ -60,18 +60,14 @@ class Space:
         return [self.held[name]] if name in self.held else self.options[name].values
 
     def checked(self, example: Mapping[str, object]) -> Options:
-        """From a user's words. A setting that takes numbers takes any, as a configuration may hold any."""
+        """From a user's words."""
         checked = {}
         for name, value in example.items():
             if name not in self.options:
                 raise UserError(f"this hunt has no option {name!r}.{suggestion(name, self.options)}")
             option = self.options[name]
-            listed = [each for each in option.values if _is_same(each, value)]
-            takes_any = option.setting and name != RANKS and any(map(_is_number, option.values))
-            if listed:
+            if listed := [each for each in option.values if _is_same(each, value)]:
                 checked[name] = listed[0]
-            elif takes_any and isinstance(value, int | float) and _is_number(value) and 0 <= value < 1e18:
-                checked[name] = value
             else:
                 some = ", ".join(map(json.dumps, option.values[:20])) + ", ..." * (len(option.values) > 20)
                 raise UserError(f"the option {name} cannot be {json.dumps(value)[:100]}; it takes {some}")

@@ -127,7 +127,7 @@ class Hunter:
         command: Callable[[Installation], str],
         hold: Hold | None,
     ) -> None:
-        settings, hunt = self._settings, report.hunt
+        settings, hunt, began = self._settings, report.hunt, time.monotonic()
         with ExampleRunner(hunt, interpreter, built, self._note) as runner:
             report.version, report.obstacle = runner.installation.version or "", ""
             report.shell_line = command(runner.installation)
@@ -142,7 +142,8 @@ class Hunter:
                 search.run_one(report.space.checked(settings.example))
             else:
                 self._note(f"{report.title}: hunting with seed {settings.seed}")
-                search.run(f"{settings.seed}/{hunt.name}", settings.budget, width)
+                budget = settings.budget.after(time.monotonic() - began)
+                search.run(f"{settings.seed}/{hunt.name}", budget, width)
 
 
 def _pins(hunt: Hunt, facts: Installation, chosen: Sequence[str]) -> list[str]:
