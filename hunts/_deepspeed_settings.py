@@ -81,7 +81,7 @@ def _has_zero_optimizer(example: Example) -> bool:
 SETTINGS = {
     "stage": _setting("zero_optimization.stage", 0, 1, 2, 3, main=True),
     # The step.
-    "gradient_accumulation_steps": _setting("gradient_accumulation_steps", 1, 2, 3, chance=0.6),
+    "gradient_accumulation_steps": _setting("gradient_accumulation_steps", 1, 2, 3, chance=0.5),
     "managed_gradient_accumulation": _setting("managed_gradient_accumulation", True, False, chance=0.1),
     "gradient_clipping": _setting("gradient_clipping", None, 0.0, 0.3, 100.0, chance=0.7),
     "optimizer_type": _setting("optimizer.type", None, "Adam", "AdamW", "Adagrad", "SGD", chance=0.15),

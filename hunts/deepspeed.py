@@ -13,7 +13,7 @@ import torch
 from distrepro.hunting.example import Example, Option
 from distrepro.invariants.reference import full_weights
 from distrepro_hunts import _deepspeed_readers as readers
-from distrepro_hunts._deepspeed_engine import offered, plain_model, start_engine
+from distrepro_hunts._deepspeed_engine import offered, plain_model, spare_needless_work, start_engine
 from distrepro_hunts._deepspeed_expected import Expected
 from distrepro_hunts._deepspeed_optimizers import has_schedule, state_keys
 from distrepro_hunts._deepspeed_settings import SETTINGS, dtype_of, uses_bf16_optimizer, value_of
@@ -21,11 +21,11 @@ from distrepro_hunts._models import MODEL_OPTIONS, ROWS, Batch, batch_for, loss_
 
 OPTIONS = {
     **{name: setting.option for name, setting in SETTINGS.items()},
-    "ranks": Option(2, 3, chance=0.2),
+    "ranks": Option(2, 3, chance=0.15),
     **MODEL_OPTIONS,
     "blocks": Option(1, 2, 3),  # collectives take most of the time, and each parameter adds some
     # How the model is handed over.
-    "zero_init": Option(False, True),
+    "zero_init": Option(False, True, chance=0.2),
     "ranks_start_apart": Option(False, True),
     "optimizer_holds_frozen": Option(False, True),
     "leaf_modules": Option(False, True),
@@ -59,9 +59,13 @@ OPTIONS = {
     "gathers_together": Option(False, True),
 }
 
-REFUSALS = r"AssertionError: .* is not yet supported with ZeRO|Master weights feature requires"
+REFUSALS = (
+    r"AssertionError: (.* is not yet supported with ZeRO|Master weights feature requires"
+    r"|managed_gradient_accumulation=False supports)"
+)
 
 PRELOAD = [
+    "deepspeed.checkpoint.autoep_universal",
     "deepspeed.runtime.determinism",
     "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.utils.pin_memory",
@@ -77,7 +81,7 @@ OTHER_DATA = STEPS  # the step whose batches are used for what must leave no tra
 
 
 def run(example: Example) -> None:
-    deepspeed.utils.nvtx.enable_nvtx = False  # ranges for a GPU's profiler, around most calls
+    spare_needless_work()
     training = Training(example)
     for step in range(STEPS):
         if example["resume"] and step == example["saved_after"]:
@@ -181,7 +185,13 @@ class Training:
             factor = float("inf") if is_spoiled and index == 0 else 1 / self._passes()
             return loss_of(engine, batches[index]) * factor
 
-        self._accumulate(forward, len(batches))
+        try:
+            self._accumulate(forward, len(batches))
+        except AssertionError as error:
+            # This is a refusal only where one pass does give a parameter two gradients.
+            if "Gradient computed twice" in str(error) and self._recomputes_a_parameter_twice():
+                raise NotImplementedError("two gradients for a parameter in one backward pass") from error
+            raise
         if self.writer:
             readers.halve_gradients(engine, self._extent() if self.writer == "one_by_one" else None)
         gradients = None
@@ -191,6 +201,12 @@ class Training:
             gradients = {name: gradient.float() / scale for name, gradient in scaled.items()}
         engine.step()
         return gradients
+
+    def _recomputes_a_parameter_twice(self) -> bool:
+        example = self.example
+        is_shared = example["tied"] == "blocks" and example["blocks"] > 1
+        is_repeated = example["block_order"] == "first_twice" or self.accumulation == "summed_losses"
+        return example["recompute"] == "reentrant" and (is_shared or is_repeated)
 
     def _accumulate(self, forward: Callable[[int], torch.Tensor], count: int) -> None:
         """Every call of a step but its last `engine.step()`."""
