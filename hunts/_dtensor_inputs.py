@@ -17,19 +17,24 @@ from distrepro_hunts._dtensor_operations import ARGUMENTS
 
 Placements = tuple[Any, ...]  # one for each dimension of the mesh
 
-_REDUCTIONS = {"real": ("sum", "avg", "max", "min", "product"), "integer": ("sum", "max", "min")}
+_REDUCTIONS = {
+    **dict.fromkeys(["real", "positive", "fraction", "invertible"], ("sum", "avg", "max", "min", "product")),
+    "integer": ("sum", "max", "min"),
+}
 
 
 def arguments_of(code: str) -> list[str]:
-    names = re.findall(r"(?<![.\w])\w+\b(?!=)", code)
-    return list(dict.fromkeys(name for name in names if name in ARGUMENTS))
+    """Numbers come before masks and indices."""
+    words = dict.fromkeys(re.findall(r"(?<![.\w])\w+\b(?!=)", code))
+    return sorted(
+        filter(ARGUMENTS.__contains__, words), key=lambda name: ARGUMENTS[name][0] not in _REDUCTIONS
+    )
 
 
 def placements_for(name: str) -> list[Any]:
     """All that an argument can have on one dimension of a mesh. Masks and indices are never Partial."""
     kind, shape = ARGUMENTS[name]
-    reductions = _REDUCTIONS.get("real" if kind in ("positive", "fraction", "invertible") else kind, ())
-    return [Replicate(), *map(Shard, range(len(shape))), *map(Partial, reductions)]
+    return [Replicate(), *map(Shard, range(len(shape))), *map(Partial, _REDUCTIONS.get(kind, ()))]
 
 
 class Inputs:
@@ -37,30 +42,23 @@ class Inputs:
         self.mesh, self.sizes = mesh, sizes
         self._seed, self._transposed = seed, transposed
         self._wholes: dict[str, Any] = {}
-        self._parts: dict[tuple[str, Placements], Any] = {}
 
-    def whole(self, name: str) -> Any:
+    def _whole(self, name: str) -> Any:
         if name not in self._wholes:
             kind, letters = ARGUMENTS[name]
             shape = [self.sizes.get(letter) or int(letter) for letter in letters]
             self._wholes[name] = self._laid_out(_values(kind, shape, self.sizes, self._generator(name)))
         return self._wholes[name]
 
-    def part(self, name: str, placements: Placements) -> Any:
-        if (name, placements) not in self._parts:
-            part = self.whole(name)
-            for axis, placement in enumerate(placements):
-                parts = _parts(part, placement, self.mesh.size(axis), self._generator(f"{name} {axis}"))
-                part = parts[self.mesh.get_local_rank(axis)]
-            self._parts[name, placements] = self._laid_out(part)
-        return self._parts[name, placements]
-
     def plain(self, name: str) -> Any:
-        whole = self.whole(name)
+        whole = self._whole(name)
         return whole.clone().requires_grad_(whole.is_floating_point())
 
     def distributed(self, name: str, placements: Placements) -> Any:
-        whole, part = self.whole(name), self.part(name, placements).clone()
+        whole = part = self._whole(name)
+        for axis, placement in enumerate(placements):
+            parts = _parts(part, placement, self.mesh.size(axis), self._generator(f"{name} {axis}"))
+            part = self._laid_out(parts[self.mesh.get_local_rank(axis)])
         tensor = DTensor.from_local(part, self.mesh, placements, shape=whole.shape, stride=whole.stride())
         return tensor.requires_grad_(whole.is_floating_point())
 

@@ -65,7 +65,15 @@ _POINTWISE = {
     "hyperbolic function": [*_each("x.{}()", "sinh cosh tanh asinh"), "p.atanh()"],
     "special function": [*_each("positive.{}()", "lgamma digamma i0 sinc"), "p.erfinv()"],
     "test for NaN": [*_each("x.log().{}()", "isnan isfinite"), "x.isinf()", "x.nan_to_num()"],
-    "arithmetic with a number": ["x + 2", "2 - x", "x * -3", "x / -4", "2 / x", "x % 0.75", "x // 0.75"],
+    "arithmetic with a number": [
+        "x + 2",
+        "2 - x",
+        "x * -3",
+        "x / -4",
+        "2 / x",
+        "x % 0.75",
+        "x.detach() // 0.75",
+    ],
     "add": ["x + y", "x + row", "x + scalar"],
     "sub": ["x - y", "torch.add(x, column, alpha=-2)"],
     "mul": ["x * y", "column * row", "x * scalar"],
@@ -97,7 +105,7 @@ _POINTWISE = {
 }
 
 _REDUCTIONS = {
-    "sum": [*_reduced("sum"), "t.sum((0, 2))", "mask.sum(0)", "x.sum(0, dtype=torch.int64)"],
+    "sum": [*_reduced("sum"), "t.sum((0, 2))", "mask.sum(0)", "x.detach().sum(0, dtype=torch.int64)"],
     "mean": [*_reduced("mean"), "t.mean((0, 2))"],
     "nansum": [*_reduced("nansum"), "x.nanmean(0)"],
     "prod": _reduced("prod"),
@@ -171,7 +179,10 @@ _PRODUCTS = {
     "inverse": ["square.inverse()", "square.det()", "torch.linalg.solve(square, x)"],
     "factorisation": ["torch.linalg.cholesky(square @ square.t())", "torch.linalg.svdvals(square)"],
     "fft": ["torch.fft.rfft(x).real", "torch.fft.fft(x, dim=0).imag"],
-    "attention": ["F.scaled_dot_product_attention(image, image2, image2, is_causal=True)"],
+    "attention": [
+        "F.scaled_dot_product_attention(image, image2, image2, is_causal=True)",
+        "F.scaled_dot_product_attention(t, t2, t2)",
+    ],
 }
 
 _LAYERS = {
@@ -202,14 +213,13 @@ _LAYERS = {
     "embedding_bag": ["F.embedding_bag(tokens, x)", "F.one_hot(labels, b)"],
     "avg_pool": ["F.avg_pool1d(t, 2)", "F.avg_pool2d(t, 3, 1, 1)", "F.avg_pool2d(image, 2)"],
     "max_pool": ["F.max_pool1d(t, 2)", "F.max_pool2d(t, 3, 1, 1)", "F.max_pool2d(image, 2)"],
-    "adaptive_avg_pool": _each("F.adaptive_avg_pool2d({})", "t,2 t,(4,3) image,3 image,1"),
-    "adaptive_max_pool": _each("F.adaptive_max_pool2d({})", "t,2 t,(4,3) image,3"),
+    "adaptive_avg_pool": _each("F.adaptive_avg_pool2d({})", "t,2 t,3 image,3 image,1"),
+    "adaptive_max_pool": _each("F.adaptive_max_pool2d({})", "t,2 t,3 image,3"),
     "pool in three dimensions": _each("F.{}(image, 2)", "avg_pool3d max_pool3d adaptive_avg_pool3d"),
     "interpolate": ["F.interpolate(t, scale_factor=2)", "F.interpolate(image, (5, 3), mode='bilinear')"],
     "pixel_shuffle": ["F.pixel_shuffle(image, 2)", "F.pixel_unshuffle(image, 2)"],
-    "conv1d": _each("F.conv1d(t, kernel{})", ",None ,padding=1 ,stride=3"),
-    "conv2d": ["F.conv2d(image, kernel2d, vector)", "F.conv2d(image, kernel2d, vector, padding=1)"],
-    "conv_transpose": ["F.conv_transpose2d(image, kernel2d, vector)"],
+    "conv1d": ["F.conv1d(t, kernel)", "F.conv1d(t, kernel, padding=1)", "F.conv1d(t, kernel, stride=3)"],
+    "conv2d": ["F.conv2d(image, kernel2d, vector, padding=1)", "F.conv_transpose2d(image, kernel2d)"],
 }
 
 _IN_PLACE = {
@@ -219,8 +229,8 @@ _IN_PLACE = {
     "addcmul_": ["x.clone().addcmul_(y, z)", "x.clone().lerp_(y, 0.25)"],
     "fill_": ["x.clone().fill_(2)", "x.clone().zero_()", "x.clone().masked_fill_(mask, 2)"],
     "copy_": ["x.clone().copy_(y)", "x.clone().copy_(row)", "i.clone().copy_(x)"],
-    "scatter_": ["x.clone().scatter_(1, order1, y)", "x.clone().index_add_(0, rows, weight)"],
-    "cumsum_": ["x.clone().cumsum_(0)", "x.clone().tril_()"],
+    "scatter_": ["x.clone().scatter_(1, order1, y)", "x.clone().cumsum_(0)", "x.clone().tril_()"],
+    "index_add_": ["x.clone().index_add_(0, rows, weight)", "x.clone().index_fill_(1, labels, 2)"],
     "change of shape in place": ["x.clone().t_()", "x.clone().unsqueeze_(0)", "column.clone().squeeze_(1)"],
     "write to a view": ["x = x.clone(); x[0] = row; x", "x = x.clone(); x[:, 1:].mul_(2); x"],
     "write at indices": ["x = x.clone(); x[mask] = 2; x", "x = x.clone(); x[shuffle] = y; x"],

@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from distrepro.cases.model import NotOffered
 from distrepro.hunting.example import Example, Option
@@ -59,12 +60,17 @@ REFUSALS = "|".join(
         "not supported with DTensor",
         "for tensor parallel convolution",
         "cannot be evenly sharded",
+        # The hunt passes only DTensors: torch's own formula for the operation makes a plain tensor.
+        "got mixed torch.Tensor and DTensor",
+        # The result's shape, or the control flow, depends on the values.
+        "DynamicOutputShapeException|DataDependentOutputException",
         "Cannot use ReduceOp.AVG with Gloo",
     ]
 )
 PRELOAD = ["torch._dynamo", "torch.distributed._local_tensor", "torch.utils._sympy.reference"]
 
 _TWO_BY_TWO = 4
+_MOST_FOLLOWED = 2  # results of one example, by every second operation
 
 
 @dataclass(frozen=True)
@@ -74,15 +80,13 @@ class Trial:
     placements: Mapping[str, Placements]
 
     def __str__(self) -> str:
-        placed = (f"{name} {'+'.join(map(repr, each))}" for name, each in self.placements.items())
-        return f"`{self.code}` with {', '.join(placed)}".replace("dim=", "").replace(
-            "Replicate()", "Replicate"
-        )
+        placed = ", ".join(f"{name} {'+'.join(map(repr, each))}" for name, each in self.placements.items())
+        return f"`{self.code}` with {placed.replace('dim=', '').replace('()', '')}"
 
-    def followed_by(self, operation: str) -> "Trial":
+    def followed_by(self, second: str, result: str) -> "Trial":
         *statements, last = self.code.split("; ")
-        code = "; ".join([*statements, f"r = {last}", SECOND_OPERATIONS[operation]])
-        return replace(self, operation=operation, code=code)
+        code = "; ".join([*statements, f"r = {last}", SECOND_OPERATIONS[second]])
+        return replace(self, operation=f"{second} of {result}", code=code)
 
 
 def run(example: Example) -> None:
@@ -117,51 +121,61 @@ def sizes(shards: str, ranks: int) -> dict[str, int]:
 def _placements(
     example: Example, names: list[str], generator: random.Random
 ) -> Iterator[dict[str, Placements]]:
-    varied = names[example["varied_argument"] % len(names)] if names[1:] else names[0]
+    kind = Shard if example["placement"] == "Shard" else Partial
+    leads = {name: [each for each in placements_for(name) if isinstance(each, kind)] for name in names}
+    able = [name for name in names if leads[name]]
+    if not able:
+        return
+    varied = able[example["varied_argument"] % len(able)] if able[1:] else able[0]
+    for lead in leads[varied]:
+        firsts = {name: lead if name == varied else _beside(lead, name, example, generator) for name in names}
+        if example.world_size == _TWO_BY_TWO:
+            yield {name: _with_second_axis(first, name, generator) for name, first in firsts.items()}
+        else:
+            yield {name: (first,) for name, first in firsts.items()}
 
-    def choose(name: str, lead: Any) -> Placements:
-        choices = placements_for(name)
-        how = "alike" if name == varied else example["other_arguments"]
-        first = (
-            generator.choice(choices)
-            if how == "random"
-            else lead
-            if how == "alike" and lead in choices
-            else Replicate()
-        )
-        if example.world_size != _TWO_BY_TWO:
-            return (first,)
-        # A tensor may have only one kind of reduction pending.
-        fitting = [
-            each for each in choices if each == first or not (each.is_partial() and first.is_partial())
-        ]
-        return tuple(generator.sample([first, generator.choice(fitting)], 2))
 
-    for lead in placements_for(varied):
-        if type(lead).__name__ == example["placement"]:
-            yield {name: choose(name, lead) for name in names}
+def _beside(lead: Any, name: str, example: Example, generator: random.Random) -> Any:
+    how, choices = example["other_arguments"], placements_for(name)
+    if how == "random":
+        return generator.choice(choices)
+    return lead if how == "alike" and lead in choices else Replicate()
+
+
+def _with_second_axis(first: Any, name: str, generator: random.Random) -> Placements:
+    # A tensor may have only one kind of reduction pending.
+    choices = [
+        each
+        for each in placements_for(name)
+        if each == first or not (each.is_partial() and first.is_partial())
+    ]
+    return tuple(generator.sample([first, generator.choice(choices)], 2))
 
 
 def _second_trials(example: Example, results: Sequence[tuple[Trial, Any]]) -> list[Trial]:
+    """After one result of each sort."""
     if not example["chained"]:
         return []
-    alike: dict[object, Trial] = {}
-    for trial, result in results:
-        if isinstance(result, DTensor):
-            kinds = [
-                (type(each), getattr(each, "reduce_op", None) or str(each)) for each in result.placements
-            ]
-            if example["second"] != "every" or _is_unusual(result):
-                alike.setdefault((*kinds, result.dtype, min(result.ndim, 1)), trial)
-    seconds = SECOND_OPERATIONS if example["second"] == "every" else [example["second"]]
-    return [trial.followed_by(second) for trial in alike.values() for second in seconds]
+    second = example["second"]
+    sorts = {
+        (result.placements, result.dtype, result.ndim > 0): (trial, _unusual(result))
+        for trial, result in results
+        if isinstance(result, DTensor)
+    }
+    if second != "every":
+        return [trial.followed_by(second, unusual or "a result") for trial, unusual in sorts.values()]
+    chosen = [(trial, unusual) for trial, unusual in sorts.values() if unusual][:_MOST_FOLLOWED]
+    return [trial.followed_by(each, unusual) for trial, unusual in chosen for each in SECOND_OPERATIONS]
 
 
-def _is_unusual(result: Any) -> bool:
-    return any(
-        type(each) not in (Replicate, Shard, Partial) or (each.is_partial() and result.dtype == torch.bool)
-        for each in result.placements
-    )
+def _unusual(result: Any) -> str:
+    """Names what the result has that no argument is given, if anything."""
+    for placement in result.placements:
+        if type(placement) not in (Replicate, Shard, Partial):
+            return f"a {type(placement).__name__}"
+        if placement.is_partial() and result.dtype == torch.bool:
+            return "a Partial mask"
+    return ""
 
 
 class Checker:
@@ -203,7 +217,9 @@ class Checker:
         is_on_all = isinstance(error, NotImplementedError) or "Sharding propagation failed" in str(error)
         if not is_on_all and self._example["shards"] != "even":
             raise error
-        is_refusal = isinstance(error, NotImplementedError) or re.search(REFUSALS, str(error))
+        is_refusal = isinstance(error, NotImplementedError) or re.search(
+            REFUSALS, f"{error} {error.__cause__!r}"
+        )
         (self._refusals if is_refusal else self._crashes).append(error)
         with contextlib.suppress(Wrong, FailedElsewhere):
             tell_all(FailedElsewhere())
