@@ -243,7 +243,7 @@ OPERATIONS = {**_POINTWISE, **_REDUCTIONS, **_SHAPES, **_PRODUCTS, **_LAYERS, **
 SECOND_OPERATIONS = {
     "sum": "r.sum()",
     "mean": "r.mean()",
-    "amax": "r.amax()",
+    "max": "r.max()",
     "norm": "r.norm()",
     "all": "r.all()",
     "cast": "r.double()",

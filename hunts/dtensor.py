@@ -69,6 +69,9 @@ REFUSALS = "|".join(
 )
 PRELOAD = ["torch._dynamo", "torch.distributed._local_tensor", "torch.utils._sympy.reference"]
 
+_ON_ALL_RANKS = (
+    "Sharding propagation failed|got mixed"  # errors that come before a rank looks at its own part
+)
 _TWO_BY_TWO = 4
 _MOST_FOLLOWED = 2  # results of one example, by every second operation
 
@@ -207,20 +210,19 @@ class Checker:
         except FailedElsewhere:
             pass  # that rank reports it
         except Exception as error:
-            error.add_note(f"in {trial}")
-            self._survive(error)
+            self._survive(trial, error)
         return None
 
-    def _survive(self, error: Exception) -> None:
-        # Placements are worked out from what every rank knows. With unequal shards any other error may be
-        # one rank's alone, and have left the others in a collective.
-        is_on_all = isinstance(error, NotImplementedError) or "Sharding propagation failed" in str(error)
-        if not is_on_all and self._example["shards"] != "even":
-            raise error
-        is_refusal = isinstance(error, NotImplementedError) or re.search(
-            REFUSALS, f"{error} {error.__cause__!r}"
-        )
-        (self._refusals if is_refusal else self._crashes).append(error)
+    def _survive(self, trial: Trial, error: Exception) -> None:
+        # Plain tensors took the expression, so an error of any type is DTensor's.
+        failure = RuntimeError(f"{trial}: {type(error).__name__}: {error}")
+        failure.__cause__ = error
+        is_missing = isinstance(error, NotImplementedError)
+        # With unequal shards the error may be one rank's alone, and have left the others in a collective.
+        if self._example["shards"] != "even" and not (is_missing or re.search(_ON_ALL_RANKS, str(error))):
+            raise failure
+        is_refusal = is_missing or re.search(REFUSALS, f"{error} {error.__cause__!r}")
+        (self._refusals if is_refusal else self._crashes).append(failure)
         with contextlib.suppress(Wrong, FailedElsewhere):
             tell_all(FailedElsewhere())
 
