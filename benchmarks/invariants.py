@@ -10,12 +10,13 @@ _COPY_MEBIBYTES = 4 * 10**7 / 2**20
 _LABELS = {
     "by_hand": "broadcast and assert_close",
     "replicas": "assert_replicas_agree",
+    "step": "assert_step_matches_reference, with a step of DDP",
     "training": "assert_training_matches_reference, with a step of DDP",
 }
 
 
 def on_ten_million_weights(folder: Path) -> None:
-    time_tests(folder, "distrepro_invariants", 9)
+    time_tests(folder, "distrepro_invariants", 3 * len(_LABELS))
     rows = [json.loads(line) for line in (folder / "figures").read_text().splitlines()]
     seconds, copies = {}, {}
     for name, label in _LABELS.items():

@@ -11,7 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from distrepro.invariants import assert_replicas_agree, assert_training_matches_reference
+from distrepro.invariants import (
+    assert_replicas_agree,
+    assert_step_matches_reference,
+    assert_training_matches_reference,
+)
 
 
 def by_hand(model: Any) -> None:
@@ -21,25 +25,41 @@ def by_hand(model: Any) -> None:
         torch.testing.assert_close(weight, first, rtol=0, atol=0)
 
 
-def training(model: Any) -> None:
-    batch = torch.full((1, model[0].in_features), dist.get_rank() + 1.0)
+def loss(model: Any, batch: Any) -> Any:
+    return model(batch).mean()
 
+
+def batch_for(model: Any) -> Any:
+    return torch.full((1, model[0].in_features), 100.0 * (dist.get_rank() + 1))
+
+
+def ddp_step(model: Any, optimizer: Any) -> None:
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    loss(wrapped, batch_for(model)).backward()
+    optimizer.step()
+
+
+def one_step(model: Any) -> None:
+    assert_step_matches_reference(model, [batch_for(model)], loss, ddp_step)
+
+
+def training(model: Any) -> None:
     def optimizer(model: Any) -> Any:
         return torch.optim.SGD(model.parameters(), lr=0.1)
 
-    def loss(model: Any, batch: Any) -> Any:
-        return model(batch).square().mean()
-
     def train(model: Any) -> Iterator[Any]:
-        wrapped = torch.nn.parallel.DistributedDataParallel(model)
-        loss(wrapped, batch).backward()
-        optimizer(model).step()
-        yield wrapped
+        ddp_step(model, optimizer(model))
+        yield model
 
-    assert_training_matches_reference(model, [[batch]], loss, train, optimizer=optimizer)
+    assert_training_matches_reference(model, [[batch_for(model)]], loss, train, optimizer=optimizer)
 
 
-CHECKS: dict[str, Any] = {"by_hand": by_hand, "replicas": assert_replicas_agree, "training": training}
+CHECKS: dict[str, Any] = {
+    "by_hand": by_hand,
+    "replicas": assert_replicas_agree,
+    "step": one_step,
+    "training": training,
+}
 
 
 def new_model(width: int) -> Any:
