@@ -114,4 +114,4 @@ def test_pytest_options_and_fixtures(project):
 
 def test_only_our_own_names_are_installed():
     names = importlib.metadata.distribution("distrepro").read_text("top_level.txt").split()
-    assert sorted(names) == ["distrepro", "distrepro_fixes", "distrepro_repros"]
+    assert sorted(names) == ["distrepro", "distrepro_fixes", "distrepro_hunts", "distrepro_repros"]
