@@ -60,6 +60,7 @@ def resumed(example: Example, job: Job) -> Job:
     form = example["state_dict"]
     with _naming_the_cause():
         _save(example, job, form)
+        saved = _with_optimizer_state(job)
         if example["convert"]:
             form = _convert(example, form)
         if example["resume"] != "rollback":
@@ -68,7 +69,14 @@ def resumed(example: Example, job: Job) -> Job:
         if example["resume"] != "fresh":
             _take_stray_step(job)
         _load(example, job, form)
+    # The steps that follow show whether the values are right, but they need not use every parameter.
+    lost = saved - _with_optimizer_state(job)
+    assert not lost, f"a checkpoint loses optimizer state: that of {min(lost)}"
     return job
+
+
+def _with_optimizer_state(job: Job) -> set[str]:
+    return {name for name, weight in job.parameters.items() if job.optimizer.state.get(weight)}
 
 
 def _save(example: Example, job: Job, form: str) -> None:
@@ -141,6 +149,8 @@ def _take_stray_step(job: Job) -> None:
     for _ in job.micro_batches(STRAY_STEP):
         pass
     job.update()
+    if job.example["evaluate"]:
+        job.evaluate(job.batches(STRAY_STEP, job.data_rank)[0])
 
 
 @contextlib.contextmanager

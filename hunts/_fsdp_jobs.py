@@ -92,15 +92,25 @@ class Job:
     def batches(self, step: int, rank: int) -> list[Batch]:
         return [batch_for(self.example, step, index, rank) for index in range(self.example["accumulation"])]
 
-    def loss_context(self) -> Any:
+    def _loss_context(self) -> Any:
         is_parallel = self.has_tensor_parallelism and self.example["outer_styles"] == "loss_parallel"
         return parallel.loss_parallel() if is_parallel else contextlib.nullcontext()
 
-    def loss(self, batch: Batch) -> Any:
+    def _loss(self, batch: Batch) -> Any:
         if self.units and self.example["prefetch"] == "unshard":
             self.module.unshard(async_op=True)
         with autocast(self.autocast_dtype):
             return loss_of(self.model, batch)
+
+    def evaluate(self, batch: Batch) -> float:
+        self.model.eval()
+        with (
+            torch.inference_mode() if self.example["inference_mode"] else torch.no_grad(),
+            self._loss_context(),
+        ):
+            loss = float(whole(self._loss(batch)))
+        self.model.train()
+        return loss
 
     def micro_batches(self, step: int) -> Iterator[None]:
         """Finds a step's gradients, and yields between two backward passes."""
@@ -115,8 +125,8 @@ class Job:
             if self.units and passes[1:]:
                 self._announce_backward(way, is_last)
             skips_sync = self.strategy == "ddp" and way in ("no_sync", "no_all_reduce") and not is_last
-            with self.model.no_sync() if skips_sync else contextlib.nullcontext(), self.loss_context():
-                (sum(map(self.loss, together)) * self.loss_scale).backward()
+            with self.model.no_sync() if skips_sync else contextlib.nullcontext(), self._loss_context():
+                (sum(map(self._loss, together)) * self.loss_scale).backward()
 
     def _announce_backward(self, way: str, is_last: bool) -> None:
         if way == "no_sync":

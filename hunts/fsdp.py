@@ -207,10 +207,7 @@ def _check_evaluation(example: Example, job: Job, reference: Reference) -> None:
     batch = batch_for(example, STEPS, 0, job.data_rank)
     plain = build_model(example)
     plain.load_state_dict(reference.weights, strict=False)
-    job.model.eval()
-    with torch.inference_mode() if example["inference_mode"] else torch.no_grad(), job.loss_context():
-        got, expected = float(whole(job.loss(batch))), float(loss_of(plain, batch))
-    job.model.train()
+    got, expected = job.evaluate(batch), loss_of(plain, batch).item()
     assert abs(got - expected) <= reference.tolerance * max(1, expected), (
         f"an evaluation is wrong: after {reference.steps} steps its loss is {got:.6g}, not {expected:.6g}"
     )
