@@ -72,9 +72,13 @@ class Job:
             self._shard_optimizer()
 
     @property
-    def compresses(self) -> bool:
-        """Whether gradients travel in half precision, now or after a checkpoint."""
-        return "ddp" in _strategies(self.example) and self.example["comm_hook"] == "fp16_compress_hook"
+    def is_lossy(self) -> bool:
+        """Whether gradients are found or sent in half precision, now or after a checkpoint."""
+        example = self.example
+        has_ddp = "ddp" in (example["strategy"], resumed_strategy(example))
+        return bool(
+            example["precision"] != "fp32" or (has_ddp and example["comm_hook"] == "fp16_compress_hook")
+        )
 
     @property
     def has_zero_redundancy(self) -> bool:
@@ -179,10 +183,6 @@ def autocast(dtype: Any) -> Any:
 
 def whole(tensor: Any) -> Any:
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
-
-
-def _strategies(example: Example) -> list[str]:
-    return [example["strategy"], resumed_strategy(example)]
 
 
 def resumed_strategy(example: Example) -> str:
