@@ -30,6 +30,7 @@ from distrepro_hunts._dtensor_oracle import (
 )
 
 OPTIONS = {
+    # What is computed: a few expressions of one kind.
     "operation": Option(*OPERATIONS, main=True),
     # One argument is sharded on each dimension in turn, or has each reduction pending. The seed decides the
     # values, the random placements and the order of the trials.
@@ -55,23 +56,21 @@ REFUSALS = "|".join(
         "requires redistribution|cannot be performed without redistribution",
         "Cannot (flatten|unflatten|shard) (unevenly|tensor with)",
         "in-place operations that require placement changes",
-        "redistribute from .* not supported|conversion is not supported",
+        "redistribute from .* not supported|conversion is not supported|only support replicate to PartialSUM",
         "Mixed Partial reduce types are not supported",
         "not supported with DTensor",
         "for tensor parallel convolution",
         "cannot be evenly sharded",
+        "Cannot use ReduceOp.AVG with Gloo",
         # The hunt passes only DTensors: torch's own formula for the operation makes a plain tensor.
         "got mixed torch.Tensor and DTensor",
         # The result's shape, or the control flow, depends on the values.
         "DynamicOutputShapeException|DataDependentOutputException",
-        "Cannot use ReduceOp.AVG with Gloo",
     ]
 )
 PRELOAD = ["torch._dynamo", "torch.distributed._local_tensor", "torch.utils._sympy.reference"]
 
-_ON_ALL_RANKS = (
-    "Sharding propagation failed|got mixed"  # errors that come before a rank looks at its own part
-)
+_ON_ALL_RANKS = "Sharding propagation failed|got mixed"  # raised before a rank looks at its own part
 _TWO_BY_TWO = 4
 _MOST_FOLLOWED = 2  # results of one example, by every second operation
 
