@@ -195,8 +195,8 @@ class WatchedTrainer(Trainer):  # type: ignore[misc]
                 "eval_dataset": as_dataset(plan.eval_rows, plan.dataset),
                 "compute_metrics": self._metrics,
             }
-            if task.has_experts or task.target == "translation":  # they return more than their logits
-                parts["preprocess_logits_for_metrics"] = lambda outputs, labels: outputs[0]
+            if task.has_experts or task.target == "translation":
+                parts["preprocess_logits_for_metrics"] = _logits_alone
         if task.loss_source == "compute_loss_func":
             parts["compute_loss_func"] = task.loss_function
         # The batches that rank 0 joins and deals out must be of one width.
@@ -438,6 +438,11 @@ def _check_eval_loss(plan: Plan, model: Any, rounds: Sequence[Sequence[list[int]
     assert any(_is_close(loss, each) for each in allowed), (
         f"eval_loss is wrong: {loss:.5g}, where the mean over all tokens is {allowed[0]:.5g}"
     )
+
+
+def _logits_alone(outputs: Any, labels: Any) -> Any:
+    """A balancing loss comes before the logits, and an encoder's states come after them."""
+    return outputs if torch.is_tensor(outputs) else next(each for each in outputs if each.dim() == 3)
 
 
 def _rows_of(values: Any) -> list[Any]:
