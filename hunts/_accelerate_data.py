@@ -145,7 +145,7 @@ class _RowsWithState(_Rows):
         self.source.count = state["count"]
 
 
-class _Stream(data.IterableDataset):  # type: ignore[misc]
+class _Stream(data.IterableDataset):
     def __init__(self, plan: Plan, source: _Source) -> None:
         self.plan, self.source = plan, source
         self.epoch = self.position = self.start = 0
@@ -205,7 +205,7 @@ class _OwnBatches:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return iter(self._batches)
+        yield from self._batches
 
     def set_epoch(self, epoch: int) -> None:
         if isinstance(self._batches.sampler, _EpochSampler):

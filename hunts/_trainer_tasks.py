@@ -149,7 +149,7 @@ def _cross_entropy(logits: Any, targets: Any, count: Any, smoothing: float = 0.0
     return total / ((targets != IGNORED).sum() if count is None else count)
 
 
-class _Stream(torch.utils.data.IterableDataset):  # type: ignore[misc]
+class _Stream(torch.utils.data.IterableDataset):
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
 
@@ -162,7 +162,7 @@ class _SizedStream(_Stream):
         return len(self.rows)
 
 
-class _Tagger(torch.nn.Module):  # type: ignore[misc]
+class _Tagger(torch.nn.Module):
     """Its `forward` takes no further keywords, so its loss is a batch's mean."""
 
     def __init__(self, dropout: float, odd_parameter: str | None) -> None:

@@ -437,8 +437,9 @@ def _gathered(steps: list[Step]) -> list[int] | None:
 
 def _configured(name: str, **settings: Any) -> Any:
     """A setting that this release lacks must be off."""
-    kind = getattr(accelerate.utils, name, None)
-    offered = inspect.signature(kind).parameters if kind else {}
+    if not (kind := getattr(accelerate.utils, name, None)):
+        raise NotOffered(f"this release has no {name}")
+    offered = inspect.signature(kind).parameters
     if missing := [each for each, value in settings.items() if value and each not in offered]:
         raise NotOffered(f"this release has no {missing[0]} in {name}")
     return kind(**{each: value for each, value in settings.items() if each in offered})

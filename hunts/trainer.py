@@ -162,7 +162,7 @@ class Plan:
         return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.rate_factor(step))
 
 
-class Watcher(TrainerCallback):  # type: ignore[misc]
+class Watcher(TrainerCallback):
     def __init__(self, save_after: int) -> None:
         self.history, self._save_after, self._epoch = History(), save_after, 0
         self.window: list[list[int]] = []
@@ -180,7 +180,7 @@ class Watcher(TrainerCallback):  # type: ignore[misc]
         control.should_save = state.global_step == self._save_after
 
 
-class WatchedTrainer(Trainer):  # type: ignore[misc]
+class WatchedTrainer(Trainer):
     def __init__(self, plan: Plan, save_after: int = 0) -> None:
         self.watcher, task, model = Watcher(save_after), plan.task, plan.task.model()
         self.evaluated: list[list[int]] = []  # by batch, the rows

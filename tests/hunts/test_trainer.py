@@ -55,6 +55,7 @@ def runner():
         {**UNEQUAL, "loss": "compute_loss_func", "average_tokens_across_devices": False, "dataset": "stream"},
         {"lr_scheduler_type": "cosine", "warmup_steps": 2, "resume": 1, "dropout": True},
         {"evaluation": "predict", "eval_leftover": 1, "unequal_lengths": True, "batch_eval_metrics": True},
+        {"model": "MixtralForCausalLM", "evaluation": "predict", "eval_leftover": 1},
         {**EVALUATING, "forward": "counts", "unequal_lengths": True, "eval_do_concat_batches": False},
     ],
 )
