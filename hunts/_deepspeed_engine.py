@@ -15,7 +15,7 @@ from distrepro_hunts._models import ROWS, Block, build_model
 def spare_needless_work() -> None:
     deepspeed.utils.nvtx.enable_nvtx = False  # ranges for a GPU's profiler, around most calls
     # ZeRO-3 formats every parameter's values for a message that it does not print.
-    torch.nn.Parameter.__repr__ = object.__repr__  # type: ignore[method-assign, assignment]
+    torch.nn.Parameter.__repr__ = object.__repr__
 
 
 def offered(owner: Any, name: str) -> Any:

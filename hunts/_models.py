@@ -199,7 +199,7 @@ def parameter_groups(example: Example, model: Any) -> list[dict[str, Any]]:
         "blocks_apart": lambda name, weight: "blocks." in name,
     }[example["groups"]]
     trainable = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [weight for name, weight in trainable if not is_second(name, weight)]},
         {
             "params": [weight for name, weight in trainable if is_second(name, weight)],
