@@ -279,6 +279,8 @@ def _replicate(example: Example, module: Any, group: Any) -> Any:
 
 
 def _shard(example: Example, module: Any, mesh: Any) -> list[Any]:
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        raise NotOffered("this release's fully_shard needs a GPU")
     shards = mesh.size(mesh.ndim - 1)
     dtype = DTYPES[example["precision"]]
     reshard = example["reshard_after_forward"]

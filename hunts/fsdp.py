@@ -202,7 +202,7 @@ def _check_weights(example: Example, job: Job, reference: Reference) -> None:
 def _read_weights(reader: str, job: Job) -> Mapping[str, Any]:
     if reader == "full_state_dict":
         options = state_dicts.StateDictOptions(full_state_dict=True)
-        return state_dicts.get_model_state_dict(job.model, options=options)
+        return dict(state_dicts.get_model_state_dict(job.model, options=options))
     if reader == "state_dict":
         return {name: whole(value) for name, value in job.module.state_dict().items()}
     if reader == "with_optimizer" and not job.has_zero_redundancy:
