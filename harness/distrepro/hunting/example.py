@@ -67,12 +67,12 @@ class Example:
     ) -> None:
         self.rank, self.world_size = rank, world_size
         self._space, self._options, self._folder, self._on_read = space, options, folder, on_read
-        self._read: set[str] = set()
+        self.read: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
         plainest = self._space[name].values[0]
-        if name not in self._read:
-            self._read.add(name)
+        if name not in self.read:
+            self.read.add(name)
             self._on_read(name)
         return self._options.get(name, plainest)
 

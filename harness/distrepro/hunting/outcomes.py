@@ -8,7 +8,7 @@ from typing import Literal
 from distrepro.cases.verdicts import StepRun
 from distrepro.hunting.example import RANKS, Options
 from distrepro.hunting.faults import Fault, FaultKind
-from distrepro.hunting.rank_program import OptionRead
+from distrepro.hunting.rank_program import OptionsRead
 from distrepro.ranks.supervisor.diagnosis import Cause
 from distrepro.text import one_line
 
@@ -34,7 +34,7 @@ class Outcome:
 
 
 def outcome_of(options: Options, run: StepRun) -> Outcome:
-    read = frozenset({RANKS, *(note.name for note in run.notes if isinstance(note, OptionRead))})
+    read = frozenset([RANKS]).union(*(note.names for note in run.notes if isinstance(note, OptionsRead)))
     options = {name: value for name, value in options.items() if name in read}
     if not run.causes:
         return Outcome(options, "passed", read=read)

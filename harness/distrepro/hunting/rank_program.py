@@ -38,8 +38,8 @@ class RunExample(Task):
     places: Places
 
 
-class OptionRead(Note):
-    name: str
+class OptionsRead(Note):
+    names: Sequence[str]
 
 
 def run_zygote(channel: Channel, lifeline: int) -> None:
@@ -80,13 +80,18 @@ def _run_example(task: RunExample, process: RankProcess) -> None:
     assert current_task.running
     rank, world_size = process.config.rank, process.config.world_size
     folder = current_task.running.shared_folder
-    # Told at once, since the rank may die or hang before it could say more.
-    example = Example(
-        hunt.OPTIONS, task.options, rank, world_size, folder, lambda name: process.tell(OptionRead(name))
-    )
+
+    def on_read(name: str) -> None:
+        if name in task.options:  # at once, since shrinking needs it even if the rank dies or hangs
+            process.tell(OptionsRead([name]))
+
+    example = Example(hunt.OPTIONS, task.options, rank, world_size, folder, on_read)
     process.tell(Started())
     try:
-        hunt.run(example)
+        try:
+            hunt.run(example)
+        finally:
+            process.tell(OptionsRead(list(example.read)))
     except BaseException as error:
         names = module_names(task.package)
         own = {root: paths for root, paths in task.places.items() if root.partition(".")[0] in names}

@@ -107,7 +107,7 @@ class Search:
         is_repeat = any(candidate.accounts_for(outcome) for candidate in known)
         try:
             is_new = outcome.failed and not is_repeat
-            return _Tried(outcome, is_repeat, self._triage.candidate(outcome) if is_new else None)
+            return _Tried(outcome, is_repeat, self._triage.candidate(outcome, known) if is_new else None)
         except Stopped:
             return _Tried(outcome)
 

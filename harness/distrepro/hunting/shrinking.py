@@ -1,7 +1,7 @@
 """Takes from a failing example all that its failure does not need."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from distrepro.hunting.example import Options
 from distrepro.hunting.outcomes import Outcome
@@ -16,28 +16,42 @@ class Shrinker:
         self._space, self._run = space, run
         self._tried: dict[frozenset[object], Outcome] = {}
 
-    def shrink(self) -> None:
-        """Until no option can go, nor any number be smaller."""
+    def shrink(self, earlier: Iterable[Options] = ()) -> None:
+        """Until no option can go, nor any number be smaller. `earlier` are triggers of failures like it."""
+        for trigger in earlier:
+            if self._adopts(self._without(*(name for name in self._removable() if name not in trigger))):
+                break
         before = None
         while before != self.smallest.options:
             before = self.smallest.options
-            for name in self._space.removable(before):
-                if name in self.smallest.options:
-                    self._adopts(self._without(name))
+            self._remove_in_runs()
             if before == self.smallest.options:
                 any(map(self._adopts, self._harder_steps()))
 
     @property
     def passing_neighbour(self) -> Options | None:
         """An example that lacks one of the smallest's options, and was seen to pass."""
-        for name in reversed(self._space.removable(self.smallest.options)):
+        for name in reversed(self._removable()):
             if self._kind_without(name) == "passed":
                 return self._without(name)
         return None
 
+    def _remove_in_runs(self) -> None:
+        """Most options are not needed, so each success doubles how many are tried at once."""
+        waiting, length = self._removable(), 1
+        while waiting := [name for name in waiting if name in self.smallest.options]:
+            if self._adopts(self._without(*waiting[:length])):
+                length *= 2
+            elif length > 1:
+                length = 1
+            else:
+                del waiting[0]
+
+    def _removable(self) -> list[str]:
+        return self._space.removable(self.smallest.options)
+
     def _harder_steps(self) -> Iterator[Options]:
-        options = self.smallest.options
-        removable = self._space.removable(options)
+        options, removable = self.smallest.options, self._removable()
         # An option that another cannot do without can go only together with it.
         bound = {name for name in removable if self._kind_without(name) != "passed"}
         for pair in itertools.combinations(removable, 2):

@@ -39,14 +39,14 @@ class Triage:
         # Even a refusal is harm, since the example worked.
         return fixed if fixed.failed or fixed.kind == "passed" else replace(fixed, kind="crash")
 
-    def candidate(self, failure: Outcome) -> Candidate | None:
+    def candidate(self, failure: Outcome, known: Sequence[Candidate]) -> Candidate | None:
         """None if it does not fail again."""
         again = (self.attempt(failure.options, _PATIENCE) for _ in range(_CONFIRMATIONS))
         if not (confirmed := next((outcome for outcome in again if outcome.failed), None)):
             return None
         shrinker = Shrinker(confirmed, self.space, self.attempt)
         try:
-            shrinker.shrink()
+            shrinker.shrink(self._earlier_triggers(confirmed, known))
             return replace(self.explained(shrinker.smallest), control=shrinker.passing_neighbour)
         except Stopped:
             return Candidate(shrinker.smallest, remark="the hunt ended before this was shrunk and explained")
@@ -61,6 +61,11 @@ class Triage:
             blamed = f"the fix for {' or '.join(harmful)}" if harmful else "our fixes together"
             return Candidate(replace(failure, detail=f"with {blamed}: {failure.detail}"))
         return Candidate(failure, known=self._mended_by(failure) or self._described_by(failure))
+
+    def _earlier_triggers(self, failure: Outcome, known: Sequence[Candidate]) -> list[Options]:
+        """Often it is a known bug again, with another value of one option."""
+        alike = [each for candidate in known for each in candidate.failures if each.cause == failure.cause]
+        return [each.options for each in alike if each.options.keys() <= failure.options.keys()]
 
     @property
     def _fixes(self) -> list[CaseFile]:
