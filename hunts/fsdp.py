@@ -106,7 +106,7 @@ PRELOAD = ("torch._dynamo", "torch.distributed.checkpoint._fsspec_filesystem", "
 STEPS = 3
 HALF_TOLERANCE = 0.04
 SPLIT_HALF_TOLERANCE = 0.1  # tensor parallelism rounds the parts of a sum, which one process never forms
-FEW_ELEMENTS = 4  # in half precision, a gradient of fewer can be all rounding
+FEW_ELEMENTS = 4
 
 
 def run(example: Example) -> None:
@@ -178,8 +178,7 @@ def _gradients(example: Example, job: Job) -> dict[str, torch.Tensor]:
 def _check_gradients(gradients: Mapping[str, torch.Tensor], reference: Reference) -> None:
     for name, expected in reference.gradients.items():
         zero = torch.zeros_like(reference.initial[name])
-        # Where large terms cancel, a few elements have an error that only the whole gradient is a measure of.
-        floor = reference.tolerance * reference.norm / 10 if zero.numel() < FEW_ELEMENTS else 0.0
+        floor = reference.tolerance * reference.norm / 10 if _may_cancel(name, zero) else 0.0
         found = tensor_difference(
             gradients.get(name, zero),
             zero if expected is None else expected,
@@ -189,9 +188,14 @@ def _check_gradients(gradients: Mapping[str, torch.Tensor], reference: Reference
         assert not found, f"a gradient is wrong: in step {reference.steps}, that of {name} {found}"
 
 
+def _may_cancel(name: str, weight: torch.Tensor) -> bool:
+    """Whether its gradient is so few sums that it can be all rounding. A scale's is a multiple of one sum."""
+    return weight.numel() < FEW_ELEMENTS or name.startswith("scales.")
+
+
 def _check_weights(example: Example, job: Job, reference: Reference) -> None:
     weights, expected = _read_weights(example["reader"], job), reference.weights
-    unjudged = {name: each for name, each in expected.items() if job.is_lossy and each.numel() < FEW_ELEMENTS}
+    unjudged = {name: each for name, each in expected.items() if job.is_lossy and _may_cancel(name, each)}
     found = reference.difference({**weights, **unjudged})
     assert not found, f"the weights are wrong: after {reference.steps} of {STEPS} steps, {found}"
     if job.is_lossy:  # a small difference would grow from step to step, so the reference goes on from these
