@@ -2,9 +2,7 @@
 
 import json
 import os
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,13 +18,14 @@ from distrepro import frameworks
 from distrepro.environments.builder import interpreter_for
 from distrepro.hunting.example import RANKS, Hunt, Options
 from distrepro.hunting.runner import ExampleRunner
+from distrepro.hunting.search import Budget, Findings, Search
 from distrepro.hunting.space import Space
-from distrepro.hunting.triage import HANG_SECONDS
+from distrepro.hunting.triage import HANG_SECONDS, Triage
 from distrepro.matrix.capacity import default_width
 from distrepro.ranks.interpreter import Interpreter
 
 RELEASES = {"deepspeed": "0.20.3", "accelerate": "1.16.0", "torch": "2.13.0", "transformers": "5.27.1"}
-EXAMPLES, LAUNCHES = 150, 3
+EXAMPLES, LAUNCHES = 80, 3
 LONG_HUNT = 5000
 
 
@@ -81,23 +80,21 @@ def _launch(hunt: Hunt, interpreter: Interpreter, options: Options, folder: Path
 
 
 def over_a_long_hunt(folder: Path) -> None:
-    command = [sys.executable, "-m", "distrepro", "hunt", "accelerate", "--versions", RELEASES["accelerate"]]
-    command += ["--examples", str(LONG_HUNT), "--seed", "1"]
+    """An example's own memory goes with its ranks, so a cheap hunt shows all that could grow."""
+    hunt = Hunt("sums", "torch", "sums_hunt")
     samples = []
-    with subprocess.Popen(
-        command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    ) as hunt:
-        assert hunt.stderr
-        supervisor = psutil.Process(hunt.pid)
-        for line in hunt.stderr:
-            if (progress := re.search(r": (\d+) examples, ", line)) and 500 <= int(
-                progress[1]
-            ) < LONG_HUNT - 50:
-                zygotes = sum(child.memory_info().rss for child in supervisor.children())
-                samples.append((int(progress[1]), supervisor.memory_info().rss, zygotes))
-    if len(samples) < 2 or hunt.returncode not in (0, 1):
-        sys.exit(f"the hunt ended early, with status {hunt.returncode}")
-    (early, *before), (late, *after) = samples[0], samples[-1]
-    for name, first, last in zip(("distrepro", "its zygotes"), before, after, strict=True):
-        figure = f"{first / 2**20:.0f} and {last / 2**20:.0f} MiB"
-        show_target(f"{name} after {early:,} and {late:,} examples", figure, "5% more", last <= 1.05 * first)
+
+    def sample(findings: Findings) -> None:
+        if findings.examples in (LONG_HUNT // 10, LONG_HUNT):
+            own = psutil.Process()
+            zygotes = sum(child.memory_info().rss for child in own.children())
+            samples.append((own.memory_info().rss, zygotes))
+
+    with ExampleRunner(hunt, Interpreter(sys.executable, (str(WORKLOADS),)), None, print) as runner:
+        search = Search(Triage(Space(runner.space), runner.run), runner.cancel, sample)
+        search.run("1", Budget(examples=LONG_HUNT), default_width(2))
+    counts = ", ".join(f"{number} {kind}" for kind, number in search.findings.counts.most_common())
+    show(f"{LONG_HUNT:,} examples in {search.findings.seconds:.0f} s", counts)
+    for name, first, last in zip(("distrepro", "its zygotes"), samples[0], samples[-1], strict=True):
+        label = f"{name} after {LONG_HUNT // 10:,} and {LONG_HUNT:,} examples"
+        show_target(label, f"{first / 2**20:.0f} and {last / 2**20:.0f} MiB", "5% more", last <= 1.05 * first)

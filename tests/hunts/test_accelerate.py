@@ -1,19 +1,13 @@
 """Each check of the hunt fails on a fault, planted or accelerate's own, and passes without."""
 
-from types import SimpleNamespace
 
 import pytest
 
 from distrepro.cases.catalog import load_catalog
-from distrepro.cases.inspection import Built
-from distrepro.environments.builder import Environments, Recipe
-from distrepro.hunting.runner import ExampleRunner
 from distrepro.hunting.space import Space
 from distrepro.hunting.triage import Triage
-from distrepro.matrix.releases import targets_of
-from distrepro_hunts import HUNTS
 
-pytestmark = pytest.mark.releases
+pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("accelerate hunt")]
 
 SECONDS = 120
 PLANT = """
@@ -35,13 +29,8 @@ ACCUMULATING = {"accumulation_steps": 2, "model": True}
 
 
 @pytest.fixture(scope="module")
-def runner():
-    hunt, environments = next(each for each in HUNTS if each.name == "accelerate"), Environments()
-    [target] = targets_of(environments, hunt.package, ["==1.16.0"], None)
-    environment = environments.build(target, Recipe("torch", hunt.requires, (), cpu_only=True), "usual")
-    built = Built(environment.home, str(environments.cache.root), [])
-    with ExampleRunner(hunt, environment.interpreter, built, print) as runner:
-        yield runner
+def runner(runner_of):
+    return runner_of("accelerate", "1.16.0")
 
 
 @pytest.fixture(scope="module")
@@ -139,13 +128,11 @@ def test_sound_examples_pass(runner, options):
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
 )
-def test_a_planted_fault_is_found(runner, tmp_path, cause, options, where, old, new):
+def test_a_planted_fault_is_found(runner, planted, cause, options, where, old, new):
     owner, _, name = where.rpartition(".")
-    path = tmp_path / "fault.py"
     # accelerator.py holds the loaders' functions under names of its own.
     owner = "accelerator" if owner == "data_loader" else owner
-    path.write_text(PLANT.format(owner=owner, name=name, old=old, new=new))
-    outcome = runner.run(options, SECONDS, [SimpleNamespace(id="fault", path=path, fix="own")])
+    outcome = runner.run(options, SECONDS, planted(PLANT.format(owner=owner, name=name, old=old, new=new)))
     assert (outcome.kind, outcome.cause) == ("silent", cause), outcome.evidence
 
 

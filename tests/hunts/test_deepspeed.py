@@ -1,17 +1,13 @@
 """Each check of the deepspeed hunt fails on a planted fault, and passes without it."""
 
-from types import SimpleNamespace
 
 import pytest
 
 from distrepro.cases.catalog import load_catalog
-from distrepro.environments.builder import interpreter_for
-from distrepro.hunting.runner import ExampleRunner
 from distrepro.hunting.space import Space
 from distrepro.hunting.triage import Triage
-from distrepro_hunts import HUNTS
 
-pytestmark = pytest.mark.releases
+pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("deepspeed hunt")]
 
 SECONDS = 120
 PLANT = """
@@ -31,21 +27,14 @@ EXPORTS = {"zero_to_fp32": "at_once", "save_16bit_model": True}
 RESUMING = {"resume": True, "optimizer": "adam"}
 
 
-def runner_on(version):
-    hunt = next(each for each in HUNTS if each.name == "deepspeed")
-    return ExampleRunner(hunt, interpreter_for("deepspeed", version), None, print)
+@pytest.fixture(scope="module")
+def recent(runner_of):
+    return runner_of("deepspeed", "0.20.3")
 
 
 @pytest.fixture(scope="module")
-def recent():
-    with runner_on("0.20.3") as runner:
-        yield runner
-
-
-@pytest.fixture(scope="module")
-def affected():
-    with runner_on("0.18.5") as runner:
-        yield runner
+def affected(runner_of):
+    return runner_of("deepspeed", "0.18.5")
 
 
 def triage_on(runner, **more):
@@ -134,11 +123,8 @@ def test_sound_examples_pass(recent, options):
         ),
     ],
 )
-def test_a_planted_fault_is_silent(recent, tmp_path, options, fault, cause):
-    path = tmp_path / "planted.py"
-    path.write_text(PLANT.format(fault=fault))
-    planted = SimpleNamespace(id="planted", path=path, fix="own")
-    outcome = recent.run({"stage": 2, **options}, SECONDS, [planted])
+def test_a_planted_fault_is_silent(recent, planted, options, fault, cause):
+    outcome = recent.run({"stage": 2, **options}, SECONDS, planted(PLANT.format(fault=fault)))
     assert (outcome.kind, outcome.cause) == ("silent", cause), outcome.evidence
 
 

@@ -1,13 +1,7 @@
 """The dtensor hunt passes on sound operations, and each of its checks fails on a planted fault."""
 
-import sys
-from types import SimpleNamespace
 
 import pytest
-
-from distrepro.hunting.runner import ExampleRunner
-from distrepro.ranks.interpreter import Interpreter
-from distrepro_hunts import HUNTS
 
 pytestmark = pytest.mark.xdist_group("dtensor hunt")
 
@@ -31,20 +25,14 @@ SIGN = {"operation": "sign", "placement": "Shard"}  # x.abs(), then x.neg(), and
 
 
 @pytest.fixture(scope="module")
-def runner():
-    hunt = next(each for each in HUNTS if each.name == "dtensor")
-    with ExampleRunner(hunt, Interpreter(sys.executable), None, print) as entered:
-        yield entered
+def runner(runner_of):
+    return runner_of("dtensor")
 
 
 @pytest.fixture
-def run(runner, tmp_path):
-    """Plants the fault in the way that a case applies its own fix."""
-
+def run(runner, planted):
     def run(options, fault="pass"):
-        path = tmp_path / "planted.py"
-        path.write_text(PLANTED.format(fault))
-        outcome = runner.run(options, PATIENCE, [SimpleNamespace(id="planted", fix="own", path=path)])
+        outcome = runner.run(options, PATIENCE, planted(PLANTED.format(fault)))
         print(outcome.evidence)
         return outcome
 

@@ -1,19 +1,16 @@
 """Each check of the hunt fails on a fault, planted or torch's own, and passes without."""
 
 import importlib.metadata
-import sys
-from types import SimpleNamespace
 
 import pytest
 
-from distrepro.hunting.runner import ExampleRunner
-from distrepro.ranks.interpreter import Interpreter
-from distrepro_hunts import HUNTS
-
-pytestmark = pytest.mark.skipif(
-    not importlib.metadata.version("torch").startswith("2.13.0"),
-    reason="the faults are planted in, or belong to, torch 2.13.0",
-)
+pytestmark = [
+    pytest.mark.xdist_group("fsdp hunt"),
+    pytest.mark.skipif(
+        not importlib.metadata.version("torch").startswith("2.13.0"),
+        reason="the faults are planted in, or belong to, torch 2.13.0",
+    ),
+]
 
 SECONDS = 120
 PLANT = """
@@ -33,10 +30,8 @@ RESUMING = {"resume": "fresh", "optimizer": "momentum"}
 
 
 @pytest.fixture(scope="module")
-def runner():
-    hunt = next(each for each in HUNTS if each.name == "fsdp")
-    with ExampleRunner(hunt, Interpreter(sys.executable), None, print) as runner:
-        yield runner
+def runner(runner_of):
+    return runner_of("fsdp")
 
 
 @pytest.mark.parametrize(
@@ -123,10 +118,8 @@ def test_sound_examples_pass(runner, options):
         ),
     ],
 )
-def test_a_planted_fault_is_found(runner, tmp_path, cause, options, target, body):
-    path = tmp_path / "planted.py"
-    path.write_text(PLANT.format(target=target, body=body))
-    outcome = runner.run(options, SECONDS, [SimpleNamespace(id="planted", path=path, fix="own")])
+def test_a_planted_fault_is_found(runner, planted, cause, options, target, body):
+    outcome = runner.run(options, SECONDS, planted(PLANT.format(target=target, body=body)))
     assert (outcome.kind, outcome.cause) == ("silent", cause), outcome.evidence
 
 

@@ -1,16 +1,9 @@
 """Each check of the hunt fails on a fault, planted or transformers' own, and passes without."""
 
-from types import SimpleNamespace
 
 import pytest
 
-from distrepro.cases.inspection import Built
-from distrepro.environments.builder import Environments, Recipe
-from distrepro.hunting.runner import ExampleRunner
-from distrepro.matrix.releases import targets_of
-from distrepro_hunts import HUNTS
-
-pytestmark = pytest.mark.releases
+pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("trainer hunt")]
 
 SECONDS = 120
 PLANT = """
@@ -32,13 +25,8 @@ EVALUATING = {"evaluation": "evaluate", "eval_loss": True}
 
 
 @pytest.fixture(scope="module")
-def runner():
-    hunt, environments = next(each for each in HUNTS if each.name == "trainer"), Environments()
-    [target] = targets_of(environments, hunt.package, ["==5.27.1"], None)
-    environment = environments.build(target, Recipe("torch", hunt.requires, (), cpu_only=True), "usual")
-    built = Built(environment.home, str(environments.cache.root), [])
-    with ExampleRunner(hunt, environment.interpreter, built, print) as runner:
-        yield runner
+def runner(runner_of):
+    return runner_of("trainer", "5.27.1")
 
 
 @pytest.mark.parametrize(
@@ -139,10 +127,8 @@ def test_sound_examples_pass(runner, options):
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
 )
-def test_a_planted_fault_is_found(runner, tmp_path, cause, options, method, old, new):
-    path = tmp_path / "fault.py"
-    path.write_text(PLANT.format(name=method, old=old, new=new))
-    outcome = runner.run(options, SECONDS, [SimpleNamespace(id="fault", path=path, fix="own")])
+def test_a_planted_fault_is_found(runner, planted, cause, options, method, old, new):
+    outcome = runner.run(options, SECONDS, planted(PLANT.format(name=method, old=old, new=new)))
     assert (outcome.kind, outcome.cause) == ("silent", cause), outcome.evidence
 
 
