@@ -24,6 +24,7 @@ from distrepro.cases import NotOffered
 from distrepro.hunting.example import Example, Option
 from distrepro.invariants.exchange import gather
 from distrepro.invariants.reference import Reference
+from distrepro.invariants.values import difference
 from distrepro_hunts._accelerate_data import Plan, id_of, make_loader, samples_in
 
 OPTIONS = {
@@ -76,6 +77,7 @@ for _reader in ("metadata", "version"):
 
 _ENOUGH_TO_DIFFER = 10  # samples, for two shuffles not to be equal by chance
 _DECAY = 0.9
+_ROUNDING = 1e-5  # of weights near 1, whose updates are a thousand times that
 
 
 @dataclass
@@ -398,10 +400,14 @@ def _check_goes_on(name: str, got: Epoch, whole: Epoch, done: int, where: str) -
         assert _gathered(own) in (_gathered(theirs), unpadded), (
             f"gather_for_metrics is wrong in {name}: {where}, {_gathered(own)}, expected {unpadded}"
         )
-        # Other padding gives other weights.
-        for reader in ("end_of_dataloader", "sync_gradients", *["weights"] * (not padding)):
+        for reader in ("end_of_dataloader", "sync_gradients"):
             found, wanted = ([getattr(step, reader) for step in steps] for steps in (own, theirs))
             assert found == wanted, f"{name} has other {reader}: {where}, {found}, expected {wanted}"
+        if not padding:  # other padding gives other weights
+            # A new DDP orders its buckets anew, so three ranks' sums may round differently.
+            found, wanted = ([step.weights for step in steps] for steps in (own, theirs))
+            apart = difference(found, wanted, rtol=0, atol=_ROUNDING)
+            assert not apart, f"{name} has other weights: {where}, {apart}"
 
 
 def _check_splitting(job: Job) -> None:

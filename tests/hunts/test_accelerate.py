@@ -53,6 +53,7 @@ def cases():
         {"dataset": "stream", "leftover": 1, "resume": "skip", "gather_for_metrics": "objects"},
         {"leftover": 3, "drop_last": True, "resume": "state_dict", "repeated": True},
         {"resume": "state_dict", "stop": "last batch", "dataset_state": True},
+        {"ranks": 3, "split_batches": True, "model": True, "resume": "save_state"},
         {"resume": "save_state", "set_epoch": "loader", "stop_epoch": 1, **SEEDABLE, **ACCUMULATING},
     ],
 )

@@ -140,4 +140,4 @@ def test_a_planted_fault_is_found(runner, planted, cause, options, target, body)
 def test_torchs_own_failures_are_told_apart(runner, kind, words, options):
     outcome = runner.run(options, SECONDS)
     assert outcome.kind == kind, outcome.evidence
-    assert words in outcome.cause
+    assert words in outcome.detail

@@ -15,7 +15,7 @@ FaultKind = Literal["silent", "crash", "refused", "skipped", "unfit"]
 
 # What differs between two errors of one cause: quoted names, shapes, and whatever has a digit in it.
 _PARTICULARS = re.compile(r"'[^']*'|\"[^\"]*\"|\[[^\]]*\]|\([^)]*\)|\S*\d\S*")
-_WORDS_OF_A_CAUSE = 6
+_WORDS_OF_A_CAUSE = 4
 
 
 class Fault(Note):
