@@ -99,6 +99,8 @@ REFUSALS = "|".join(
     [
         "fully_shard doesn't support scalar parameters",
         "Missing optimizer state for parameter .* To load anyway",
+        "in-place operations that require placement changes are not supported",
+        "which requires redistribution. Please redistribute",
     ]
 )
 PRELOAD = ("torch._dynamo", "torch.distributed.checkpoint._fsspec_filesystem", "torch.utils.serialization")

@@ -1,6 +1,5 @@
 """Each check of the hunt fails on a fault, planted or accelerate's own, and passes without."""
 
-
 import pytest
 
 from distrepro.cases.catalog import load_catalog

@@ -1,6 +1,5 @@
 """Each check of the deepspeed hunt fails on a planted fault, and passes without it."""
 
-
 import pytest
 
 from distrepro.cases.catalog import load_catalog
@@ -126,6 +125,11 @@ def test_sound_examples_pass(recent, options):
 def test_a_planted_fault_is_silent(recent, planted, options, fault, cause):
     outcome = recent.run({"stage": 2, **options}, SECONDS, planted(PLANT.format(fault=fault)))
     assert (outcome.kind, outcome.cause) == ("silent", cause), outcome.evidence
+
+
+def test_examples_run_side_by_side(recent):
+    """Its imports reach networkx, which goes through all variables and so seems to read the port."""
+    assert recent.runs_side_by_side
 
 
 def test_a_deliberate_refusal_is_no_crash(recent):

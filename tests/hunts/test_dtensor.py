@@ -1,6 +1,5 @@
 """The dtensor hunt passes on sound operations, and each of its checks fails on a planted fault."""
 
-
 import pytest
 
 pytestmark = pytest.mark.xdist_group("dtensor hunt")

@@ -1,6 +1,5 @@
 """Each check of the hunt fails on a fault, planted or transformers' own, and passes without."""
 
-
 import pytest
 
 pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("trainer hunt")]

@@ -84,10 +84,15 @@ class ExampleRunner:
         if facts.state != "ready":
             raise CannotRun(facts.error)
         self.space = {name: Option(*values, **rest) for name, (values, rest) in reply.options.items()}
-        preload = [*frameworks.package(hunt.package).preload, *reply.preload, "distrepro.invariants"]
+        preload = [hunt.module, *frameworks.package(hunt.package).preload, *reply.preload]
         self._starter = self._pool.starter(self._program, preload)
         # Where an import has read the port, every world must meet on that one.
         self.runs_side_by_side = self._starter.port is None
+        if not self.runs_side_by_side:
+            reader = self._pool.reader_of_port(self._program)
+            self._note(
+                f"examples run one at a time, which is slower, since {reader} reads MASTER_PORT at import"
+            )
 
     def run(self, options: Options, seconds: float, fixes: Sequence[CaseFile] = ()) -> Outcome:
         """`seconds` is the time after which the example counts as hung."""

@@ -15,7 +15,7 @@ _HARMLESS_READERS = (
     "distrepro.",
     "torchmetrics.utilities.prints.",  # it asks only whether this is rank 0
     # These go through all variables to find their own, or to start a program.
-    *("ctypes.", "fsspec.config.", "hypothesis.", "platform.", "tqdm.", "urllib."),
+    *("ctypes.", "fsspec.config.", "hypothesis.", "networkx.", "platform.", "tqdm.", "urllib."),
 )
 _GO_BETWEENS = ("os", "collections.abc", "_collections_abc", "copy", __name__)
 
