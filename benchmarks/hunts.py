@@ -21,11 +21,11 @@ from distrepro.hunting.runner import ExampleRunner
 from distrepro.hunting.search import Budget, Findings, Search
 from distrepro.hunting.space import Space
 from distrepro.hunting.triage import HANG_SECONDS, Triage
-from distrepro.matrix.capacity import default_width
+from distrepro.matrix.capacity import default_hunt_width
 from distrepro.ranks.interpreter import Interpreter
 
 RELEASES = {"deepspeed": "0.20.3", "accelerate": "1.16.0", "torch": "2.13.0", "transformers": "5.27.1"}
-EXAMPLES, LAUNCHES = 80, 3
+EXAMPLES, ROUNDS = 80, 3
 LONG_HUNT = 5000
 
 
@@ -34,23 +34,20 @@ def beside_torchrun(folder: Path) -> None:
         (folder / module.__name__).symlink_to(module.__path__[0])
     for hunt in distrepro_hunts.HUNTS:
         interpreter = interpreter_for(hunt.package, RELEASES[hunt.package], hunt.requires)
-        each, passed = _time_examples(hunt, interpreter)
-        launch = statistics.median(
-            _launch(hunt, interpreter, options, folder) for options in passed[:LAUNCHES]
-        )
+        each, launch, passed = _time_examples(hunt, interpreter, folder)
         figure = f"{1 / each:.1f} a second against {1 / launch:.2f} ({launch / each:.0f}x)"
-        label = f"{hunt.name}: {len(passed)} of {EXAMPLES} passed"
+        label = f"{hunt.name}: {passed} of {EXAMPLES} passed"
         if hunt.name == "deepspeed":
             show_target(label, figure, "40x", launch / each >= 40)
         else:
             show(label, figure)
 
 
-def _time_examples(hunt: Hunt, interpreter: Interpreter) -> tuple[float, list[Options]]:
+def _time_examples(hunt: Hunt, interpreter: Interpreter, folder: Path) -> tuple[float, float, int]:
     """Only examples that pass are timed, since one that is refused ends early and would flatter us."""
     with (
         ExampleRunner(hunt, interpreter, None, print) as runner,
-        ThreadPoolExecutor(default_width(2)) as threads,
+        ThreadPoolExecutor(default_hunt_width()) as threads,
     ):
 
         def passing(examples: list[Options]) -> list[Options]:
@@ -58,9 +55,13 @@ def _time_examples(hunt: Hunt, interpreter: Interpreter) -> tuple[float, list[Op
             return [outcome.options for outcome in outcomes if outcome.kind == "passed"]
 
         passed = passing([Space(runner.space).draw(str(number)) for number in range(EXAMPLES)])
-        began = time.perf_counter()
-        passing(passed)
-        return (time.perf_counter() - began) / len(passed), passed
+        seconds, launches = 0.0, []
+        for turn in range(ROUNDS):  # by turns, so that a slow minute on the machine falls on both
+            began = time.perf_counter()
+            passing(passed[turn::ROUNDS])
+            seconds += time.perf_counter() - began
+            launches.append(_launch(hunt, interpreter, passed[turn], folder))
+        return seconds / len(passed), statistics.median(launches), len(passed)
 
 
 def _launch(hunt: Hunt, interpreter: Interpreter, options: Options, folder: Path) -> float:
@@ -92,7 +93,7 @@ def over_a_long_hunt(folder: Path) -> None:
 
     with ExampleRunner(hunt, Interpreter(sys.executable, (str(WORKLOADS),)), None, print) as runner:
         search = Search(Triage(Space(runner.space), runner.run), runner.cancel, sample)
-        search.run("1", Budget(examples=LONG_HUNT), default_width(2))
+        search.run("1", Budget(examples=LONG_HUNT), default_hunt_width())
     counts = ", ".join(f"{number} {kind}" for kind, number in search.findings.counts.most_common())
     show(f"{LONG_HUNT:,} examples in {search.findings.seconds:.0f} s", counts)
     for name, first, last in zip(("distrepro", "its zygotes"), samples[0], samples[-1], strict=True):

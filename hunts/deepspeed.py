@@ -5,19 +5,28 @@ It varies the configuration, the model, the calls that make a step, checkpoints,
 
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
 
+from distrepro.cases import NotOffered
 from distrepro.hunting.example import Example, Option
 from distrepro.invariants.reference import full_weights
 from distrepro_hunts import _deepspeed_readers as readers
 from distrepro_hunts._deepspeed_engine import offered, plain_model, spare_needless_work, start_engine
 from distrepro_hunts._deepspeed_expected import Expected
 from distrepro_hunts._deepspeed_optimizers import has_schedule, state_keys
-from distrepro_hunts._deepspeed_settings import SETTINGS, dtype_of, uses_bf16_optimizer, value_of
+from distrepro_hunts._deepspeed_settings import (
+    SETTINGS,
+    configuration,
+    dtype_of,
+    uses_bf16_optimizer,
+    value_of,
+)
 from distrepro_hunts._models import MODEL_OPTIONS, ROWS, Batch, batch_for, loss_of
+from distrepro_hunts._warm_up import warm_up_training
 
 OPTIONS = {
     **{name: setting.option for name, setting in SETTINGS.items()},
@@ -66,6 +75,7 @@ REFUSALS = (
 
 PRELOAD = [
     "deepspeed.checkpoint.autoep_universal",
+    "deepspeed.comm.mori",
     "deepspeed.runtime.determinism",
     "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.utils.pin_memory",
@@ -78,6 +88,13 @@ PRELOAD = [
 STEPS = 3
 MOST_OVERFLOWS = 40  # a loss scale halves at least every other time, from 2**32 at most
 OTHER_DATA = STEPS  # the step whose batches are used for what must leave no trace
+
+
+def warm_up() -> None:
+    warm_up_training()
+    for stage in range(4):
+        with contextlib.suppress(NotOffered):  # the examples will say so
+            deepspeed.DeepSpeedConfig(configuration(Example(OPTIONS, {"stage": stage}, 0, 1, Path), ROWS))
 
 
 def run(example: Example) -> None:

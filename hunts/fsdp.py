@@ -19,6 +19,7 @@ from distrepro.invariants.reference import Reference, full_weights, tensor_diffe
 from distrepro_hunts._fsdp_checkpoints import resumed
 from distrepro_hunts._fsdp_jobs import DTYPES, MAX_NORM, Job, autocast, whole
 from distrepro_hunts._models import MODEL_OPTIONS, Batch, batch_for, build_model, build_optimizer, loss_of
+from distrepro_hunts._warm_up import warm_up_training
 
 Setting = partial(Option, setting=True)
 
@@ -109,6 +110,10 @@ STEPS = 3
 HALF_TOLERANCE = 0.04
 SPLIT_HALF_TOLERANCE = 0.1  # tensor parallelism rounds the parts of a sum, which one process never forms
 FEW_ELEMENTS = 4
+
+
+def warm_up() -> None:
+    warm_up_training()
 
 
 def run(example: Example) -> None:

@@ -14,6 +14,7 @@ calls. How `run` ends decides the example:
 - Any other error: a crash.
 
 `PRELOAD` may name modules that the framework would import late, so that ranks are forked with them.
+`warm_up()` may then do what is slow only the first time. It has no process group, and must change no result.
 """
 
 from collections.abc import Callable, Mapping

@@ -19,7 +19,7 @@ from distrepro.ranks.worker import current_task, fork_safety
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.messages import Done, Note, Started, Task
 from distrepro.ranks.worker.rank import RankProcess
-from distrepro.ranks.worker.zygote import serve
+from distrepro.ranks.worker.zygote import import_if_possible, serve
 
 
 class Description(Message):
@@ -56,7 +56,11 @@ def _describe(question: inspection.Examine) -> Description:
         name: (option.values, {"main": option.main, "chance": option.chance, "setting": option.setting})
         for name, option in hunt.OPTIONS.items()
     }
-    return Description(installation, options, getattr(hunt, "PRELOAD", ()))
+    preload = [*frameworks.package(question.package).preload, *getattr(hunt, "PRELOAD", ())]
+    if warm_up := getattr(hunt, "warm_up", None):
+        import_if_possible(preload)
+        warm_up()
+    return Description(installation, options, preload)
 
 
 def run_rank(process: RankProcess) -> None:

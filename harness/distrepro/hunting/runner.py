@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from packaging.requirements import Requirement
 
-from distrepro import frameworks
 from distrepro.cases.dependencies import unmet, worth_naming
 from distrepro.cases.inspection import Built, Examine
 from distrepro.cases.model import CaseFile
@@ -84,7 +83,7 @@ class ExampleRunner:
         if facts.state != "ready":
             raise CannotRun(facts.error)
         self.space = {name: Option(*values, **rest) for name, (values, rest) in reply.options.items()}
-        preload = [hunt.module, *frameworks.package(hunt.package).preload, *reply.preload]
+        preload = [hunt.module, *reply.preload]
         self._starter = self._pool.starter(self._program, preload)
         # Where an import has read the port, every world must meet on that one.
         self.runs_side_by_side = self._starter.port is None

@@ -20,7 +20,7 @@ from distrepro.hunting.runner import BACKEND, CannotRun, ExampleRunner, NotInsta
 from distrepro.hunting.search import Budget, Findings, Search
 from distrepro.hunting.space import Space
 from distrepro.hunting.triage import Triage
-from distrepro.matrix.capacity import default_width, reserve_open_files
+from distrepro.matrix.capacity import default_hunt_width, reserve_open_files
 from distrepro.matrix.jobs import is_bundled, shell_line, target_words
 from distrepro.matrix.pins import pins_of
 from distrepro.ranks.interpreter import Interpreter
@@ -136,7 +136,7 @@ class Hunter:
             search = Search(triage, runner.cancel, _Progress(report, self._note, self._on_change).see)
             report.findings = search.findings
             sizes = report.space.values_of(RANKS) if RANKS in runner.space else [DEFAULT_RANKS]
-            width = (settings.width or default_width(DEFAULT_RANKS)) if runner.runs_side_by_side else 1
+            width = (settings.width or default_hunt_width()) if runner.runs_side_by_side else 1
             width = reserve_open_files(max(int(str(size)) for size in sizes), width)
             if settings.example is not None:
                 search.run_one(report.space.checked(settings.example))

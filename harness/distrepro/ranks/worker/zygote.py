@@ -60,6 +60,12 @@ def serve(channel: Channel, lifeline: int, reply: Reply | None = None) -> RankPr
         importlib.invalidate_caches()
 
 
+def import_if_possible(modules: Sequence[str]) -> None:
+    for module in modules:
+        with contextlib.suppress(Exception):  # a rank that needs it will say what is wrong
+            importlib.import_module(module)
+
+
 class _Loop:
     def __init__(self, channel: Channel, reply: Reply | None) -> None:
         self._channel, self._reply = channel, reply
@@ -97,9 +103,7 @@ class _Loop:
 
     def on_ask(self, ask: Ask) -> None:
         earlier = processes.children()
-        for module in ask.preload:
-            with contextlib.suppress(Exception):  # a rank that needs it will say what is wrong
-                importlib.import_module(module)
+        import_if_possible(ask.preload)
         shadowed = any(module.name in sys.modules for module in pkgutil.iter_modules(ask.shadowed_by))
         reply = ask.question and self._reply and self._reply(ask.question)
         collectives.install()
