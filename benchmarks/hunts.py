@@ -44,24 +44,27 @@ def beside_torchrun(folder: Path) -> None:
 
 
 def _time_examples(hunt: Hunt, interpreter: Interpreter, folder: Path) -> tuple[float, float, int]:
-    """Only examples that pass are timed, since one that is refused ends early and would flatter us."""
+    """Only examples that pass are timed, since one that is refused ends early and would flatter us.
+
+    They run as a search first runs them, without the check of collectives.
+    """
     with (
         ExampleRunner(hunt, interpreter, None, print) as runner,
         ThreadPoolExecutor(default_hunt_width()) as threads,
     ):
 
         def passing(examples: list[Options]) -> list[Options]:
-            outcomes = threads.map(lambda options: runner.run(options, HANG_SECONDS), examples)
+            outcomes = threads.map(lambda options: runner.run(options, HANG_SECONDS, (), False), examples)
             return [outcome.options for outcome in outcomes if outcome.kind == "passed"]
 
         passed = passing([Space(runner.space).draw(str(number)) for number in range(EXAMPLES)])
-        seconds, launches = 0.0, []
+        seconds, launches = [], []
         for turn in range(ROUNDS):  # by turns, so that a slow minute on the machine falls on both
             began = time.perf_counter()
-            passing(passed[turn::ROUNDS])
-            seconds += time.perf_counter() - began
+            passing(passed)
+            seconds.append((time.perf_counter() - began) / len(passed))
             launches.append(_launch(hunt, interpreter, passed[turn], folder))
-        return seconds / len(passed), statistics.median(launches), len(passed)
+        return statistics.median(seconds), statistics.median(launches), len(passed)
 
 
 def _launch(hunt: Hunt, interpreter: Interpreter, options: Options, folder: Path) -> float:

@@ -6,8 +6,10 @@ import shlex
 
 import pytest
 
+import distrepro_hunts
 from distrepro.cli import hunt as hunt_command
 from distrepro.hunting import search, triage
+from distrepro.hunting.example import Hunt
 from distrepro.results import storage
 
 SILENT = ("silent", {"bucket": 3, "overlap": True})
@@ -73,6 +75,28 @@ def test_a_hang_is_survived(hunt, monkeypatch):
     done = hunt("--examples", 40, "--seed", 4, faults="hang")
     assert done.found() == [("hang", {"overlap": True, "layout": "sparse"})]
     assert "from 40 examples" in done.stdout
+
+
+MISMATCHING = """
+import torch
+from distrepro.hunting.example import Option
+
+OPTIONS = {"mixed": Option(False, True, chance=1.0)}
+
+def run(example):
+    ones = torch.ones(2, dtype=torch.int32 if example["mixed"] and example.rank else torch.float32)
+    torch.distributed.all_reduce(ones)
+    assert ones[0] == 2, "the sum is wrong"
+"""
+
+
+def test_a_mismatch_of_collectives_is_named_as_the_cause(hunt, tmp_path, monkeypatch):
+    (tmp_path / "mismatching.py").write_text(MISMATCHING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    distrepro_hunts.HUNTS[:] = [Hunt("mismatching", "torch", "mismatching")]
+    done = hunt("--examples", 2, "--seed", 1)
+    assert done.found() == [("hang", {"mixed": True})]
+    assert done.candidates[0]["detail"].startswith("mismatch: rank 0 called all_reduce(float32[2]")
 
 
 def test_an_interrupted_hunt_keeps_what_it_found(hunt, monkeypatch):

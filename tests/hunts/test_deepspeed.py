@@ -39,8 +39,8 @@ def affected(runner_of):
 def triage_on(runner, **more):
     cases = [case for case in load_catalog().cases.values() if case.package == "deepspeed"]
 
-    def run(options, seconds, fixes):
-        return runner.run(options, SECONDS, fixes)
+    def run(options, seconds, *rest):
+        return runner.run(options, SECONDS, *rest)
 
     return Triage(Space(runner.space, {"ranks": 2}), run, cases, **more)
 

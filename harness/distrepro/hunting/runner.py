@@ -93,11 +93,18 @@ class ExampleRunner:
                 f"examples run one at a time, which is slower, since {reader} reads MASTER_PORT at import"
             )
 
-    def run(self, options: Options, seconds: float, fixes: Sequence[CaseFile] = ()) -> Outcome:
+    def run(
+        self,
+        options: Options,
+        seconds: float,
+        fixes: Sequence[CaseFile] = (),
+        checks_collectives: bool = True,
+    ) -> Outcome:
         """`seconds` is the time after which the example counts as hung."""
         hunt = self._hunt
         usual = self.space[RANKS].values[0] if RANKS in self.space else DEFAULT_RANKS
-        config = WorldConfig(int(str(options.get(RANKS, usual))), hunt.framework, BACKEND)
+        size = int(str(options.get(RANKS, usual)))
+        config = WorldConfig(size, hunt.framework, BACKEND, record_calls=checks_collectives)
         paths = {case.id: str(case.path) if case.fix == "own" else "" for case in fixes}
         task = RunExample(hunt.package, hunt.module, options, paths, self.installation.places)
         # A failed rank is ended at once, so its peers need not wait for it until the time is up.

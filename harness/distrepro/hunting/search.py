@@ -101,7 +101,8 @@ class Search:
             return None
         triggers = [failure.options for candidate in known for failure in candidate.failures]
         try:
-            outcome = self._triage.attempt(self._triage.space.draw(seed, triggers))
+            # The check costs a tenth, and a mismatch shows without it as a hang, a crash or a wrong result.
+            outcome = self._triage.attempt(self._triage.space.draw(seed, triggers), checks_collectives=False)
         except Stopped:
             return None
         is_repeat = any(candidate.accounts_for(outcome) for candidate in known)

@@ -16,7 +16,7 @@ HANG_SECONDS = 10.0
 _PATIENCE = 3  # times that, when confirming: a busy machine must not look like a hang
 _CONFIRMATIONS = 2
 
-Run = Callable[[Options, float, Sequence[CaseFile]], Outcome]
+Run = Callable[[Options, float, Sequence[CaseFile], bool], Outcome]  # as `ExampleRunner.run`
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class Triage:
     cases: Sequence[CaseFile] = ()
     guards_fixes: bool = False
 
-    def attempt(self, options: Options, patience: float = 1) -> Outcome:
+    def attempt(self, options: Options, patience: float = 1, checks_collectives: bool = True) -> Outcome:
         seconds = HANG_SECONDS * patience
-        plain = self.run(options, seconds, ())
+        plain = self.run(options, seconds, (), checks_collectives)
         if not self.guards_fixes:
             return plain
         if plain.kind != "passed":
             return replace(plain, kind="upstream") if plain.failed else plain
-        fixed = self.run(options, seconds, self._fixes)
+        fixed = self.run(options, seconds, self._fixes, checks_collectives)
         # Even a refusal is harm, since the example worked.
         return fixed if fixed.failed or fixed.kind == "passed" else replace(fixed, kind="crash")
 
@@ -72,7 +72,7 @@ class Triage:
         return [case for case in self.cases if case.fix]
 
     def _passes(self, failure: Outcome, fixes: Sequence[CaseFile]) -> bool:
-        return self.run(failure.options, HANG_SECONDS, fixes).kind == "passed"
+        return self.run(failure.options, HANG_SECONDS, fixes, True).kind == "passed"
 
     def _mended_by(self, failure: Outcome) -> str | None:
         if not (self._fixes and self._passes(failure, self._fixes)):
