@@ -35,14 +35,16 @@ COMMANDS = {
     "new": "--cases",
     "export": "--cases --results --output -o",
     "repro": "--cases --json --nproc --backend --repeat --timeout --jobs --recorded",
-    "nightly": f"{RUNNING} --timeout --jobs --rerun --shard --recorded --source --summary",
+    "nightly": f"{RUNNING} --timeout --jobs --rerun --shard --recorded --source --summary --hunt-seconds",
+    "hunt": "--python --versions --git --with --config --seconds --examples --seed --example --guard-fixes "
+    "--cases --jobs --json --write-cases",
     "envs prune": "--older-than --all",
 }
 # How many words a command takes beside its options; -1 is any number.
 ARGUMENTS = {"check": 0, "list": 0, "envs list": 0, "envs prune": 0}
 ARGUMENTS |= dict.fromkeys(["matrix", "bisect", "show", "new", "export"], 1)
-ARGUMENTS |= dict.fromkeys(["audit", "report", "repro", "nightly"], -1)
-EXTRAS = "accelerate datasets deepspeed jax maxtext torch torchmetrics torchtitan xdist"
+ARGUMENTS |= dict.fromkeys(["audit", "report", "repro", "nightly", "hunt"], -1)
+EXTRAS = "accelerate datasets deepspeed jax maxtext torch torchmetrics torchtitan transformers xdist"
 SETTINGS = (
     "nproc ranks_backend ranks_timeout ranks_start ranks_all ranks_no_collective_check repro_json "
     "repro_repeat fail_on_affected"
