@@ -142,3 +142,17 @@ def test_guarding_finds_a_harmful_fix_and_no_fault_of_the_framework(hunt, write_
     for candidate in done.candidates:
         assert candidate["detail"].startswith("with the fix for toy-1: ")
         assert hunt(*shlex.split(candidate["command"])[2:]).found() == harm
+
+
+def test_guarding_no_fix_is_no_success(hunt):
+    done = hunt("--guard-fixes", "--examples", 1)
+    assert (done.status, "has a fix to guard" in done.stdout) == (2, True)
+
+
+def test_a_fix_that_cannot_be_applied_loses_no_candidate(hunt, write_case, tmp_path):
+    path = write_case(tmp_path, "1", "1 / 0", package="pocket", rest="def fix():\n    1 / 0")
+    path.write_text(re.sub("import torch.*", "", path.read_text()))
+    done = hunt("--examples", 60, "--seed", 1, "--cases", tmp_path, faults="silent")
+    assert (done.found(), "a fix cannot be applied" in done.stderr) == ([SILENT], True)
+    (harm,) = hunt("--guard-fixes", "--examples", 2, "--seed", 1, "--cases", tmp_path).candidates
+    assert harm["detail"].startswith("with the fix for toy-1: rank 0 failed: ZeroDivisionError")

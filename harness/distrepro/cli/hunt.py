@@ -209,7 +209,7 @@ def _status(reports: Sequence[HuntReport], required: Sequence[str], *, refused: 
         return ExitStatus.FINDING
     asked = [report for report in reports if report.hunt.name in required or report.is_installed]
     if not asked:
-        note("error: none of the hunts' packages is installed. Name your environment with --python.")
+        note("error: no hunt could run. If their packages are in another environment, name it with --python.")
     elif undecided := [report.title for report in asked if not report.decided]:
         note(f"error: nothing could be decided for {', '.join(undecided)}")
     return ExitStatus.CLEAR if asked and not undecided and not refused else ExitStatus.UNDECIDED

@@ -26,6 +26,7 @@ from distrepro.ranks.supervisor.supervision import Rules
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
+from distrepro.text import one_line
 
 BACKEND = "gloo"
 
@@ -116,7 +117,9 @@ class ExampleRunner:
         if self._pool.cancelled:
             raise Stopped
         if run.causes and run.causes[0].phase == "start":
-            raise CannotRun(f"its ranks do not start: {run.reason}")
+            if not fixes:
+                raise CannotRun(f"its ranks do not start: {run.reason}")
+            self._note(f"a fix cannot be applied, so a known bug may go unmarked: {one_line(run.reason)}")
         return outcome_of(options, run)
 
     def _start_world(self, config: WorldConfig) -> World:

@@ -128,6 +128,8 @@ class Hunter:
         hold: Hold | None,
     ) -> None:
         settings, hunt, began = self._settings, report.hunt, time.monotonic()
+        if settings.guards_fixes and not any(case.fix for case in self._cases_of(hunt)):
+            raise NotInstalled("no case of its package has a fix to guard")
         with ExampleRunner(hunt, interpreter, built, self._note) as runner:
             report.version, report.obstacle = runner.installation.version or "", ""
             report.shell_line = command(runner.installation)
