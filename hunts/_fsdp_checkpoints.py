@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import format_utils
 from torch.distributed.checkpoint import state_dict as state_dicts
 
 from distrepro.hunting.example import Example
-from distrepro_hunts._fsdp_jobs import Job, omits_frozen, resumed_strategy
+from distrepro_hunts._fsdp_jobs import Job, omits_frozen, resumed_strategy, whole
 
 KEY = "job_1"  # failures are grouped without the words that have a digit, and so without the name of a weight
 STRAY_STEP = 10  # its data is in no step of the run
@@ -60,7 +60,7 @@ def resumed(example: Example, job: Job) -> Job:
     form = example["state_dict"]
     with _naming_the_cause():
         _save(example, job, form)
-        saved = _with_optimizer_state(job)
+        saved = {name for name, state in _optimizer_state(job).items() if not _is_all_zeros(state)}
         if example["convert"]:
             form = _convert(example, form)
         if example["resume"] != "rollback":
@@ -70,13 +70,18 @@ def resumed(example: Example, job: Job) -> Job:
             _take_stray_step(job)
         _load(example, job, form)
     # The steps that follow show whether the values are right, but they need not use every parameter.
-    lost = saved - _with_optimizer_state(job)
+    lost = saved - {name for name, state in _optimizer_state(job).items() if state}
     assert not lost, f"a checkpoint loses optimizer state: that of {min(lost)}"
     return job
 
 
-def _with_optimizer_state(job: Job) -> set[str]:
-    return {name for name, weight in job.parameters.items() if job.optimizer.state.get(weight)}
+def _optimizer_state(job: Job) -> dict[str, dict[str, Any]]:
+    return {name: job.optimizer.state.get(weight, {}) for name, weight in job.parameters.items()}
+
+
+def _is_all_zeros(state: dict[str, Any]) -> bool:
+    """To lose such a state changes nothing."""
+    return not any(whole(each).any() for each in state.values() if torch.is_tensor(each))
 
 
 def _save(example: Example, job: Job, form: str) -> None:

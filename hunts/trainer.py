@@ -377,25 +377,28 @@ def _check_evaluation(plan: Plan, trainer: WatchedTrainer) -> None:
     trainer.given_to_metrics.clear()
     if plan.evaluation == "predict":
         output = trainer.predict(trainer.eval_dataset, metric_key_prefix="eval")
-        metrics, returned = output.metrics, {"predict": [output]}
+        metrics = output.metrics
     else:
-        metrics, returned = trainer.evaluate(), {}
+        metrics, output = trainer.evaluate(), None
     rounds = list(zip(*gather(trainer.evaluated).values(), strict=True))
     finals = [is_final for _, is_final in trainer.given_to_metrics]
     assert finals == [*[False] * (len(finals) - 1), True], f"compute_result is wrong: by call, {finals}"
     model = trainer.model.eval()
     with torch.no_grad():
-        for name, parts in {
-            **returned,
-            "compute_metrics": [each for each, _ in trainer.given_to_metrics],
-        }.items():
-            _check_predictions(plan, model, name, parts)
+        if output:
+            _check_predictions(plan, model, "predict", [output], plan.eval_rows)
+        # No order is promised to compute_metrics, so it may get the rows as the model met them.
+        met = [index for batches in rounds for indices in batches for index in indices]
+        rows = [plan.eval_rows[index] for index in dict.fromkeys([*met, *range(len(plan.eval_rows))])]
+        _check_predictions(
+            plan, model, "compute_metrics", [part for part, _ in trainer.given_to_metrics], rows
+        )
         if plan.example["eval_loss"]:
             _check_eval_loss(plan, model, rounds, metrics["eval_loss"])
 
 
-def _check_predictions(plan: Plan, model: Any, name: str, parts: list[Any]) -> None:
-    rows, batch = plan.eval_rows, collate(plan.eval_rows)
+def _check_predictions(plan: Plan, model: Any, name: str, parts: list[Any], rows: list[Any]) -> None:
+    batch = collate(rows)
     expected = plan.task.outputs(model, batch)["logits"]
     logits, labels = (
         [row for part in parts for row in _rows_of(getattr(part, each))]

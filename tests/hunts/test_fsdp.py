@@ -60,6 +60,13 @@ def runner(runner_of):
             "resume": "rollback",
         },
         {"strategy": "fsdp+tp", "ranks": 4, "blocks": 1, "clip": "get_total_norm"},
+        {
+            **RESUMING,
+            "sometimes_used": "odd_steps",
+            "resume": "used",
+            "save_after": "no_step",
+            "flatten_optimizer_state_dict": True,
+        },
     ],
 )
 def test_sound_examples_pass(runner, options):

@@ -43,6 +43,7 @@ def runner(runner_of):
         {"lr_scheduler_type": "cosine", "warmup_steps": 2, "resume": 1, "dropout": True},
         {"evaluation": "predict", "eval_leftover": 1, "unequal_lengths": True, "batch_eval_metrics": True},
         {"model": "MixtralForCausalLM", "evaluation": "predict", "eval_leftover": 1},
+        {"evaluation": "evaluate", "train_sampling_strategy": "group_by_length", "unequal_lengths": True},
         {**EVALUATING, "forward": "counts", "unequal_lengths": True, "eval_do_concat_batches": False},
     ],
 )
