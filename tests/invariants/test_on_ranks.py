@@ -1,3 +1,5 @@
+import importlib.metadata
+
 import pytest
 
 pytestmark = pytest.mark.xdist_group("invariants")
@@ -51,6 +53,8 @@ def test_it_fails_on_a_planted_fault_and_passes_without(tests, name):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_check_that_could_show_nothing_is_refused(tests, name):
+    if "stale_optimizer" in name and importlib.metadata.version("torch").startswith("2.6."):
+        pytest.skip("torch 2.6 does not run fully_shard on CPU")
     assert REFUSED[name] in tests[name].text.partition("\n\n")[0]
 
 
