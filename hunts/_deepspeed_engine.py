@@ -5,7 +5,6 @@ from typing import Any
 import deepspeed
 import torch
 
-from distrepro.cases import NotOffered
 from distrepro.hunting.example import Example
 from distrepro_hunts._deepspeed_optimizers import optimizer_arguments
 from distrepro_hunts._deepspeed_settings import configuration, dtype_of
@@ -16,12 +15,6 @@ def spare_needless_work() -> None:
     deepspeed.utils.nvtx.enable_nvtx = False  # ranges for a GPU's profiler, around most calls
     # ZeRO-3 formats every parameter's values for a message that it does not print.
     torch.nn.Parameter.__repr__ = object.__repr__
-
-
-def offered(owner: Any, name: str) -> Any:
-    if not hasattr(owner, name):
-        raise NotOffered(f"this release has no {name}")
-    return getattr(owner, name)
 
 
 def plain_model(example: Example) -> Any:

@@ -12,7 +12,7 @@ from deepspeed import utils
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils import zero_to_fp32
 
-from distrepro_hunts._deepspeed_engine import offered
+from distrepro.hunting.example import offered
 
 Tensors = dict[str, torch.Tensor]
 

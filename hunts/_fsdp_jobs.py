@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 
 from distrepro.cases.model import NotOffered
-from distrepro.hunting.example import Example
+from distrepro.hunting.example import Example, offered
 from distrepro_hunts._models import Batch, batch_for, build_model, build_optimizer, learning_rate, loss_of
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -225,12 +225,6 @@ def _meshes(example: Example, strategy: str, group: Any) -> tuple[Any, Any]:
     return (grid, None) if strategy == "hsdp" else (grid["outer"], grid["inner"])
 
 
-def _offered(owner: Any, name: str) -> Any:
-    if not hasattr(owner, name):
-        raise NotOffered(f"this release has no {name}")
-    return getattr(owner, name)
-
-
 def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:
     """Passes on the keywords that are not None."""
     given = {name: value for name, value in keywords.items() if value is not None}
@@ -339,13 +333,13 @@ def _set_reduction(example: Example, units: list[Any], shards: int) -> None:
     sums = example["force_sum_reduction"] or (shards > 1 and factor not in (None, shards))
     for unit in units:
         if factor:
-            _offered(unit, "set_gradient_divide_factor")(factor)
+            offered(unit, "set_gradient_divide_factor")(factor)
         if sums:
-            _offered(unit, "set_force_sum_reduction_for_comms")(True)
+            offered(unit, "set_force_sum_reduction_for_comms")(True)
     if example["sometimes_used"] == "first_rank" or example["reduce_unused"]:
-        _offered(units[0], "set_reduce_scatter_unused_params")(True)
+        offered(units[0], "set_reduce_scatter_unused_params")(True)
     if example["separate_reduce_group"]:
-        _offered(units[0], "set_separate_reduce_scatter_group")()
+        offered(units[0], "set_separate_reduce_scatter_group")()
 
 
 def _set_prefetching(example: Example, module: Any) -> None:

@@ -12,10 +12,10 @@ import deepspeed
 import torch
 
 from distrepro.cases import NotOffered
-from distrepro.hunting.example import Example, Option
+from distrepro.hunting.example import Example, Option, offered
 from distrepro.invariants.reference import full_weights
 from distrepro_hunts import _deepspeed_readers as readers
-from distrepro_hunts._deepspeed_engine import offered, plain_model, spare_needless_work, start_engine
+from distrepro_hunts._deepspeed_engine import plain_model, spare_needless_work, start_engine
 from distrepro_hunts._deepspeed_expected import Expected
 from distrepro_hunts._deepspeed_optimizers import has_schedule, state_keys
 from distrepro_hunts._deepspeed_settings import (

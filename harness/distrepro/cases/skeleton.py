@@ -22,12 +22,20 @@ def write_skeleton(case_id: str, folder: Path) -> Path:
             f"{case_id[:MAX_ID_LENGTH]!r} is no case id. Give the package and its upstream report's number, "
             f"in lower case and at most {MAX_ID_LENGTH} characters, such as accelerate-4359."
         )
-    package = package_of(case_id)
+    text = Template(_TEMPLATE.read_text("utf-8")).substitute(id=case_id, package=package_of(case_id))
+    return write_case_file(case_id, text, folder)
+
+
+class CaseExists(UserError):
+    pass
+
+
+def write_case_file(case_id: str, text: str, folder: Path) -> Path:
     path = folder / f"{re.sub('[-.]', '_', case_id).lstrip('_')}.py"
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with path.open("x", encoding="utf-8") as file:
-            file.write(Template(_TEMPLATE.read_text("utf-8")).substitute(id=case_id, package=package))
+            file.write(text)
     except FileExistsError:
-        raise UserError(f"{path} exists already, and was left as it is") from None
+        raise CaseExists(f"{path} exists already, and was left as it is") from None
     return path

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from string import Template
 
+from distrepro.cases.skeleton import CaseExists, write_case_file
 from distrepro.hunting.candidates import Candidate
 from distrepro.hunting.example import RANKS
 from distrepro.hunting.report import HuntReport, options_text
@@ -36,14 +37,10 @@ def write_case_start(report: HuntReport, candidate: Candidate, folder: Path) -> 
         "trigger": {name: value for name, value in failure.options.items() if name != RANKS},
     }
     text = Template(_TEMPLATE.read_text("utf-8")).substitute({k: repr(v) for k, v in values.items()})
-    path = folder / f"{re.sub('[-.]', '_', case_id)}.py"
-    folder.mkdir(parents=True, exist_ok=True)
     try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
+        return write_case_file(case_id, text, folder)
+    except CaseExists:
         return None
-    return path
 
 
 def _symptom(candidate: Candidate) -> str:

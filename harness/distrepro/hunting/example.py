@@ -22,6 +22,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from distrepro.cases.model import NotOffered
+
 Value = bool | int | float | str | None
 Options = Mapping[str, Value]
 
@@ -81,3 +83,10 @@ class Example:
     def folder(self) -> Path:
         """Empty at first, and the same on every rank."""
         return self._folder()
+
+
+def offered(owner: Any, name: str) -> Any:
+    """An attribute that some releases lack."""
+    if not hasattr(owner, name):
+        raise NotOffered(f"this release has no {name}")
+    return getattr(owner, name)

@@ -59,8 +59,10 @@ class HuntReport:
         ]
 
 
+def value_text(value: Value) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def options_text(options: Options) -> str:
-    words = [
-        f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in options.items()
-    ]
+    words = [f"{name}={value_text(value)}" for name, value in options.items()]
     return ", ".join(words) or "the plainest example"

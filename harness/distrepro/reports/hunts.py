@@ -1,13 +1,12 @@
 """What hunts found, for a terminal and for a job summary."""
 
-import json
 from collections.abc import Sequence
 
 from rich.text import Text
 
 from distrepro.hunting.candidates import Candidate
 from distrepro.hunting.outcomes import FAILURES, Kind
-from distrepro.hunting.report import HuntReport, options_text
+from distrepro.hunting.report import HuntReport, options_text, value_text
 from distrepro.reports import markdown
 from distrepro.reports.terminal import print_lines
 from distrepro.text import count, one_line, printable
@@ -91,7 +90,7 @@ def _summary(report: HuntReport) -> list[str]:
 def _unexercised(report: HuntReport) -> str:
     parts = []
     for name, values in report.unexercised.items():
-        shown = [value if isinstance(value, str) else json.dumps(value) for value in values[:_MOST_VALUES]]
+        shown = [value_text(value) for value in values[:_MOST_VALUES]]
         more = f", and {len(values) - _MOST_VALUES} more" if len(values) > _MOST_VALUES else ""
         is_whole = len(values) == len(report.space.options[name].values)
         parts.append(name if is_whole else f"{name} ({', '.join(shown)}{more})")

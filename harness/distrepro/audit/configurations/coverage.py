@@ -1,6 +1,5 @@
 """What the hunts' examples show to have become of each setting."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +7,7 @@ from typing import Literal
 from distrepro.audit.configurations.model import Setting
 from distrepro.audit.configurations.plans import Open, Plan, Unused, Use, fitted
 from distrepro.hunting.example import Value
-from distrepro.hunting.report import HuntReport
+from distrepro.hunting.report import HuntReport, value_text
 
 State = Literal["exercised", "changed", "unexercised"]
 
@@ -41,7 +40,7 @@ def _judged(setting: Setting, use: Use, reports: Sequence[HuntReport]) -> Covera
             return Coverage(setting, "unexercised", f"on {report.version}, " * is_one_of_many + reason)
         values += [value for value in _seen(use, report) if value not in values]
     if use.option and values != [use.value]:
-        shown = ", ".join(value if isinstance(value, str) else json.dumps(value) for value in values)
+        shown = ", ".join(map(value_text, values))
         return Coverage(setting, "changed", f"{use.change}: " * bool(use.change) + f"ran as {shown}")
     return Coverage(setting, "changed" if use.change else "exercised", use.change)
 
