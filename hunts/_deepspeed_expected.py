@@ -37,9 +37,12 @@ class Expected:
         self._history.append(_merged(batches) if self._dtype == torch.float32 else batches)
         self._step(self._reference, self._history[-1], self._unused)
 
-    def forget_optimizer(self) -> None:
-        """The engine may then make its master weights anew, from the rounded ones."""
-        self._model, self._history = self._current_model(), []
+    def forget_optimizer(self, weights: Tensors) -> None:
+        """Starts anew from the engine's weights, since the error that they were allowed stays in them.
+
+        The engine may make its master weights from those rounded ones, or keep the ones that it had.
+        """
+        self._model, self._history = self._model_with(weights), []
         self._has_rounded_masters = self._dtype != torch.float32
         self._reference = self._replayed(self._unused)
 
@@ -89,7 +92,10 @@ class Expected:
 
     def check_loss(self, what: str, got: Tensors, batch: Batch) -> None:
         with torch.no_grad():
-            expected = self._loss(self._current_model().to(self._dtype), batch).item() / self._factor
+            expected = (
+                self._loss(self._model_with(self._reference.weights).to(self._dtype), batch).item()
+                / self._factor
+            )
         self._compare_numbers(what, got["loss"].item(), expected)
 
     def _replayed(self, unused: Literal["skip", "zero"]) -> Reference:
@@ -111,8 +117,8 @@ class Expected:
         with torch.autocast("cpu", torch.bfloat16, enabled=self._autocasts):
             return loss_of(model, batch) * self._factor
 
-    def _current_model(self) -> Any:
-        model, weights = copy.deepcopy(self._model), self._reference.weights
+    def _model_with(self, weights: Tensors) -> Any:
+        model = copy.deepcopy(self._model)
         for name, weight in model.named_parameters():
             weight.detach().copy_(weights[name])
         return model

@@ -284,10 +284,11 @@ class Training:
         for own, first in zip(self.readings, everyones[0], strict=True):
             assert own == first, f"{own[0]} on some ranks: rank {self.example.rank} differs from rank 0"
 
-    def _check_weights(self) -> None:
+    def _check_weights(self) -> readers.Tensors:
         together = self.stage == 3 and self.example["gathers_together"]
         weights = readers.gathered_weights(self.engine) if together else full_weights(self.engine)
         self._check(Expected.check_weights, "the weights are wrong", weights)
+        return weights
 
     def _extent(self) -> str:
         return "local" if self.stage == 3 and self.example["local_parts"] else "full"
@@ -344,10 +345,10 @@ class Training:
             str(folder), load_module_only=warm_start == "module_only", load_optimizer_states=not warm_start
         )
         assert path, "load_checkpoint finds nothing"
-        self._check_weights()
+        weights = self._check_weights()
         self._check(Expected.check_buffers, "a buffer is wrong", dict(self.engine.module.named_buffers()))
         if not warm_start:
             assert client_state.get("note") == "kept", f"a load loses the client's state: {client_state}"
             assert self.engine.global_steps == steps, f"a load loses the step: {self.engine.global_steps}"
         elif self.expected:
-            self.expected.forget_optimizer()
+            self.expected.forget_optimizer(weights)

@@ -52,6 +52,9 @@ def triage_on(runner, **more):
         {"stage": 1, "bf16": True, "optimizer_type": "AdamW", "scheduler_type": "WarmupLR", **READERS},
         {"stage": 2, "gradient_accumulation_steps": 5, "gradient_clipping": 0.2, "reads_norm": True},
         {"stage": 2, "bf16": True, "resume": True, "warm_start": "module_only", "tied": "head", **EXPORTS},
+        # The first step's error, which is within the tolerance, stays in a weight that the second leaves.
+        {"stage": 1, "bf16": True, "gradient_accumulation_steps": 3, "overlap_comm": True}
+        | {"sometimes_used": "even_steps", "optimizer": "adamw", "resume": True, "warm_start": "module_only"},
         {"stage": 3, "local_parts": True, "halves_gradients": "one_by_one", **RESUMING, **READERS},
     ],
 )
