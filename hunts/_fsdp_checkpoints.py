@@ -12,7 +12,8 @@ from torch.distributed.checkpoint import format_utils
 from torch.distributed.checkpoint import state_dict as state_dicts
 
 from distrepro.hunting.example import Example
-from distrepro_hunts._fsdp_jobs import Job, omits_frozen, resumed_strategy, whole
+from distrepro.invariants.models import whole
+from distrepro_hunts._fsdp_jobs import Job, omits_frozen, resumed_strategy
 
 KEY = "job_1"  # failures are grouped without the words that have a digit, and so without the name of a weight
 STRAY_STEP = 10  # its data is in no step of the run

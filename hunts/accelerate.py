@@ -5,27 +5,17 @@ at an epoch's end, which may be any samples. Then a second job is stopped at eac
 third takes over from it: that one must go on as the unbroken job did.
 """
 
-import copy
 import functools
 import importlib.metadata
-import inspect
-import itertools
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import accelerate
 import torch
-import torch.distributed as distributed
 
-from distrepro.cases import NotOffered
 from distrepro.hunting.example import Example, Option
-from distrepro.invariants.exchange import gather
 from distrepro.invariants.reference import Reference
 from distrepro.invariants.values import difference
-from distrepro_hunts._accelerate_data import Plan, id_of, make_loader, samples_in
+from distrepro_hunts._accelerate_data import Plan
+from distrepro_hunts._accelerate_job import Epoch, Job, Step, loss_of, new_model, new_optimizer, restarted
 
 OPTIONS = {
     "ranks": Option(2, 3),
@@ -71,148 +61,15 @@ OPTIONS = {
     "apply_padding": Option(False, True, chance=0.5),
 }
 PRELOAD = ["torchdata.stateful_dataloader", "torch._dynamo", "safetensors.torch"]
-# For each stateful loader, accelerate reads torchdata's metadata five times: a third of an example's time.
-for _reader in ("metadata", "version"):
-    setattr(importlib.metadata, _reader, functools.cache(getattr(importlib.metadata, _reader)))
 
 _ENOUGH_TO_DIFFER = 10  # samples, for two shuffles not to be equal by chance
-_DECAY = 0.9
 _ROUNDING = 1e-5  # of weights near 1, whose updates are a thousand times that
 
 
-@dataclass
-class Step:
-    """What one rank saw of one batch."""
-
-    samples: list[int]
-    end_of_dataloader: bool
-    gather_for_metrics: list[int] | None = None
-    sync_gradients: bool | None = None
-    weights: dict[str, list[Any]] | None = None
-
-
-@dataclass
-class Epoch:
-    """A pass over a loader, by rank."""
-
-    steps: list[list[Step]] = field(default_factory=list)
-    lengths: list[int | None] = field(default_factory=list)
-
-    @property
-    def samples(self) -> list[int]:
-        rounds = itertools.zip_longest(*self.steps)
-        return [sample for steps in rounds for step in steps if step for sample in step.samples]
-
-    @property
-    def ids(self) -> list[int]:
-        return [id_of(sample) for sample in self.samples]
-
-    @property
-    def unpadded(self) -> list[int]:
-        return self.samples[: len(set(self.ids))]
-
-    @property
-    def sizes(self) -> list[list[int]]:
-        return [[len(step.samples) for step in steps] for steps in self.steps]
-
-    def after(self, batches: int) -> "Epoch":
-        return Epoch([steps[batches:] for steps in self.steps])
-
-
-class Job:
-    """A training script, from its start."""
-
-    def __init__(self, example: Example, plan: Plan, seed: int = 0) -> None:
-        self.example, self.plan = example, plan
-        # The seedable sampler's docs ask for one seed on all ranks.
-        torch.manual_seed(seed + example.rank * (not plan.is_seedable and example["seed_by_rank"]))
-        # Without save_state, nothing tells a new job where in an accumulation the old one was.
-        self.accumulates = plan.resume in (None, "save_state")
-        self.accelerator = self._accelerator()
-        self.loader = self.accelerator.prepare(make_loader(example, plan))
-        self.model = None
-        if self.accumulates and plan.is_even and example["model"]:
-            model = _model()
-            self.model, self.optimizer, self.scheduler = self.accelerator.prepare(model, *_optimizer(model))
-        if example["evaluation"]:
-            rows = range(2 * plan.step_size + 1)
-            self.other_loader = self.accelerator.prepare(torch.utils.data.DataLoader(rows, plan.batch_size))
-
-    def _accelerator(self) -> Any:
-        example, plan = self.example, self.plan
-        loading = _configured(
-            "DataLoaderConfiguration",
-            split_batches=plan.splits,
-            dispatch_batches=plan.dispatch,
-            even_batches=plan.is_even,
-            use_seedable_sampler=plan.is_seedable,
-            data_seed=example["data_seed"] if plan.is_seedable else None,
-            non_blocking=example["non_blocking"],
-            use_stateful_dataloader=plan.is_stateful,
-        )
-        self.window = example["accumulation_steps"] if self.accumulates else 1
-        self.ends_window = self.window == 1 or example["sync_with_dataloader"]
-        accumulation = _configured(
-            "GradientAccumulationPlugin",
-            num_steps=self.window,
-            sync_with_dataloader=self.ends_window,
-            sync_each_batch=self.window > 1 and example["sync_each_batch"],
-        )
-        accelerator = accelerate.Accelerator(
-            cpu=True, dataloader_config=loading, gradient_accumulation_plugin=accumulation
-        )
-        if accelerator.num_processes != plan.ranks:
-            raise NotOffered("this release does not see the other ranks on CPU")
-        return accelerator
-
-    def number_of(self, epoch: int) -> int:
-        """A script that names its epochs need not count as the loader would."""
-        return 3 + 2 * epoch if self.example["set_epoch"] else epoch
-
-    def loader_for(self, epoch: int, skips: Sequence[int] = ()) -> Any:
-        loader, sets = self.loader, self.example["set_epoch"]
-        if sets == "loader":
-            loader.set_epoch(self.number_of(epoch))
-        for batches in skips:
-            loader = self.accelerator.skip_first_batches(loader, batches)
-        if sets == "loader that skips":
-            loader.set_epoch(self.number_of(epoch))
-        return loader
-
-    def run(self, epoch: int, skips: Sequence[int] = ()) -> Epoch:
-        loader = self.loader_for(epoch, skips)
-        length = len(loader) if self.plan.dataset != "stream" and self.example["len"] else None
-        by_rank = gather((list(self.steps(loader)), length)).values()
-        return Epoch([steps for steps, _ in by_rank], [length for _, length in by_rank])
-
-    def steps(self, loader: Any) -> Iterator[Step]:
-        accelerator, example = self.accelerator, self.example
-        for index, batch in enumerate(loader):
-            step = Step(samples_in(batch), accelerator.gradient_state.end_of_dataloader)
-            # Ranks with unequal batches cannot gather them.
-            if self.plan.is_even and (form := example["gather_for_metrics"]):
-                step.gather_for_metrics = (
-                    samples_in(accelerator.gather_for_metrics(batch))
-                    if form == "batch"
-                    else accelerator.gather_for_metrics(step.samples, use_gather_object=True)
-                )
-            if self.accumulates:
-                self._train(step)
-            if index == 0 and example["evaluation"]:
-                with torch.random.fork_rng(devices=[]):
-                    list(itertools.islice(self.other_loader, None if example["evaluation"] == "whole" else 1))
-            yield step
-
-    def _train(self, step: Step) -> None:
-        with self.accelerator.accumulate(self.model):
-            step.sync_gradients = self.accelerator.sync_gradients
-            if self.model:
-                self.accelerator.backward(_loss(self.model, step.samples))
-                self.optimizer.step()
-                self.scheduler.step()
-                self.optimizer.zero_grad()
-                weights = self.accelerator.unwrap_model(self.model).named_parameters()
-                step.weights = {name: weight.tolist() for name, weight in weights}
+def warm_up() -> None:
+    # For each stateful loader, accelerate reads torchdata's metadata five times: a third of the time.
+    for reader in ("metadata", "version"):
+        setattr(importlib.metadata, reader, functools.cache(getattr(importlib.metadata, reader)))
 
 
 def run(example: Example) -> None:
@@ -299,14 +156,18 @@ def _check_accumulation(job: Job, epochs: list[Epoch]) -> None:
 
 def _check_weights(job: Job, rounds: list[tuple[Step, ...]]) -> None:
     # As documented, the schedule moves once for each rank unless batches are split.
-    reference = Reference(_model(), lambda model: _optimizer(model, 1 if job.plan.splits else job.plan.ranks))
+    reference = Reference(
+        new_model(), lambda model: new_optimizer(model, 1 if job.plan.splits else job.plan.ranks)
+    )
     window: list[list[int]] = []
     for steps in rounds:
         window += [step.samples for step in steps]
         if steps[0].sync_gradients:
             # `backward` divides by the full number of steps, even in an epoch's short last window.
             share = len(window) / (job.window * len(steps))
-            reference.step([(each, share) for each in window], lambda m, batch: _loss(m, batch[0]) * batch[1])
+            reference.step(
+                [(each, share) for each in window], lambda m, batch: loss_of(m, batch[0]) * batch[1]
+            )
             window = []
         weights = steps[job.example.rank].weights or {}
         found = reference.difference({name: torch.tensor(values) for name, values in weights.items()})
@@ -339,53 +200,12 @@ def _check_resuming(unbroken: Job, epochs: list[Epoch]) -> None:
             skips = [done // 2, done - done // 2] if example["repeated"] else [done]
             rest = [job.run(epoch, skips), job.run(epoch + 1)]
         else:
-            rest = _restarted(job, epoch, done, min(counts))
+            rest = restarted(job, epoch, done, min(counts))
         where = f"after {done} batches of epoch {epoch}"
         _check_goes_on("the resumed epoch", rest[0], epochs[epoch], done, where)
         _check_goes_on("the epoch after a resume", rest[1], epochs[epoch + 1], 0, where)
         if not plan.is_stateful:
             _check_lengths(rest[0], "len() after skip_first_batches")
-
-
-def _restarted(job: Job, epoch: int, done: int, count: int) -> list[Epoch]:
-    """What is left of the epoch, which has `count` batches, and the next epoch."""
-    example, plan = job.example, job.plan
-    again = 1 < done < count and not job.model and example["repeated"]
-    for start, end in itertools.pairwise([0, done - 1, done] if again else [0, done]):
-        running = job.steps(job.loader_for(epoch, [start] if start and not plan.is_stateful else []))
-        list(itertools.islice(running, end - start))
-        job = _successor(job, example.folder / f"{done}-{end}")
-    if done < count or not done:
-        first = job.run(epoch, [done] if done and not plan.is_stateful else [])
-        # A state from an epoch's end may finish that epoch with an empty pass, or start the next.
-        is_spent = plan.is_stateful and not done and not first.samples
-        return [job.run(epoch) if is_spent else first, job.run(epoch + 1)]
-    following = job.run(epoch + 1)
-    is_spent = plan.is_stateful and not following.samples
-    return [Epoch([[]] * plan.ranks, [None]), job.run(epoch + 1) if is_spent else following]
-
-
-def _successor(stopped: Job, folder: Path) -> Job:
-    example, plan = stopped.example, stopped.plan
-    if plan.resume == "state_dict":
-        # Some samplers draw from torch's own generator, which is the script's to save.
-        state, randomness = copy.deepcopy(stopped.loader.state_dict()), torch.get_rng_state()
-        job = Job(example, plan)
-        job.loader.load_state_dict(state)
-        torch.set_rng_state(randomness)
-        return job
-    # In rank order, so that the same rank wins each time where several write one file.
-    deadline = time.monotonic() + 2
-    while (
-        example.rank and not (folder / f"saved-{example.rank - 1}").exists() and time.monotonic() < deadline
-    ):
-        time.sleep(0.001)
-    stopped.accelerator.save_state(str(folder))
-    (folder / f"saved-{example.rank}").touch()
-    distributed.barrier()
-    job = Job(example, plan)
-    job.accelerator.load_state(str(folder))
-    return job
 
 
 def _check_goes_on(name: str, got: Epoch, whole: Epoch, done: int, where: str) -> None:
@@ -439,29 +259,3 @@ def _gathered(steps: list[Step]) -> list[int] | None:
     if not steps or steps[0].gather_for_metrics is None:
         return None
     return [sample for step in steps for sample in step.gather_for_metrics or []]
-
-
-def _configured(name: str, **settings: Any) -> Any:
-    """A setting that this release lacks must be off."""
-    if not (kind := getattr(accelerate.utils, name, None)):
-        raise NotOffered(f"this release has no {name}")
-    offered = inspect.signature(kind).parameters
-    if missing := [each for each, value in settings.items() if value and each not in offered]:
-        raise NotOffered(f"this release has no {missing[0]} in {name}")
-    return kind(**{each: value for each, value in settings.items() if each in offered})
-
-
-def _model() -> Any:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return torch.nn.Linear(2, 1)
-
-
-def _optimizer(model: Any, moves: int = 1) -> tuple[Any, Any]:
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
-    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _DECAY ** (moves * step))
-
-
-def _loss(model: Any, samples: list[int]) -> Any:
-    ids = torch.tensor([id_of(sample) for sample in samples]).float()
-    return (model(torch.stack([ids.sin(), ids.cos()], 1))[:, 0] - ids % 3).square().mean()

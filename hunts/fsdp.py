@@ -15,9 +15,11 @@ from torch.distributed.checkpoint import state_dict as state_dicts
 
 from distrepro.cases.model import NotOffered
 from distrepro.hunting.example import Example, Option
+from distrepro.invariants.models import whole
 from distrepro.invariants.reference import Reference, full_weights, tensor_difference
 from distrepro_hunts._fsdp_checkpoints import resumed
-from distrepro_hunts._fsdp_jobs import DTYPES, MAX_NORM, Job, autocast, whole
+from distrepro_hunts._fsdp_jobs import MAX_NORM, Job, autocast
+from distrepro_hunts._fsdp_strategies import DTYPES
 from distrepro_hunts._models import MODEL_OPTIONS, Batch, batch_for, build_model, build_optimizer, loss_of
 from distrepro_hunts._warm_up import warm_up_training
 

@@ -17,6 +17,7 @@ calls. How `run` ends decides the example:
 `warm_up()` may then do what is slow only the first time. It has no process group, and must change no result.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,3 +91,11 @@ def offered(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         raise NotOffered(f"this release has no {name}")
     return getattr(owner, name)
+
+
+def call_if_offered(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A keyword that is None is left out. The release must have all the others."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    if lacking := given.keys() - inspect.signature(function).parameters.keys():
+        raise NotOffered(f"this release's {function.__name__} has no {min(lacking)}")
+    return function(*arguments, **given)

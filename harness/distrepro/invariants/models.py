@@ -15,7 +15,7 @@ _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 def full_weights(model: Any) -> dict[str, Tensor]:
     """Copies of a wrapped or sharded model's whole weights, by the plain model's names. All ranks call it."""
     named = model.items() if isinstance(model, Mapping) else plain_parameters(model)
-    return {name: _whole(weight) for name, weight in named}
+    return {name: whole(weight) for name, weight in named}
 
 
 def plain_parameters(model: Any) -> list[tuple[str, Tensor]]:
@@ -33,13 +33,13 @@ def _plain_name(model: Any, name: str) -> str:
     return ".".join([*kept, last])
 
 
-def _whole(weight: Any) -> Tensor:
+def whole(weight: Any) -> Tensor:
+    """A copy of all of a tensor that may be sharded."""
     if hasattr(weight, "ds_id"):
         # One at a time: of several gathers, some releases of ZeRO-3 wait only for the last.
         with sys.modules["deepspeed"].zero.GatheredParameters([weight]):
             return weight.detach().clone()
-    weight = weight.detach()
-    return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).clone()
+    return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).detach().clone()
 
 
 def is_engine(model: Any) -> bool:
