@@ -10,9 +10,11 @@ _COPY_MEBIBYTES = 4 * 10**7 / 2**20
 _LABELS = {
     "by_hand": "broadcast and assert_close",
     "replicas": "assert_replicas_agree",
+    "step_by_hand": "a step of DDP, the same on a copy, and assert_close",
     "step": "assert_step_matches_reference, with a step of DDP",
     "training": "assert_training_matches_reference, with a step of DDP",
 }
+_BASELINES = {"replicas": "by_hand", "step": "step_by_hand", "training": "step_by_hand"}
 
 
 def on_ten_million_weights(folder: Path) -> None:
@@ -26,8 +28,7 @@ def on_ten_million_weights(folder: Path) -> None:
             label,
             f"{seconds[name]:.3f} s, {statistics.median(cpus):.3f} s of CPU, {max(peaks):.0f} MiB a rank",
         )
-    ratio = seconds["replicas"] / seconds["by_hand"]
-    show_target("assert_replicas_agree, against the broadcast", f"{ratio:.1f}x", "3x", ratio <= 3)
-    show_target(
-        "its memory, in copies of the weights", f"{copies['replicas']:.1f}", "4", copies["replicas"] <= 4
-    )
+    for name, baseline in _BASELINES.items():
+        ratio, more = seconds[name] / seconds[baseline], copies[name] - copies[baseline]
+        show_target(f"{name}, against the same by hand", f"{ratio:.1f}x", "3x", ratio <= 3)
+        show_target("its further memory, in copies of the weights", f"{more:.1f}", "4", more <= 4)

@@ -1,5 +1,6 @@
 """Each check on a model of ten million weights. A rank writes down its time and the memory that it added."""
 
+import copy
 import json
 import resource
 import sys
@@ -29,34 +30,50 @@ def loss(model: Any, batch: Any) -> Any:
     return model(batch).mean()
 
 
-def batch_for(model: Any) -> Any:
-    return torch.full((1, model[0].in_features), 100.0 * (dist.get_rank() + 1))
+def batch_for(model: Any, rank: int) -> Any:
+    return torch.full((1, model[0].in_features), 100.0 * (rank + 1))
+
+
+def sgd(model: Any) -> Any:
+    return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
 def ddp_step(model: Any, optimizer: Any) -> None:
     wrapped = torch.nn.parallel.DistributedDataParallel(model)
-    loss(wrapped, batch_for(model)).backward()
+    loss(wrapped, batch_for(model, dist.get_rank())).backward()
     optimizer.step()
 
 
+def step_by_hand(model: Any) -> None:
+    """The least that a test of a step does: the step, the same on a copy, and a comparison."""
+    reference = copy.deepcopy(model)
+    for weight in reference.state_dict().values():
+        dist.broadcast(weight, 0)
+    ddp_step(model, sgd(model))
+    for rank in range(dist.get_world_size()):
+        (loss(reference, batch_for(model, rank)) / dist.get_world_size()).backward()
+    sgd(reference).step()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
 def one_step(model: Any) -> None:
-    assert_step_matches_reference(model, [batch_for(model)], loss, ddp_step)
+    assert_step_matches_reference(model, [batch_for(model, dist.get_rank())], loss, ddp_step)
 
 
 def training(model: Any) -> None:
-    def optimizer(model: Any) -> Any:
-        return torch.optim.SGD(model.parameters(), lr=0.1)
-
     def train(model: Any) -> Iterator[Any]:
-        ddp_step(model, optimizer(model))
+        ddp_step(model, sgd(model))
         yield model
 
-    assert_training_matches_reference(model, [[batch_for(model)]], loss, train, optimizer=optimizer)
+    assert_training_matches_reference(
+        model, [[batch_for(model, dist.get_rank())]], loss, train, optimizer=sgd
+    )
 
 
 CHECKS: dict[str, Any] = {
     "by_hand": by_hand,
     "replicas": assert_replicas_agree,
+    "step_by_hand": step_by_hand,
     "step": one_step,
     "training": training,
 }

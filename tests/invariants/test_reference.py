@@ -92,6 +92,13 @@ def test_a_difference_is_put_in_words():
     assert reference.difference({}) == "shift is missing"
 
 
+@pytest.mark.parametrize("measures_noise", [False, True])
+def test_nothing_matches_a_reference_that_has_overflowed(measures_noise):
+    reference = Reference(torch.nn.Linear(2, 1, bias=False), sgd, measures_noise=measures_noise)
+    reference.step([torch.ones(2)], lambda model, batch: model(batch).sum() * torch.inf)
+    assert reference.difference(reference.initial) == "weight is not finite in the reference"
+
+
 @pytest.mark.filterwarnings("ignore:Seems like `optimizer.step")
 def test_a_copy_goes_on_alone_with_its_schedule_and_clipping():
     def scheduled(model):

@@ -56,6 +56,11 @@ def test_other_sound_training_passes(tests):
         assert tests[f"test_{name}"].outcome == "passed"
 
 
+@pytest.mark.parametrize("fault", ["sound", "lost"])
+def test_rounding_noise_is_allowed_for_and_hides_no_fault(tests, fault):
+    assert_only_faults_fail(tests, f"test_gradient_of_noise[{fault}]")
+
+
 def test_an_unused_parameter_may_be_stepped_or_not_but_alike_on_all_ranks(tests):
     outcomes = [tests[f"test_unused_parameter[{way}]"].outcome for way in ("skipped", "zero", "by_rank")]
     assert outcomes == ["passed", "passed", "failed"]

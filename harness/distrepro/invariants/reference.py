@@ -32,6 +32,7 @@ class Reference:
     `optimizer(model)` returns an optimizer, or an optimizer and a scheduler. It is called on several copies.
     With a `dtype`, a copy of that type computes the gradients of fp32 master weights. Those start as the
     model's, so round the model first to follow a framework that makes its master weights from rounded ones.
+    Without `measures_noise` it is stricter, since it allows nothing for the gradients' rounding, and cheaper.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Reference:
         dtype: Any = None,
         max_grad_norm: float | None = None,
         tolerance: float | None = None,
+        measures_noise: bool = True,
     ) -> None:
         self._master = self._computing = copy.deepcopy(model)
         if dtype is not None:
@@ -49,7 +51,7 @@ class Reference:
             self._computing = copy.deepcopy(model).to(dtype)
             self._computing.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
         self.optimizer, self.scheduler = _with_scheduler(optimizer(self._master))
-        self._margin = _RoundingMargin(self._master, optimizer)
+        self._margin = _RoundingMargin(self._master, optimizer) if measures_noise else None
         self._max_grad_norm = max_grad_norm
         is_half = any(weight.element_size() < 4 for weight in self._computing.parameters())
         usual = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
@@ -97,7 +99,8 @@ class Reference:
         scale = min(1.0, self._max_grad_norm / (self.norm + 1e-6)) if self._max_grad_norm else 1.0
         self._previous = _copied(self.weights)
         _step(self._master, self.optimizer, lambda name: gradients[name] * scale, gradients)
-        self._margin.follow(self, self._previous, gradients, scale)
+        if self._margin:
+            self._margin.follow(self, self._previous, gradients, scale)
         if self.scheduler is not None:
             self.scheduler.step()
         for name, weight in self.weights.items():
@@ -117,10 +120,20 @@ class Reference:
                     return f"{name} {found}"
         return None
 
+    def is_blind(self, read: Mapping[str, Tensor]) -> bool:
+        """Whether half of every update would pass too, in the dtypes that the weights are `read` in."""
+        return not any(
+            self._update_difference(
+                name, weight.lerp(self.initial[name], 0.5).to(read.get(name, weight)), weight
+            )
+            for name, weight in self.weights.items()
+            if self._travelled[name]
+        )
+
     def _find_gradients(
         self, batches: Sequence[Any], loss: Callable[[Any, Any], Any], sizes: Sequence[float]
     ) -> None:
-        """Each backward pass runs twice. The two results differ by what rounding can do."""
+        """To measure noise, each backward pass runs twice. The two differ by what rounding can do."""
         import torch
 
         if not sum(sizes) > 0:
@@ -137,12 +150,17 @@ class Reference:
                 with torch.enable_grad():
                     value = loss(self._computing, batch)
                     if value.requires_grad:
-                        value.backward(retain_graph=True)
+                        value.backward(retain_graph=bool(self._margin))
                         self._move_gradients(first, share)
+                    if value.requires_grad and self._margin:
                         (value * _RESCALING).backward()
                         self._move_gradients(second, share / _RESCALING)
                 self.loss += value.item() * share
         self.gradients = {name: first.get(name) for name in self.initial}
+        if self._margin:
+            self._measure_noise(first, second)
+
+    def _measure_noise(self, first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> None:
         largest = max(map(root_mean_square, first.values()), default=0.0)
         self.gradient_noise = {}
         for name, weight in self._computing.named_parameters():
@@ -155,8 +173,8 @@ class Reference:
     def _move_gradients(self, totals: dict[str, Tensor], share: float) -> None:
         for name, weight in self._computing.named_parameters():
             if weight.grad is not None:
-                part = weight.grad.to_dense().to(self.initial[name].dtype) * share
-                totals[name] = totals[name].add_(part) if name in totals else part
+                part = weight.grad.to_dense().to(self.initial[name].dtype)
+                totals[name] = totals[name].add_(part, alpha=share) if name in totals else part * share
                 weight.grad = None
 
     def _update_difference(self, name: str, got: Tensor, expected: Tensor) -> str | None:
@@ -165,9 +183,12 @@ class Reference:
             return f"has the shape {list(got.shape)}, expected {list(expected.shape)}"
         if not (expected.is_floating_point() or expected.is_complex()):
             return None if got.equal(expected) else "has changed"
-        rounding = epsilon(got) + 2 * self.steps * epsilon(expected)
-        slack = expected.abs().maximum(self.initial[name].abs()).mul_(rounding).add_(self._margin.of(name))
         allowed = self.tolerance * self._travelled[name]
+        if norm_of(got - expected) <= allowed < math.inf:  # the usual answer, without the cost of the slack
+            return None
+        rounding = epsilon(got) + 2 * self.steps * epsilon(expected)
+        slack = expected.abs().maximum(self.initial[name].abs()).mul_(rounding)
+        slack += self._margin.of(name) if self._margin else 0.0
         if excess(got, expected, slack) <= allowed:
             return None
         if not got.isfinite().all():

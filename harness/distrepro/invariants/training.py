@@ -50,7 +50,9 @@ def assert_training_matches_reference(
     steps = _all_ranks_steps(batches, group)
     sizes = [[float((size or _rows)(batch)) for batch in step] for step in steps]
     start = first_ranks_copy(model, group)
-    starts_apart = difference(snapshot(model).value, snapshot(start).value, 0, 0)
+    starts_apart = not all(
+        own.equal(first) for own, first in zip(model.parameters(), start.parameters(), strict=True)
+    )
     options = {"dtype": dtype, "max_grad_norm": max_grad_norm, "tolerance": tolerance}
     recipe = _Recipe(start, optimizer, options, loss, steps, sizes)
     comparison = _Comparison(recipe, group)
@@ -92,9 +94,10 @@ class _Recipe:
     steps: Sequence[Sequence[Any]]
     sizes: Sequence[Sequence[float]]
     unused: Literal["skip", "zero"] = "skip"
+    measures_noise: bool = False
 
     def after(self, steps: int) -> Reference:
-        reference = Reference(self.model, self.optimizer, **self.options)
+        reference = Reference(self.model, self.optimizer, measures_noise=self.measures_noise, **self.options)
         for _ in range(steps):
             self.advance(reference)
         return reference
@@ -115,20 +118,25 @@ class _Comparison:
         self._has_unused = False
 
     def all_match_after_step(self, trained: Any) -> bool:
-        is_first = not self._readings
-        weights = full_weights(trained)
-        has_masters = is_engine(trained) and any(weight.element_size() < 4 for weight in weights.values())
-        if is_first:
+        dtypes = {name: each.dtype for name, each in plain_parameters(trained)} if is_engine(trained) else {}
+        has_masters = any(dtype.itemsize < 4 for dtype in dtypes.values())
+        if not self._readings:
             if has_masters:  # DeepSpeed makes them from the rounded weights
                 for name, weight in self._recipe.model.named_parameters():
-                    weight.detach().copy_(weight.detach().to(weights.get(name, weight).dtype))
+                    weight.detach().copy_(weight.detach().to(dtypes.get(name, weight.dtype)))
             self._reference = self._recipe.after(0)
+        self._readings = {}  # so that no copy is held while the reference steps
+        self._recipe.advance(self._reference)
+        weights = full_weights(trained)
         masters = {"the master copy of ": weights | self._master_weights(trained)} if has_masters else {}
         self._readings = {**masters, "": weights}
-        self._recipe.advance(self._reference)
         trainable = [name for name, weight in self._recipe.model.named_parameters() if weight.requires_grad]
         self._has_unused |= any(self._reference.gradients[name] is None for name in trainable)
-        return self._all_match(self._reference) or self._follows_zero_gradients()
+        return (
+            self._all_match(self._reference)
+            or self._matches_but_for_noise()
+            or self._follows_zero_gradients()
+        )
 
     def difference(self) -> str | None:
         return self._difference(self._reference)
@@ -140,13 +148,15 @@ class _Comparison:
         return self._all_match(equal.after(self._reference.steps))
 
     def is_blind(self) -> bool:
-        """Whether half of every update would have passed too."""
-        reference, finest = self._reference, next(iter(self._readings.values()))
-        halfway = {
-            name: ((weight + reference.initial[name]) / 2).to(finest.get(name, weight).dtype)
-            for name, weight in reference.weights.items()
-        }
-        return reference.difference(halfway) is None
+        return self._reference.is_blind(next(iter(self._readings.values())))
+
+    def _matches_but_for_noise(self) -> bool:
+        """To measure the gradients' rounding doubles the cost, and most training passes without it."""
+        if self._recipe.measures_noise:
+            return False
+        self._recipe = replace(self._recipe, measures_noise=True)
+        self._reference = self._recipe.after(self._reference.steps)
+        return self._all_match(self._reference)
 
     def _follows_zero_gradients(self) -> bool:
         """Frameworks differ on whether a parameter without a gradient is stepped, and both ways are right."""

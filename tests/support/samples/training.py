@@ -103,6 +103,18 @@ def test_adam_with_clipping(wrapper, rank):
     )
 
 
+@pytest.mark.parametrize("fault", ["sound", "lost"])
+def test_gradient_of_noise(fault, rank):
+    """Centring cancels the last bias's gradient, and Adam makes full steps of the rounding that is left."""
+
+    def train(model):
+        yield from loop(DistributedDataParallel(model), data(rank + 1), adam_with_warm_up(model), fault)
+
+    model = new_model()
+    model.register_forward_hook(lambda module, inputs, output: output - output.mean(0))
+    assert_training_matches_reference(model, data(rank + 1), loss, train, optimizer=adam_with_warm_up)
+
+
 @pytest.mark.parametrize("unused", ["skipped", "zero", "by_rank"])
 def test_unused_parameter(unused, rank):
     def train(model):
