@@ -1,7 +1,7 @@
 """What one process gets from an example's data, and the checks that hold DeepSpeed's results against it."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -30,12 +30,25 @@ class Expected:
         # The reference does not follow this rounding, so it cannot measure it either.
         self._rounds = self._autocasts or (self._dtype != torch.bfloat16 and bool(kept_as & {"bf16", "fp16"}))
         self._unused: Literal["skip", "zero"] = "zero"
+        self._measures_noise = False
         self._history: list[Sequence[Batch]] = []
         self._reference = self._replayed(self._unused)
 
     def step(self, batches: Sequence[Batch]) -> None:
         self._history.append(_merged(batches) if self._dtype == torch.float32 else batches)
         self._step(self._reference, self._history[-1], self._unused)
+
+    def check(self, check: Callable[..., None], *arguments: Any) -> None:
+        """Runs a `check_` method. Most pass with no allowance for rounding, which is slow to measure."""
+        try:
+            check(self, *arguments)
+            return
+        except AssertionError:
+            if self._measures_noise:
+                raise
+        self._measures_noise = True
+        self._reference = self._replayed(self._unused)
+        check(self, *arguments)
 
     def forget_optimizer(self, weights: Tensors) -> None:
         """Starts anew from the engine's weights, since the error that they were allowed stays in them.
@@ -105,6 +118,7 @@ class Expected:
             dtype=None if self._dtype == torch.float32 else self._dtype,
             max_grad_norm=self._clipping,
             tolerance=_ROUNDED_TOLERANCE if self._has_rounded_masters or self._rounds else None,
+            measures_noise=self._measures_noise,
         )
         for batches in self._history:
             self._step(reference, batches, unused)

@@ -276,7 +276,7 @@ class Training:
         """To save time only the first rank has a reference. The others must have read the same."""
         self.readings.append((what, readers.digest(got)))
         if self.expected:
-            check(self.expected, what, got, *more)
+            self.expected.check(check, what, got, *more)
 
     def check_ranks_agree(self) -> None:
         everyones: list[Any] = [None] * self.example.world_size
@@ -313,12 +313,14 @@ class Training:
             torch.distributed.barrier()
             if self.expected:
                 state = readers.converted_checkpoint(example.folder / "last", lazily=way == "lazily")
-                self.expected.check_saved("zero_to_fp32's result", state)
+                self.expected.check(Expected.check_saved, "zero_to_fp32's result", state)
         may_save = self.stage < 3 or example["stage3_gather_16bit_weights_on_model_save"]
         if may_save and example["save_16bit_model"]:
             assert engine.save_16bit_model(str(example.folder), "16bit"), "save_16bit_model saves nothing"
             if self.expected:
-                self.expected.check_saved("save_16bit_model's file", torch.load(example.folder / "16bit"))
+                self.expected.check(
+                    Expected.check_saved, "save_16bit_model's file", torch.load(example.folder / "16bit")
+                )
 
     # Checkpoints.
 

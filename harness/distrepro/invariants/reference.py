@@ -50,10 +50,12 @@ class Reference:
             self._master.float()
             self._computing = copy.deepcopy(model).to(dtype)
             self._computing.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
+        self._parameters = dict(self._master.named_parameters())
+        self._computed = dict(self._computing.named_parameters())
         self.optimizer, self.scheduler = _with_scheduler(optimizer(self._master))
         self._margin = _RoundingMargin(self._master, optimizer) if measures_noise else None
         self._max_grad_norm = max_grad_norm
-        is_half = any(weight.element_size() < 4 for weight in self._computing.parameters())
+        is_half = any(weight.element_size() < 4 for weight in self._computed.values())
         usual = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
         self.tolerance = usual if tolerance is None else tolerance
         self.initial = self._previous = _copied(self.weights)
@@ -66,13 +68,13 @@ class Reference:
     @property
     def weights(self) -> dict[str, Tensor]:
         """The master weights themselves: the next step changes them."""
-        return {name: weight.detach() for name, weight in self._master.named_parameters()}
+        return {name: weight.detach() for name, weight in self._parameters.items()}
 
     @property
     def optimized(self) -> set[str]:
         """The names of the trainable parameters that the optimizer holds."""
         held = {weight for group in self.optimizer.param_groups for weight in group["params"]}
-        return {name for name, each in self._master.named_parameters() if each in held and each.requires_grad}
+        return {name for name, each in self._parameters.items() if each in held and each.requires_grad}
 
     def step(
         self,
@@ -91,7 +93,7 @@ class Reference:
         if unused not in ("skip", "zero"):
             raise ValueError(f'unused must be "skip" or "zero", not {unused!r}')
         self._find_gradients(batches, loss, [1] * len(batches) if sizes is None else sizes)
-        for name, weight in self._master.named_parameters():
+        for name, weight in self._parameters.items():
             if unused == "zero" and weight.requires_grad and self.gradients[name] is None:
                 self.gradients[name] = torch.zeros_like(weight)
         gradients = {name: gradient for name, gradient in self.gradients.items() if gradient is not None}
@@ -139,7 +141,7 @@ class Reference:
         if not sum(sizes) > 0:
             raise ValueError("a step has no data")
         if self._computing is not self._master:
-            for own, master in zip(self._computing.parameters(), self._master.parameters(), strict=True):
+            for own, master in zip(self._computed.values(), self._parameters.values(), strict=True):
                 own.detach().copy_(master.detach())
         first: dict[str, Tensor] = {}
         second: dict[str, Tensor] = {}
@@ -163,7 +165,7 @@ class Reference:
     def _measure_noise(self, first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> None:
         largest = max(map(root_mean_square, first.values()), default=0.0)
         self.gradient_noise = {}
-        for name, weight in self._computing.named_parameters():
+        for name, weight in self._computed.items():
             if name in first:
                 # Two passes over a few elements can agree by chance, so the largest gradient sets a floor.
                 floor = largest * max(epsilon(first[name]), epsilon(weight) / (weight.numel() or 1))
@@ -171,7 +173,7 @@ class Reference:
                 self.gradient_noise[name] = _NOISE_MARGIN * max(measured, floor)
 
     def _move_gradients(self, totals: dict[str, Tensor], share: float) -> None:
-        for name, weight in self._computing.named_parameters():
+        for name, weight in self._computed.items():
             if weight.grad is not None:
                 part = weight.grad.to_dense().to(self.initial[name].dtype)
                 totals[name] = totals[name].add_(part, alpha=share) if name in totals else part * share
