@@ -122,6 +122,7 @@ class Training:
         self.offers_gradients = self.stage > 0 and self.is_managed
         self.writer = example["halves_gradients"] if self.offers_gradients else None
         self.micro_steps = example["gradient_accumulation_steps"]
+        self.steps_tried = 0  # with those that overflowed
         self.engine = start_engine(example)
         self.expected = None if example.rank else self._expect()
         self.readings: list[tuple[str, int]] = []
@@ -152,7 +153,7 @@ class Training:
         example, engine = self.example, self.engine
         # The engine counts micro-batches from its start, so the size changes where both counts divide that.
         may_grow = step == 2 and self.accumulation == "counted_by_engine" and not example["resume"]
-        if may_grow and example["batch_size_grows"]:
+        if may_grow and self.steps_tried % 2 == 0 and example["batch_size_grows"]:
             self.micro_steps *= 2
             engine.set_train_batch_size(self.micro_steps * ROWS * example.world_size)
         is_scaled = example["fp16"] and not example["loss_scale"]
@@ -217,6 +218,7 @@ class Training:
             scaled = readers.read_each(engine, f"safe_get_{self._extent()}_grad")
             gradients = {name: gradient.float() / scale for name, gradient in scaled.items()}
         engine.step()
+        self.steps_tried += 1
         return gradients
 
     def _recomputes_a_parameter_twice(self) -> bool:

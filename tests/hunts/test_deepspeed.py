@@ -55,6 +55,7 @@ def triage_on(runner, **more):
         # The first step's error, which is within the tolerance, stays in a weight that the second leaves.
         {"stage": 1, "bf16": True, "gradient_accumulation_steps": 3, "overlap_comm": True}
         | {"sometimes_used": "even_steps", "optimizer": "adamw", "resume": True, "warm_start": "module_only"},
+        {"stage": 3, "bf16": True, "batch_size_grows": True},
         {"stage": 3, "local_parts": True, "halves_gradients": "one_by_one", **RESUMING, **READERS},
     ],
 )
@@ -62,6 +63,13 @@ def test_sound_examples_pass(recent, options):
     outcome = recent.run(options, SECONDS)
     assert outcome.kind == "passed", outcome.evidence
     assert outcome.options == options
+
+
+def test_batch_size_stays_when_an_overflow_has_shifted_the_engines_count(recent):
+    overflowing = {"stage": 3, "bf16": True, "check_grad_overflow": True, "overflow": True}
+    outcome = recent.run({**overflowing, "batch_size_grows": True}, SECONDS)
+    assert outcome.kind == "passed", outcome.evidence
+    assert outcome.options == overflowing
 
 
 @pytest.mark.parametrize(
