@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -18,6 +18,11 @@ _ROUNDED_TOLERANCE = 0.08
 _FEWEST_ELEMENTS = 3  # in fewer, the ranks' rounded gradients may all cancel by chance
 
 
+class _Step(NamedTuple):
+    batches: Sequence[Batch]
+    start: Tensors | None  # the engine's weights before it, which have been checked
+
+
 class Expected:
     """`gradient_factor` multiplies the mean gradient. Each check takes what to say, and what was read."""
 
@@ -31,11 +36,11 @@ class Expected:
         self._rounds = self._autocasts or (self._dtype != torch.bfloat16 and bool(kept_as & {"bf16", "fp16"}))
         self._unused: Literal["skip", "zero"] = "zero"
         self._measures_noise = False
-        self._history: list[Sequence[Batch]] = []
+        self._history: list[_Step] = []
         self._reference = self._replayed(self._unused)
 
-    def step(self, batches: Sequence[Batch]) -> None:
-        self._history.append(_merged(batches) if self._dtype == torch.float32 else batches)
+    def step(self, batches: Sequence[Batch], start: Tensors | None) -> None:
+        self._history.append(_Step(_merged(batches) if self._dtype == torch.float32 else batches, start))
         self._step(self._reference, self._history[-1], self._unused)
 
     def check(self, check: Callable[..., None], *arguments: Any) -> None:
@@ -115,17 +120,18 @@ class Expected:
         reference = Reference(
             self._model,
             lambda model: plain_optimizer(self._example, model),
-            dtype=None if self._dtype == torch.float32 else self._dtype,
+            dtype=None if self._dtype == torch.float32 and not self._rounds else self._dtype,
             max_grad_norm=self._clipping,
             tolerance=_ROUNDED_TOLERANCE if self._has_rounded_masters or self._rounds else None,
             measures_noise=self._measures_noise,
         )
-        for batches in self._history:
-            self._step(reference, batches, unused)
+        for step in self._history:
+            self._step(reference, step, unused)
         return reference
 
-    def _step(self, reference: Reference, batches: Sequence[Batch], unused: Literal["skip", "zero"]) -> None:
-        reference.step(batches, self._loss, [len(batch.targets) for batch in batches], unused=unused)
+    def _step(self, reference: Reference, step: _Step, unused: Literal["skip", "zero"]) -> None:
+        sizes = [len(batch.targets) for batch in step.batches]
+        reference.step(step.batches, self._loss, sizes, unused=unused, rounded=step.start)
 
     def _loss(self, model: Any, batch: Batch) -> torch.Tensor:
         with torch.autocast("cpu", torch.bfloat16, enabled=self._autocasts):

@@ -125,6 +125,7 @@ class Training:
         self.steps_tried = 0  # with those that overflowed
         self.engine = start_engine(example)
         self.expected = None if example.rank else self._expect()
+        self.checked_weights: readers.Tensors | None = None  # after the last step
         self.readings: list[tuple[str, int]] = []
 
     def _choose_accumulation(self) -> str:
@@ -166,10 +167,9 @@ class Training:
                 break
         assert engine.was_step_applied(), f"a step is not applied: step {step + 1}"
         if self.expected:
-            self.expected.step(
-                [each for rank in range(example.world_size) for each in self._batches(step, rank)]
-            )
-        self._check_weights()
+            batches = [each for rank in range(example.world_size) for each in self._batches(step, rank)]
+            self.expected.step(batches, self.checked_weights)
+        self.checked_weights = self._check_weights()
         if gradients:
             self._check(Expected.check_gradients, f"safe_get_{self._extent()}_grad is wrong", gradients)
         # An engine that has no use for the norm may leave it out.

@@ -56,6 +56,9 @@ def triage_on(runner, **more):
         {"stage": 1, "bf16": True, "gradient_accumulation_steps": 3, "overlap_comm": True}
         | {"sometimes_used": "even_steps", "optimizer": "adamw", "resume": True, "warm_start": "module_only"},
         {"stage": 3, "bf16": True, "batch_size_grows": True},
+        # A norm over three values makes a large difference in the gradient of a small one in the weights.
+        {"stage": 1, "gradient_accumulation_steps": 3, "gradient_clipping": 0.0, "bf16": True}
+        | {"width": 3, "bias": False, "norm": True, "tied": "head", "optimizer": "adamw"},
         {"stage": 3, "local_parts": True, "halves_gradients": "one_by_one", **RESUMING, **READERS},
     ],
 )
@@ -63,6 +66,14 @@ def test_sound_examples_pass(recent, options):
     outcome = recent.run(options, SECONDS)
     assert outcome.kind == "passed", outcome.evidence
     assert outcome.options == options
+
+
+def test_a_gradient_of_one_element_may_be_all_rounding(affected):
+    scale_before_a_norm = {"width": 16, "hidden": 5, "bias": False, "norm": True, "odd_parameter": "scalar"}
+    training = {"stage": 3, "gradient_accumulation_steps": 3, "gradient_clipping": 0.3}
+    calls = {"accumulation": "boundary_twice_as_late", "reads_gradients": True}
+    outcome = affected.run(training | scale_before_a_norm | calls, SECONDS)
+    assert outcome.kind == "passed", outcome.evidence
 
 
 def test_batch_size_stays_when_an_overflow_has_shifted_the_engines_count(recent):

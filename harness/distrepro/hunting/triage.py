@@ -15,6 +15,7 @@ from distrepro.hunting.space import Space
 HANG_SECONDS = 10.0
 _PATIENCE = 3  # times that, when confirming: a busy machine must not look like a hang
 _CONFIRMATIONS = 2
+_TURNS = 3  # without a fix and with it, before its case is named
 
 Run = Callable[[Options, float, Sequence[CaseFile], bool], Outcome]  # as `ExampleRunner.run`
 
@@ -77,7 +78,14 @@ class Triage:
     def _mended_by(self, failure: Outcome) -> str | None:
         if not (self._fixes and self._passes(failure, self._fixes)):
             return None
-        return next((case.id for case in self._fixes if self._passes(failure, [case])), None)
+        mending = [case for case in self._fixes if self._passes(failure, [case])]
+        others = [case for case in self._fixes if case not in mending]
+        # A race, or a read of stale memory, can pass by chance. So it must come and go with the fix.
+        if mending and all(
+            not self._passes(failure, others) and self._passes(failure, mending[:1]) for _ in range(_TURNS)
+        ):
+            return mending[0].id
+        return None
 
     def _described_by(self, failure: Outcome) -> str | None:
         """A case without a fix can only be recognised by its error, and a silent one's is its own words."""

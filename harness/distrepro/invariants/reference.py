@@ -24,6 +24,7 @@ _TOLERANCE = 2e-4  # of the update's norm
 _HALF_PRECISION_TOLERANCE = 0.04
 _RESCALING = 0.7  # no power of two, so that a backward pass rounds differently under it
 _NOISE_MARGIN = 4
+_ROUNDING_OF_A_SUM = 1e-6  # in fp32, of the many terms that make one element's gradient
 
 
 class Reference:
@@ -83,15 +84,22 @@ class Reference:
         sizes: Sequence[float] | None = None,
         *,
         unused: Literal["skip", "zero"] = "skip",
+        rounded: Mapping[str, Tensor] | None = None,
     ) -> None:
         """`loss(model, batch)` is a mean over a batch's rows or tokens, and `sizes` counts those.
 
         A trainable parameter that gets no gradient is skipped, or is stepped with a gradient of zero.
+        With a `dtype`, the gradients are found at the `rounded` weights if there are any. Give those of the
+        training under test once they have passed, so that their rounding does not grow from step to step.
         """
         import torch
 
         if unused not in ("skip", "zero"):
             raise ValueError(f'unused must be "skip" or "zero", not {unused!r}')
+        if self._computing is not self._master:
+            source = rounded or self.weights
+            for name, weight in self._computed.items():
+                weight.detach().copy_(source[name])
         self._find_gradients(batches, loss, [1] * len(batches) if sizes is None else sizes)
         for name, weight in self._parameters.items():
             if unused == "zero" and weight.requires_grad and self.gradients[name] is None:
@@ -140,9 +148,6 @@ class Reference:
 
         if not sum(sizes) > 0:
             raise ValueError("a step has no data")
-        if self._computing is not self._master:
-            for own, master in zip(self._computed.values(), self._parameters.values(), strict=True):
-                own.detach().copy_(master.detach())
         first: dict[str, Tensor] = {}
         second: dict[str, Tensor] = {}
         self.loss = 0.0
@@ -168,7 +173,8 @@ class Reference:
         for name, weight in self._computed.items():
             if name in first:
                 # Two passes over a few elements can agree by chance, so the largest gradient sets a floor.
-                floor = largest * max(epsilon(first[name]), epsilon(weight) / (weight.numel() or 1))
+                of_one_element = max(epsilon(weight), _ROUNDING_OF_A_SUM)
+                floor = largest * max(epsilon(first[name]), of_one_element / (weight.numel() or 1))
                 measured = root_mean_square(second[name].sub_(first[name]))
                 self.gradient_noise[name] = _NOISE_MARGIN * max(measured, floor)
 

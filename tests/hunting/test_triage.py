@@ -1,0 +1,37 @@
+"""A case is named only for a failure that comes and goes with its fix."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from distrepro.hunting.outcomes import Outcome
+from distrepro.hunting.triage import Triage
+
+CASES = [SimpleNamespace(id=name, fix="own") for name in ("first", "second", "third")]
+FAILURE = Outcome({}, "silent", "weights")
+
+
+def case_named_where(passes):
+    def run(options, seconds, fixes, checks_collectives):
+        return Outcome(options, "passed") if passes({case.id for case in fixes}) else FAILURE
+
+    return Triage(None, run, CASES).explained(FAILURE).known
+
+
+@pytest.mark.parametrize(
+    ("mending", "named"), [({"second"}, "second"), ({"second", "third"}, "second"), (set(), None)]
+)
+def test_the_first_case_whose_fix_mends_it_is_named(mending, named):
+    assert case_named_where(lambda applied: applied & mending) == named
+
+
+def test_no_case_is_named_for_a_failure_that_happens_to_stop():
+    runs = iter([False, False])
+    assert case_named_where(lambda applied: next(runs, True)) is None
+
+
+def test_a_race_is_hardly_ever_blamed_on_a_case():
+    chance = random.Random(0)
+    named = [case_named_where(lambda applied: chance.random() < 0.5) for _ in range(1000)]
+    assert len(list(filter(None, named))) < 10
