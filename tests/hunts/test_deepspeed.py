@@ -56,7 +56,7 @@ def triage_on(runner, **more):
         {"stage": 1, "bf16": True, "gradient_accumulation_steps": 3, "overlap_comm": True}
         | {"sometimes_used": "even_steps", "optimizer": "adamw", "resume": True, "warm_start": "module_only"},
         {"stage": 3, "bf16": True, "batch_size_grows": True},
-        # A norm over three values makes a large difference in the gradient of a small one in the weights.
+        # With a norm over three values, a small difference in the weights makes a large one in the gradient.
         {"stage": 1, "gradient_accumulation_steps": 3, "gradient_clipping": 0.0, "bf16": True}
         | {"width": 3, "bias": False, "norm": True, "tied": "head", "optimizer": "adamw"},
         {"stage": 3, "local_parts": True, "halves_gradients": "one_by_one", **RESUMING, **READERS},
