@@ -39,7 +39,9 @@ def test_bad_input(arguments, message):
 def test_an_empty_environment_decides_nothing(tmp_path):
     venv.create(tmp_path, symlinks=True)
     done = CliRunner().invoke(main, ["hunt", "--python", str(tmp_path)], catch_exceptions=False)
-    assert (done.exit_code, done.stdout.count("did not run: it needs")) == (2, len(distrepro_hunts.HUNTS))
+    assert done.exit_code == 2
+    for hunt in distrepro_hunts.HUNTS:
+        assert f"the {hunt.name} hunt did not run: it needs" in done.stdout
 
 
 def test_a_hunt_that_is_not_installed_is_excused_only_if_not_named(hunt):

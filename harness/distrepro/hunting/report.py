@@ -24,7 +24,9 @@ class HuntReport:
 
     @property
     def title(self) -> str:
-        return f"{self.hunt.name} on {self.hunt.package} {self.version}".strip()
+        if not self.version:
+            return f"the {self.hunt.name} hunt"
+        return f"{self.hunt.name} on {self.hunt.package} {self.version}"
 
     @property
     def candidates(self) -> list[Candidate]:
