@@ -13,6 +13,7 @@ import torch
 
 from distrepro.cases import NotOffered
 from distrepro.hunting.example import Example, Option, offered
+from distrepro.invariants import nan_filled_memory
 from distrepro.invariants.reference import full_weights
 from distrepro_hunts import _deepspeed_readers as readers
 from distrepro_hunts._deepspeed_engine import plain_model, spare_needless_work, start_engine
@@ -82,6 +83,7 @@ PRELOAD = [
     "multiprocessing.synchronize",
     "torch._subclasses.schema_check_mode",
     "torch.profiler._cupti_monitor",
+    "torch.utils.deterministic",
     "torch.utils.serialization",
 ]
 
@@ -97,6 +99,7 @@ def warm_up() -> None:
             deepspeed.DeepSpeedConfig(configuration(Example(OPTIONS, {"stage": stage}, 0, 1, Path), ROWS))
 
 
+@nan_filled_memory()  # or a read of uninitialised memory would mostly pass
 def run(example: Example) -> None:
     spare_needless_work()
     training = Training(example)

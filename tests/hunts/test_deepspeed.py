@@ -171,6 +171,7 @@ def test_a_key_that_a_release_lacks_is_not_drawn_and_never_passes(affected):
             {"stage": 1, "bf16": True, "grad_accum_dtype": "fp32", "immediate_grad_update": False},
             "deepspeed-7985",
         ),
+        ({"stage": 3, "stage3_use_all_reduce_for_fetch_params": True, "width": 7}, "deepspeed-8158"),
     ],
 )
 def test_a_known_bug_is_met_and_named(affected, options, case):
