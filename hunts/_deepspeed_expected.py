@@ -120,6 +120,7 @@ class Expected:
         reference = Reference(
             self._model,
             lambda model: plain_optimizer(self._example, model),
+            # Even fp32 is named if gradients are rounded: only with a dtype are the engine's weights used.
             dtype=None if self._dtype == torch.float32 and not self._rounds else self._dtype,
             max_grad_norm=self._clipping,
             tolerance=_ROUNDED_TOLERANCE if self._has_rounded_masters or self._rounds else None,
