@@ -32,6 +32,7 @@ from distrepro_hunts._warm_up import warm_up_training
 OPTIONS = {
     **{name: setting.option for name, setting in SETTINGS.items()},
     "ranks": Option(2, 3, chance=0.15),
+    "check_races": Option(False, True, chance=0.1),
     **MODEL_OPTIONS,
     "blocks": Option(1, 2, 3),  # collectives take most of the time, and each parameter adds some
     # How the model is handed over.

@@ -12,11 +12,11 @@ from distrepro.frameworks import WorldConfig
 from distrepro.ranks.limits import MAX_DEVICES, checked_count, checked_seconds
 
 DESCRIPTION = (
-    "ranks(sizes, *, timeout, framework, devices, shared, check_collectives): "
+    "ranks(sizes, *, timeout, framework, devices, shared, check_collectives, check_races): "
     "run the test on several ranks, with the process group ready."
 )
 SIZE_PARAMETER = "_ranks_size"
-_KEYWORDS = ("timeout", "framework", "devices", "shared", "check_collectives")
+_KEYWORDS = ("timeout", "framework", "devices", "shared", "check_collectives", "check_races")
 
 
 @dataclass(frozen=True)
@@ -45,21 +45,26 @@ def plan_of(item: pytest.Item, usual_size: int) -> Plan:
                 f"@pytest.mark.ranks has no keyword {name!r}.{suggestion(name, _KEYWORDS)} "
                 f"It takes a size or a list of sizes, and {', '.join(_KEYWORDS)}."
             )
-    framework = given.get("framework", "torch")
+    framework = given.get("framework", options.framework)
     if framework not in ("torch", "deepspeed", "jax", None):
         raise UserError(
             f'ranks(framework=...) must be "torch", "deepspeed", "jax" or None, not {framework!r}'
         )
     if "devices" in given and framework != "jax":
         raise UserError('ranks(devices=...) counts JAX devices, so it needs framework="jax"')
-    for name in ("shared", "check_collectives"):
+    if given.get("check_races") and framework == "jax":
+        raise UserError('ranks(check_races=True) watches torch, so it cannot go with framework="jax"')
+    for name in ("shared", "check_collectives", "check_races"):
         if not isinstance(given.get(name, False), bool):
             raise UserError(f"ranks({name}=...) must be True or False, not {given[name]!r}")
     size, timeout = _size(item) or options.nproc or usual_size, given.get("timeout")
     timeout = options.timeout if timeout is None else checked_seconds(timeout, "ranks(timeout=...)")
     devices = checked_count(given.get("devices", 1), "ranks(devices=...)", MAX_DEVICES)
     checked = given.get("check_collectives", options.check_collectives)
-    return Plan(WorldConfig(size, framework, "gloo", devices, checked), given.get("shared", False), timeout)
+    races = given.get("check_races", options.check_races and framework != "jax")
+    return Plan(
+        WorldConfig(size, framework, "gloo", devices, checked, races), given.get("shared", False), timeout
+    )
 
 
 def parametrize_sizes(metafunc: pytest.Metafunc) -> None:

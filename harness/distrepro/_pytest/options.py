@@ -20,11 +20,17 @@ _VALUES = {
         "auto|fork|spawn",
         "Fork ranks, or start fresh interpreters. auto: fork where it is safe.",
     ),
+    "ranks_framework": (
+        "torch|deepspeed|jax|none",
+        "The framework of tests whose marker names none (default: torch). none starts no group.",
+    ),
     "repro_json": ("PATH", "Write the cases' results here."),
     "repro_repeat": ("N", "Run each case's trigger this often, for a racy bug."),
 }
 _FLAGS = {
     "ranks_all": "Treat every test as marked with `ranks`.",
+    "ranks_adopt": "Give our ranks to tests written for torch's or DeepSpeed's harness, or for mp.spawn.",
+    "ranks_check_races": "Fail a test that uses a tensor between an asynchronous call and its wait.",
     "ranks_no_collective_check": "Do not compare the ranks' collectives.",
     "fail_on_affected": "An affected case is a failure, not an xfail.",
 }
@@ -36,8 +42,11 @@ class Options:
     backend: str
     timeout: float | None
     start: str
+    framework: str | None
     mark_all: bool
+    adopt: bool
     check_collectives: bool
+    check_races: bool
     repro_json: Path | None
     repeat: int | None
     fail_on_affected: bool
@@ -67,8 +76,8 @@ def read(config: pytest.Config) -> Options:
         return None if value is None else check(value, _flag(name), *limit)
 
     def choice(name: str) -> str:
-        value, allowed = _given(config, name) or "auto", _VALUES[name][0].split("|")
-        if value not in allowed:
+        allowed = _VALUES[name][0].split("|")
+        if (value := _given(config, name) or allowed[0]) not in allowed:
             raise UserError(f"{_flag(name)} must be one of {', '.join(allowed)}, not {value!r}")
         return str(value)
 
@@ -77,7 +86,10 @@ def read(config: pytest.Config) -> Options:
         backend=choice("ranks_backend"),
         timeout=number("ranks_timeout", float, checked_seconds),
         start=choice("ranks_start"),
+        framework=None if choice("ranks_framework") == "none" else choice("ranks_framework"),
         mark_all=bool(_given(config, "ranks_all")),
+        adopt=bool(_given(config, "ranks_adopt")),
+        check_races=bool(_given(config, "ranks_check_races")),
         check_collectives=not _given(config, "ranks_no_collective_check"),
         repro_json=_results_path(config),
         repeat=number("repro_repeat", int, checked_count, MAX_REPEAT),

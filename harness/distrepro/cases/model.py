@@ -36,6 +36,7 @@ class Case:
     devices: int = 1
     timeout: float = 60
     repeat: int = 1
+    check_races: bool = False
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,8 @@ def _value_problems(values: dict[str, Any]) -> list[str]:
             problems.append(f"{name} is still to be written")
         elif problem := _value_problem(name, value):
             problems.append(f"{name} {problem}")
+    if values.get("check_races") and values.get("framework") == "jax":
+        problems.append('check_races watches torch, so it cannot go with framework="jax"')
     return problems
 
 
@@ -130,6 +132,8 @@ def _value_problem(name: str, value: Any) -> str | None:
             return f"must be from 1 to {MAX_DEVICES}"
         case "repeat" if not _is_count(value, MAX_REPEAT):
             return f"must be from 1 to {MAX_REPEAT}"
+        case "check_races" if not isinstance(value, bool):
+            return "must be True or False"
         case "timeout" if not (type(value) in (int, float) and value > 0):
             return "must be a positive number of seconds"
     return None

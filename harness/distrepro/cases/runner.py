@@ -93,7 +93,9 @@ class CaseRunner:
     ) -> Result:
         case = file.case
         backend = self._backend(interpreter) if case.framework == "torch" else "gloo"
-        config = WorldConfig(blank.world_size, case.framework, backend, case.devices)
+        config = WorldConfig(
+            blank.world_size, case.framework, backend, case.devices, check_races=case.check_races
+        )
         requirements = [Requirement(text) for text in (case.framework, *case.requires)]
         imports = [name for name in file.imports if _is_third_party(name, file)]
         names = worth_naming(file.package, [each.name for each in requirements], built)

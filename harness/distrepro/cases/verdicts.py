@@ -61,7 +61,7 @@ class Symptom:
         return next(filter(self._is_shown_by, causes), None)
 
     def _is_shown_by(self, cause: Cause) -> bool:
-        kinds = ("failed", "died", "hang", "mismatch") if self.may_hang else ("failed", "died")
+        kinds = ("failed", "died", "race", *(("hang", "mismatch") if self.may_hang else ()))
         eligible = cause.kind in kinds and cause.phase != "start" and not cause.is_import_error
         # Too few descriptors can end a step in any way. That is the machine's fault, unless it is the bug.
         is_starved = _NO_FILES.search(cause.facts) and not _NO_FILES.search(self.pattern.pattern)

@@ -30,6 +30,7 @@ class WorldConfig:
     backend: str = "gloo"
     devices: int = 1
     record_calls: bool = True
+    check_races: bool = False
 
     @property
     def has_torch_group(self) -> bool:

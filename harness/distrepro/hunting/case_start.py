@@ -8,7 +8,8 @@ from string import Template
 
 from distrepro.cases.skeleton import CaseExists, write_case_file
 from distrepro.hunting.candidates import Candidate
-from distrepro.hunting.example import RANKS
+from distrepro.hunting.example import CHECK_RACES, RANKS, WORLD_OPTIONS
+from distrepro.hunting.outcomes import RACE
 from distrepro.hunting.report import HuntReport, options_text
 from distrepro.ranks.limits import DEFAULT_RANKS
 
@@ -32,9 +33,10 @@ def write_case_start(report: HuntReport, candidate: Candidate, folder: Path) -> 
         "symptom": _symptom(candidate),
         "requires": list(hunt.requires),
         "world_size": failure.options.get(RANKS, DEFAULT_RANKS),
+        "check_races": bool(failure.options.get(CHECK_RACES)),
         "module": hunt.module,
-        "control": {name: value for name, value in control.items() if name != RANKS},
-        "trigger": {name: value for name, value in failure.options.items() if name != RANKS},
+        "control": {name: value for name, value in control.items() if name not in WORLD_OPTIONS},
+        "trigger": {name: value for name, value in failure.options.items() if name not in WORLD_OPTIONS},
     }
     text = Template(_TEMPLATE.read_text("utf-8")).substitute({k: repr(v) for k, v in values.items()})
     try:
@@ -47,6 +49,8 @@ def _symptom(candidate: Candidate) -> str:
     failure = candidate.failure
     if failure.kind == "hang":
         return "^(hang|mismatch): "
+    if failure.cause.startswith(RACE):
+        return "^race: "
     if failure.kind == "silent":
         return re.escape(f"AssertionError: {failure.cause}")
     return r"\s+".join(map(re.escape, re.sub(r"^rank \d+ \w+: ", "", failure.detail).split()[:8]))

@@ -28,7 +28,10 @@ from distrepro.cases.model import NotOffered
 Value = bool | int | float | str | None
 Options = Mapping[str, Value]
 
-RANKS = "ranks"  # the option that gives an example's world size, where a hunt has it
+# Two options that the runner reads, where a hunt has them.
+RANKS = "ranks"  # an example's world size
+CHECK_RACES = "check_races"  # a race is then a silent fault
+WORLD_OPTIONS = frozenset({RANKS, CHECK_RACES})
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from distrepro.cases.verdicts import StepRun
-from distrepro.hunting.example import RANKS, Options
+from distrepro.hunting.example import WORLD_OPTIONS, Options
 from distrepro.hunting.faults import Fault, FaultKind
 from distrepro.hunting.rank_program import OptionsRead
 from distrepro.ranks.supervisor.diagnosis import Cause
@@ -15,6 +15,7 @@ from distrepro.text import one_line
 # "upstream" is for a hunt that guards our fixes: the example fails without them, so it says nothing of them.
 Kind = Literal["passed", "hang", "upstream", FaultKind]
 FAILURES: tuple[Kind, ...] = ("silent", "crash", "hang")  # the worst first
+RACE = "a race with the call at "
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
@@ -34,7 +35,7 @@ class Outcome:
 
 
 def outcome_of(options: Options, run: StepRun) -> Outcome:
-    read = frozenset([RANKS]).union(*(note.names for note in run.notes if isinstance(note, OptionsRead)))
+    read = WORLD_OPTIONS.union(*(note.names for note in run.notes if isinstance(note, OptionsRead)))
     options = {name: value for name, value in options.items() if name in read}
     if not run.causes:
         return Outcome(options, "passed", read=read)
@@ -51,6 +52,8 @@ def outcome_of(options: Options, run: StepRun) -> Outcome:
 def _without_exception(cause: Cause) -> tuple[Kind, str]:
     if cause.kind == "hang":
         return "hang", "the ranks do not finish"
+    if cause.kind == "race":  # known by its call, since what first touches the tensor varies
+        return "silent", RACE + re.findall(r" at (\S+:\d+)", cause.headline)[-1]
     if cause.headline.startswith("mismatch"):
         return "hang", "the ranks call different collectives"
     what = re.sub(r"^rank \d+ |\d+", "", cause.headline)[:80]

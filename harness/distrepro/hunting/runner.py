@@ -16,7 +16,7 @@ from distrepro.cases.runner import program_for
 from distrepro.cases.steps import RanOtherCode, run_step
 from distrepro.errors import UserError
 from distrepro.frameworks import WorldConfig
-from distrepro.hunting.example import RANKS, Hunt, Option, Options
+from distrepro.hunting.example import CHECK_RACES, RANKS, Hunt, Option, Options
 from distrepro.hunting.outcomes import Outcome, outcome_of
 from distrepro.hunting.rank_program import Description, RunExample
 from distrepro.ranks.cluster.local import start_world
@@ -103,9 +103,9 @@ class ExampleRunner:
     ) -> Outcome:
         """`seconds` is the time after which the example counts as hung."""
         hunt = self._hunt
-        usual = self.space[RANKS].values[0] if RANKS in self.space else DEFAULT_RANKS
-        size = int(str(options.get(RANKS, usual)))
-        config = WorldConfig(size, hunt.framework, BACKEND, record_calls=checks_collectives)
+        values = {name: option.values[0] for name, option in self.space.items()} | dict(options)
+        size, races = int(str(values.get(RANKS, DEFAULT_RANKS))), bool(values.get(CHECK_RACES))
+        config = WorldConfig(size, hunt.framework, BACKEND, 1, checks_collectives, races)
         paths = {case.id: str(case.path) if case.fix == "own" else "" for case in fixes}
         task = RunExample(hunt.package, hunt.module, options, paths, self.installation.places)
         # A failed rank is ended at once, so its peers need not wait for it until the time is up.

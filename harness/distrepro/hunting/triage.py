@@ -48,9 +48,14 @@ class Triage:
         shrinker = Shrinker(confirmed, self.space, self.attempt)
         try:
             shrinker.shrink(self._earlier_triggers(confirmed, known))
-            return replace(self.explained(shrinker.smallest), control=shrinker.passing_neighbour)
+            smallest = shrinker.smallest
+            # Shrinking is less patient, so on a busy machine it can end at an example that is only slow.
+            if smallest.kind == "hang" and not self.attempt(smallest.options, _PATIENCE).failed:
+                return Candidate(confirmed, remark="it could not be shrunk, since examples ran slowly")
+            return replace(self.explained(smallest), control=shrinker.passing_neighbour)
         except Stopped:
-            return Candidate(shrinker.smallest, remark="the hunt ended before this was shrunk and explained")
+            sure = confirmed if shrinker.smallest.kind == "hang" else shrinker.smallest
+            return Candidate(sure, remark="the hunt ended before this was shrunk and explained")
 
     def explained(self, failure: Outcome) -> Candidate:
         # An unsteady failure would seem to go away with any fix.

@@ -124,6 +124,8 @@ class RankTestRunner:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if call.excinfo or vars(item).get("_excinfo"):
+            self._process.races.forget()
         report = yield
         self._raised_xfail = bool(call.excinfo and isinstance(call.excinfo.value, pytest.xfail.Exception))
         if call.excinfo:

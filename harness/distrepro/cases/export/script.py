@@ -46,6 +46,8 @@ _TEMPLATES = jinja2.Environment(
 
 def export_case(case: CaseFile, versions_run: Sequence[Result], file_name: str | None = None) -> str:
     """A script that fails where the case is affected, and imports nothing of distrepro."""
+    if case.case.check_races:
+        raise UserError(f"{case.id} cannot be exported: it needs the check of races, which a script lacks")
     source = importlib.util.decode_source(read_bounded(case.path, MAX_CASE_BYTES))
     inliner = Inliner({_CONTEXT_MODULE: _render("exported_context")}, case.path.parent)
     if case.case.framework == "torch":  # without the half that serves JAX

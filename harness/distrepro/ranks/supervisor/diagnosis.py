@@ -8,6 +8,7 @@ from typing import Literal
 from distrepro.ranks.limits import START_TIMEOUT
 from distrepro.ranks.supervisor.clean_up import is_clean_up
 from distrepro.ranks.supervisor.mismatches import Mismatch
+from distrepro.ranks.supervisor.races import described_races
 from distrepro.ranks.supervisor.stacks import SOURCE_INDENT, Frame, format_frames
 from distrepro.ranks.supervisor.transcript import WITHDRAWN, RankTranscript, Transcript
 from distrepro.ranks.supervisor.wording import ending, name_ranks
@@ -18,7 +19,7 @@ MismatchPolicy = Literal["fail", "explain"]
 
 @dataclass(frozen=True)
 class Cause:
-    kind: Literal["failed", "died", "hang", "mismatch", "disagreement", "lost"]
+    kind: Literal["failed", "died", "hang", "mismatch", "race", "disagreement", "lost"]
     headline: str
     body: str = ""
     facts: str = ""  # what happened, without source lines, for callers that search it
@@ -41,6 +42,11 @@ def diagnose(
     if transcript.lost:
         headline, _, body = transcript.lost.partition("\n\n")
         return [Cause("lost", headline, body, phase="start")]
+    races = [_described("race", headline, lines) for headline, lines in described_races(transcript)]
+    return races + _other_causes(transcript, expired, on_mismatch)
+
+
+def _other_causes(transcript: Transcript, expired: float | None, on_mismatch: MismatchPolicy) -> list[Cause]:
     faults = _faults(transcript, transcript.culprits())
     mismatch = transcript.calls.mismatch()
     stuck_or_dead = expired is not None or (faults and faults[0].kind == "died")
@@ -164,7 +170,7 @@ def _disagreement(transcript: Transcript) -> Cause:
 
 
 def _described(
-    kind: Literal["died", "hang", "mismatch", "disagreement"], headline: str, lines: list[str]
+    kind: Literal["died", "hang", "mismatch", "race", "disagreement"], headline: str, lines: list[str]
 ) -> Cause:
     facts = [line for line in lines if not line.startswith(SOURCE_INDENT)]
     return Cause(kind, headline, "\n".join(lines).rstrip(), facts="\n".join([headline, *facts]))
@@ -175,5 +181,7 @@ def full_text(causes: list[Cause]) -> str:
     first, *others = causes
     if first.kind == "mismatch":
         others = []  # wrong values and aborts follow from it
-    also = [f"Also {cause.text if cause.kind == 'mismatch' else cause.headline}" for cause in others]
+    also = [
+        f"Also {cause.text if cause.kind in ('mismatch', 'hang') else cause.headline}" for cause in others
+    ]
     return "\n\n".join([first.text, *(["\n".join(also)] if also else [])])

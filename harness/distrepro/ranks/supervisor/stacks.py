@@ -25,7 +25,11 @@ def frames_of(dump: str, hidden_folders: Sequence[str], crashed: bool = False) -
     current = [thread for thread in threads if crashed and thread.startswith("Current")]
     chosen = (current or threads or [""])[-1]  # the oldest thread comes last
     frames = [Frame(file, int(line), function) for file, line, function in _FRAME.findall(chosen)]
-    return tuple(frame for frame in reversed(frames) if not _is_hidden(frame.file, hidden_folders))
+    return shown(frames[::-1], hidden_folders)
+
+
+def shown(frames: Sequence[Frame], hidden_folders: Sequence[str]) -> tuple[Frame, ...]:
+    return tuple(frame for frame in frames if not _is_hidden(frame.file, hidden_folders))
 
 
 def without_hidden_frames(output: str, hidden_folders: Sequence[str]) -> str:

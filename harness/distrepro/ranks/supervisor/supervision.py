@@ -81,7 +81,9 @@ def supervise(
 class _Supervision:
     def __init__(self, world: World, rules: Rules, watcher: Watcher, clock: Clock) -> None:
         self._world, self._rules, self._watcher, self._clock = world, rules, watcher, clock
-        self._transcript = Transcript(world.config.world_size, rules.must_exit, rules.hidden_folders)
+        self._transcript = Transcript(
+            world.config.world_size, rules.must_exit, rules.hidden_folders, world.config.check_races
+        )
         self._ranks = self._transcript.ranks
         self._now = 0.0  # stands still while a rank imports, or is in the debugger
         self._importing_until = 0.0

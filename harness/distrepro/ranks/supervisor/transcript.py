@@ -34,6 +34,7 @@ class RankTranscript:
     in_debugger: bool = False
     withdrawal: messages.Withdrew | None = None
     failure: messages.Failed | None = None
+    race: messages.Raced | None = None
     done: messages.Done | None = None
     exit_code: int | None = None
     killed: bool = False  # by the supervisor
@@ -66,7 +67,14 @@ class RankTranscript:
 
 
 class Transcript:
-    def __init__(self, world_size: int, must_exit: bool = False, hidden_folders: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        world_size: int,
+        must_exit: bool = False,
+        hidden_folders: Sequence[str] = (),
+        checks_races: bool = False,
+    ) -> None:
+        self.checks_races = checks_races
         self.ranks = [RankTranscript(number, hidden_folders) for number in range(world_size)]
         self.calls = CallLedger(world_size)
         self.faulty: list[int] = []  # ranks that failed or died, in the order that it became known
@@ -91,6 +99,10 @@ class Transcript:
 
     def on_unchecked(self, unchecked: messages.Unchecked, _: RankTranscript) -> None:
         self.calls.leave_out(unchecked)
+
+    def on_raced(self, race: messages.Raced, rank: RankTranscript) -> None:
+        if not (rank.failure or rank.withdrawal):
+            rank.race = rank.race or race
 
     def on_failed(self, failure: messages.Failed, rank: RankTranscript) -> None:
         if not rank.failure:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrepro.ranks.worker import unmocked
+from distrepro.ranks.worker.c10d import OPERATORS, OWN_FOLDER, caller, flat, hide_from_compiler, tensor_text
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.import_hooks import when_imported
 from distrepro.ranks.worker.messages import Called, Unchecked
@@ -19,29 +20,6 @@ from distrepro.ranks.worker.unmocked import Real
 
 __builtins__ = unmocked.BUILTINS
 
-# operator: (its usual name, the argument to show, how much of that must be the same on every rank)
-_OPERATORS = {
-    "allreduce_": ("all_reduce", "tensors", "shape"),
-    "allreduce_coalesced_": ("all_reduce_coalesced", "tensors", "shape"),
-    "broadcast_": ("broadcast", "tensors", "shape"),
-    "reduce_": ("reduce", "tensors", "shape"),
-    "allgather_": ("all_gather", "output_tensors", "shape"),
-    "_allgather_base_": ("all_gather_into_tensor", "input_tensor", "size"),
-    "allgather_coalesced_": ("all_gather_coalesced", "input_list", "dtype"),
-    "allgather_into_tensor_coalesced_": ("all_gather_into_tensor_coalesced", "inputs", "size"),
-    "gather_": ("gather", "input_tensors", "shape"),
-    "scatter_": ("scatter", "output_tensors", "shape"),
-    "reduce_scatter_": ("reduce_scatter", "input_tensors", "shape"),
-    "_reduce_scatter_base_": ("reduce_scatter_tensor", "input_tensor", "size"),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor_coalesced", "inputs", "size"),
-    "alltoall_": ("all_to_all", "input_tensors", "dtype"),
-    "alltoall_base_": ("all_to_all_single", "input", "dtype"),
-    "barrier": ("barrier", None, "dtype"),
-    "monitored_barrier_": ("monitored_barrier", None, None),
-    "send": ("send", "tensors", "size"),
-    "recv_": ("recv", "tensors", "size"),
-    "recv_any_source_": ("recv", "tensors", "size"),
-}
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
 _PEERS = {"root_rank": "root", "dst": "dst", "src": "src"}
 _MOST_SHOWN = 4
@@ -87,25 +65,14 @@ def install() -> None:
         _recorder.c10d, _recorder.unbox = c10d, c10d.ProcessGroup.unbox
         _recorder.folder = f"{torch.__path__[0]}{os.sep}"
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-        kernels = {name: _kernel(getattr(torch.ops.c10d, name).default, name, below) for name in _OPERATORS}
-        _hide_from_compiler(torch._C._dynamo.eval_frame, kernels["send"].__code__)
+        kernels = {name: _kernel(getattr(torch.ops.c10d, name).default, name, below) for name in OPERATORS}
+        hide_from_compiler(torch, [kernels["send"].__code__])
         _recorder.library = torch.library.Library("c10d", "IMPL")
         for name, kernel in kernels.items():
             _recorder.library.impl(name, kernel, "BackendSelect", with_keyset=True)
     except (AttributeError, RuntimeError, TypeError) as error:
         _recorder.problem = f"torch {torch.__version__} cannot be hooked into ({error})"
         say_if_off()
-
-
-def _hide_from_compiler(frames: Any, code: Any) -> None:
-    """torch.compile would otherwise trace the kernel when compiled code calls a collective."""
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-    else:  # torch 2.6 cannot skip what a function calls
-        own = [value for value in globals().values() if getattr(value, "__globals__", None) is globals()]
-        for each in (code, *(function.__code__ for function in own)):
-            frames.skip_code(each)
 
 
 def _kernel(operator: Any, name: str, below: Any) -> Any:
@@ -117,7 +84,7 @@ def _kernel(operator: Any, name: str, below: Any) -> Any:
                 messages = _describe(name, dict(zip(parameters, arguments, strict=False)))
             except Exception as error:  # the call still has to run
                 messages = [
-                    Unchecked(f"a call of {_OPERATORS[name][0]} could not be read ({error!r})", "all")
+                    Unchecked(f"a call of {OPERATORS[name].title} could not be read ({error!r})", "all")
                 ]
             for message in messages:
                 _recorder.channel.send(message)
@@ -127,18 +94,22 @@ def _kernel(operator: Any, name: str, below: Any) -> Any:
 
 
 def _describe(name: str, given: dict[str, Any]) -> list[Message]:
-    title, shown, compared = _OPERATORS[name]
+    title, shown, compared, _, _ = OPERATORS[name]
     group = _recorder.unbox(given["process_group"])
     known = _recorder.c10d._world  # torch's record of its groups
     backend, members = known.pg_map.get(group, [""])[0], list(known.pg_group_ranks.get(group, ()))
-    tensors = _flat(given[shown]) if shown else []
+    tensors = flat(given[shown]) if shown else []
     reduction = _reduction(given["reduce_op"]) if "reduce_op" in given else ""
     peers = {label: given[key] for key, label in _PEERS.items() if key in given}
     options = [f"{label}={members[peer] if members else peer}" for label, peer in peers.items()]
-    texts = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors]
+    texts = list(map(tensor_text, tensors))
     if len(texts) > _MOST_SHOWN:
         texts[_MOST_SHOWN:] = [f"{len(texts) - _MOST_SHOWN} more"]
-    seen = (f"{title}({', '.join(filter(None, [*texts, reduction, *options]))})", _caller(), *_handling())
+    seen = (
+        f"{title}({', '.join(filter(None, [*texts, reduction, *options]))})",
+        caller(_recorder.folder),
+        *_handling(),
+    )
 
     reaches_a_peer = group.size() > 1 and backend not in ("fake", "threaded")
     if not (compared and reaches_a_peer) or any(t.is_meta or hasattr(t, "fake_mode") for t in tensors):
@@ -165,14 +136,10 @@ def _reduction(boxed: Any) -> str:
     if "op" in boxed._method_names():
         return _REDUCTIONS[boxed.op()]
     frame: Any = Real.getframe()
-    while frame and frame.f_globals is globals():
+    while frame and frame.f_code.co_filename.startswith((OWN_FOLDER, f"{_recorder.folder}_ops.py")):
         frame = frame.f_back
     options = frame.f_locals.get("opts") if frame and frame.f_globals is vars(_recorder.c10d) else None
     return _REDUCTIONS[int(options.reduceOp.op)] if hasattr(options, "reduceOp") else ""  # type: ignore[union-attr]
-
-
-def _flat(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list) else [value]
 
 
 def _layout(tensors: list[Any], compared: str) -> Any:
@@ -182,13 +149,6 @@ def _layout(tensors: list[Any], compared: str) -> Any:
         return [(tensor.dtype, tensor.numel()) for tensor in tensors]
     # A scalar against a tensor of one element is common, and harmless.
     return [(tensor.dtype, [size for size in tensor.shape if size != 1]) for tensor in tensors]
-
-
-def _caller() -> str:
-    frame: Any = Real.getframe()
-    while frame and frame.f_code.co_filename.startswith((_recorder.folder, __file__)):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}" if frame else ""
 
 
 def _handling() -> tuple[str, tuple[Any, ...]]:

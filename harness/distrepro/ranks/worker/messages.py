@@ -83,6 +83,19 @@ class Unchecked(Message):  # from now on some calls cannot be compared
     calls: Literal["all", "partial", "transfers"]  # "partial": those that do not involve every rank
 
 
+class Place(Message):  # only as part of `Raced`
+    name: str  # of the operator
+    line: str
+    frames: Sequence[Sequence[Any]]
+
+
+class Raced(Message):
+    call: Place  # the asynchronous one
+    use: Place | None = None  # None: the call was never waited for
+    action: str = ""  # such as "wrote float32[4]"
+    ordered_by: Place | None = None  # a later call in the same group, which would make it safe under NCCL
+
+
 class Failed(Message):
     phase: str
     summary: str

@@ -17,6 +17,7 @@ from distrepro.ranks.worker import collectives, current_task, loopback, processe
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.import_hooks import Heartbeat
 from distrepro.ranks.worker.messages import Done, Failed, Hello, Importing, Leave, Restarting, Task, Withdrew
+from distrepro.ranks.worker.races.watch import RaceWatch
 from distrepro.ranks.worker.unmocked import Real
 
 __builtins__ = unmocked.BUILTINS
@@ -42,12 +43,15 @@ class RankProcess:
         has_server = config.has_torch_group and not config.store_path
         loopback.keep_stores_local(config.port if has_server else None, config.store_path)
         collectives.report_to(channel if config.record_calls else None, config.rank, config.world_size)
+        self.races = RaceWatch(channel.send)
 
     def join(self) -> None:
         if not self._joined:
             self._joined = True
             with self.failing_to_start():
                 frameworks.join(self.config)
+                if self.config.check_races:
+                    self.races.start()
 
     @contextlib.contextmanager
     def failing_to_start(self) -> Iterator[None]:
@@ -82,6 +86,8 @@ class RankProcess:
     def tell(self, message: Message) -> None:
         if Real.getpid() != self._pid:  # a test's own fork ran on past the test, and is not the rank
             Real.exit(0)
+        if isinstance(message, Failed | Withdrew):
+            self.races.forget()
         self._has_failed |= isinstance(message, Failed)
         self._has_withdrawn |= isinstance(message, Withdrew)
         self.channel.send(message)
@@ -105,6 +111,7 @@ class RankProcess:
         task = current_task.running
         if task and task.restarts_reached < task.restarts and not (self._has_failed or self._has_withdrawn):
             self.tell(Failed("call", "the new ranks never reached the check that asked for the restart"))
+        self.races.end_task()
         for action in self.before_done:
             action()
         for stream in (sys.stdout, sys.stderr):

@@ -1,0 +1,1 @@
+"""Finds tensors that are used between an asynchronous call and its wait, whatever the timing."""
