@@ -30,6 +30,10 @@ def pytest_configure(config: pytest.Config) -> None:
     if not _rank_side(config):
         config.pluginmanager.register(RankTests(config), "distrepro-ranks")
         config.pluginmanager.register(_CaseResults(config), "distrepro-results")
+        if config.stash[options.KEY].adopt:
+            from distrepro._pytest.adoption.hooks import Adoption
+
+            config.pluginmanager.register(Adoption(config), "distrepro-adoption")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

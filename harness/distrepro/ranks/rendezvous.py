@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from distrepro.frameworks import RankConfig, WorldConfig
 
 LOOPBACK = "127.0.0.1"
-_LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+ON_LOOPBACK = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
+)
 
 
 @contextlib.contextmanager
@@ -49,6 +51,6 @@ def rank_config(
         "TORCHELASTIC_MAX_RESTARTS": 0,
     }
     if host == LOOPBACK:
-        variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK_INTERFACE)
+        variables |= ON_LOOPBACK
     texts = {name: str(value) for name, value in variables.items()}
     return RankConfig(**vars(world), rank=rank, local_rank=local_rank, host=host, port=port, variables=texts)

@@ -17,23 +17,13 @@ from distrepro._pytest.addresses import AddressBook
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
-from distrepro.ranks.worker import collectives, rank_variables, unmocked
+from distrepro.ranks.worker import collectives, lazy_imports, rank_variables, unmocked
 from distrepro.ranks.worker.messages import Debugging, Failed, Started, Task, TearingDown, TimeLimit, Withdrew
 from distrepro.ranks.worker.rank import MAX_MESSAGE_TEXT, RankProcess
 from distrepro.ranks.worker.unmocked import Real
 
 __builtins__ = unmocked.BUILTINS
 
-# Slow imports that torch does on first use. Once a rank has needed one, the zygote does it for the rest.
-_LAZY_IMPORTS = (
-    "torch._dynamo",
-    "torch._inductor.config",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor",
-    "torch.fx.experimental.symbolic_shapes",
-    "torch.testing._comparison",
-)
 _REPORTING_HOOKS = ("pytest_runtest_logstart", "pytest_runtest_logreport", "pytest_runtest_logfinish")
 
 
@@ -77,7 +67,7 @@ class RankTestRunner:
                 process.tell(Failed("start", summary, detail))
             except BaseException as error:
                 process.report_exception(error, "call")
-            imported = [module for module in _LAZY_IMPORTS if module in sys.modules]
+            imported = lazy_imports.done_here()
             holds_fixtures = bool(self._session._setupstate.stack)
             process.finish(messages.TestDone("passed", holds_fixtures, imported, self._has_group()))
         Real.exit(0)

@@ -42,8 +42,27 @@ def diagnose(
     if transcript.lost:
         headline, _, body = transcript.lost.partition("\n\n")
         return [Cause("lost", headline, body, phase="start")]
-    races = [_described("race", headline, lines) for headline, lines in described_races(transcript)]
-    return races + _other_causes(transcript, expired, on_mismatch)
+    return _races(transcript) + _other_causes(transcript, expired, on_mismatch)
+
+
+def observations(transcript: Transcript, expired: float | None) -> list[Cause]:
+    """All that went wrong, for a task whose verdict is someone else's. Its ranks may still be running."""
+    if transcript.lost:
+        return diagnose(transcript)
+    causes = _races(transcript) + _faults(transcript, transcript.culprits())
+    if expired is not None:
+        causes.append(_hang(transcript, expired))
+    if not transcript.culprits():
+        causes += _faults(transcript, transcript.faulty)
+    all_passed = all(rank.outcome == "passed" for rank in transcript.ranks) and not transcript.faulty
+    unpaired = transcript.calls.unpaired() if all_passed else []
+    if mismatch := transcript.calls.mismatch() or next(iter(unpaired), None):
+        causes.append(_mismatch(transcript, mismatch))
+    return causes
+
+
+def _races(transcript: Transcript) -> list[Cause]:
+    return [_described("race", headline, lines) for headline, lines in described_races(transcript)]
 
 
 def _other_causes(transcript: Transcript, expired: float | None, on_mismatch: MismatchPolicy) -> list[Cause]:

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from distrepro.frameworks import RankConfig
+from distrepro.ranks.supervisor.wording import ending
+from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import RankSource
 from distrepro.ranks.worker import processes
 from distrepro.ranks.worker.channel import Channel, Message
@@ -58,6 +60,14 @@ class LocalHandle:
         for fd in handed:
             os.close(fd)
 
+    def wait_for_pid(self) -> int:
+        """Only before the first `read`."""
+        if not isinstance(hello := self.channel.receive(Hello, Exited), Hello):
+            cause = f"a rank died as it started: {ending(hello.code)}" if hello else None
+            raise ZygoteLost(cause or self._zygote.cause_of_death())
+        self._pid = hello.pid
+        return hello.pid
+
     def fds(self) -> list[int]:
         gone = self._gone or self._zygote.closed
         return [] if gone else [self.channel.fileno(), self._zygote.channel.fileno(), *self._streams]
@@ -90,9 +100,12 @@ class LocalHandle:
         return []
 
     def ask_for_stack(self) -> None:
+        self.signal(processes.STACK_SIGNAL)
+
+    def signal(self, number: int) -> None:
         if self._pid and not self._gone:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pid, processes.STACK_SIGNAL)
+                os.kill(self._pid, number)
 
     def kill(self) -> None:
         if self._lifeline is not None:

@@ -75,12 +75,16 @@ def supervise(
     world: World, rules: Rules, watcher: Watcher | None = None, clock: Clock = time.monotonic
 ) -> Outcome:
     """Follow the task that the world has been sent. After a failure the world is fit only to be closed."""
-    return _Supervision(world, rules, watcher or Watcher(), clock).run()
+    return Supervision(world, rules, watcher or Watcher(), clock).run()
 
 
-class _Supervision:
+class Supervision:
     def __init__(self, world: World, rules: Rules, watcher: Watcher, clock: Clock) -> None:
         self._world, self._rules, self._watcher, self._clock = world, rules, watcher, clock
+        self._begin_task()
+
+    def _begin_task(self) -> None:
+        world, rules = self._world, self._rules
         self._transcript = Transcript(
             world.config.world_size, rules.must_exit, rules.hidden_folders, world.config.check_races
         )
@@ -171,17 +175,23 @@ class _Supervision:
             before = self._clock()
             importing = before < self._importing_until and not self._transcript.faulty
             paused = importing or any(rank.in_debugger for rank in self._ranks)
-            for number, message in self._world.events(_TICK):
-                if isinstance(message, Importing):
-                    self._importing_until = self._clock() + _LONGEST_IMPORT_STEP
-                else:
-                    self._transcript.add(number, message)
-                self._watcher.see(self._world, number, message)
+            self._listen(_TICK)
             if not paused:
                 # A long gap means that this process was stopped or starved, which is not the ranks' doing.
                 self._now += min(self._clock() - before, 10 * _TICK)
             self._watcher.idle(self._world)
         return True
+
+    def _listen(self, seconds: float) -> None:
+        for number, message in self._world.events(seconds):
+            self._hear(number, message)
+
+    def _hear(self, number: int, message: Message) -> None:
+        if isinstance(message, Importing):
+            self._importing_until = self._clock() + _LONGEST_IMPORT_STEP
+        else:
+            self._transcript.add(number, message)
+        self._watcher.see(self._world, number, message)
 
 
 def _is_whole(dump: str) -> bool:

@@ -13,10 +13,12 @@ import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 from distrepro.errors import UserError
 from distrepro.frameworks import RankConfig
 from distrepro.ranks.limits import START_TIMEOUT, check_descriptors
+from distrepro.ranks.rendezvous import ON_LOOPBACK
 from distrepro.ranks.supervisor.stacks import without_hidden_frames
 from distrepro.ranks.supervisor.wording import ending
 from distrepro.ranks.worker import entry, processes
@@ -48,6 +50,7 @@ class Program:
     name: str = ""  # keeps apart the zygotes of programs that are otherwise alike
     base: Program | None = None  # its zygotes may be forks of this one's
     imports: Sequence[str] = ()  # as a base, what its zygotes import before that
+    like_torchrun: bool = True  # False: its ranks get the caller's environment as it is, and set their own
 
     def lineage(self) -> list[Program]:
         return [self, *(self.base.lineage() if self.base else ())]
@@ -61,15 +64,16 @@ class Program:
         return {name: os.path.dirname(spec.origin) for name, spec in specs.items() if spec and spec.origin}
 
     def full_environment(self) -> dict[str, str]:
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in _NOT_INHERITED and not name.startswith(_NOT_INHERITED_PREFIXES)
-        }
-        defaults = {
-            "OMP_NUM_THREADS": "1",  # as torchrun does; it also keeps a fork safe
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual `cuda.is_available()` spoils CUDA for forks
-        }
+        defaults = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # the usual `is_available()` spoils CUDA for forks
+        if self.like_torchrun:
+            defaults["OMP_NUM_THREADS"] = "1"  # as torchrun does; it also keeps a fork safe
+            inherited = {
+                name: value
+                for name, value in os.environ.items()
+                if name not in _NOT_INHERITED and not name.startswith(_NOT_INHERITED_PREFIXES)
+            }
+        else:
+            inherited = {**ON_LOOPBACK, **os.environ}
         filters = {"PYTHONWARNINGS": ",".join(sys.warnoptions)} if sys.warnoptions else {}  # `python -W`
         return {**defaults, **inherited, **filters, **self.environment}
 
@@ -97,7 +101,8 @@ class ZygoteHandle:
             if parent:
                 paths = [path for path in program.paths if path not in parent.program.paths]
                 fds += [self._output.fileno()] * 2
-                parent.channel.send(Nest(fds, paths, {**program.environment, **variables}))
+                changes = {**program.environment, **parent.changes_for(variables)}
+                parent.channel.send(Nest(fds, paths, changes))
             else:
                 self._launch(fds)
         except OSError as error:
@@ -125,7 +130,15 @@ class ZygoteHandle:
         """Its imports would have gone the same way with these."""
         if not self.answer:
             return variables == self.variables
-        return all(variables.get(name) == self.variables.get(name) for name in self.answer.readers)
+        changed = self.changes_for(variables).keys() - {"PYTEST_CURRENT_TEST"}
+        return not any(fnmatchcase(name, read) for name in changed for read in self.answer.readers)
+
+    def changes_for(self, variables: Mapping[str, str]) -> dict[str, str | None]:
+        """What turns its variables into these."""
+        names = {*variables, *self.variables}
+        return {
+            name: variables.get(name) for name in names if variables.get(name) != self.variables.get(name)
+        }
 
     def needs(self, ask: Ask) -> bool:
         return bool(ask.question or ask.shadowed_by) or not self.has_loaded(ask.preload)

@@ -79,6 +79,13 @@ class ZygotePool:
         port = self._port if self.reader_of_port(program) else None
         return RankStarter(partial(self._sources, program, ask, spawned), port)
 
+    def sources_alike(self, program: Program, preload: Collection[str], size: int) -> list[RankSource]:
+        """For ranks that all start with this process's environment, and learn their numbers later."""
+        ranks = [program.full_environment()] * size
+        if self._forks(program) and (zygotes := self._safe(program, ranks[:2], Ask(list(preload)))):
+            return [RankSource(zygotes[min(rank, 1)]) for rank in range(size)]
+        return self.spawner(program).sources(ranks)
+
     def spawner(self, program: Program) -> RankStarter:
         zygote = self._bare_zygote(program)
         if not zygote.answer:
@@ -246,5 +253,6 @@ def _matched(zygotes: Sequence[ZygoteHandle], ranks: Sequence[Variables]) -> lis
     found: list[ZygoteHandle | None] = []
     for variables in ranks:
         suitable = [zygote for zygote in zygotes if zygote.suits(variables) and zygote not in found[:1]]
-        found.append(min(suitable, key=lambda z: z.variables["RANK"] != variables["RANK"], default=None))
+        rank = variables.get("RANK")
+        found.append(min(suitable, key=lambda zygote: zygote.variables.get("RANK") != rank, default=None))
     return found

@@ -44,7 +44,7 @@ class Spawn(Message):
 class Nest(Message):  # fork another zygote
     fds: Sequence[int]
     paths: Sequence[str]
-    environment: Mapping[str, str]
+    environment: Mapping[str, str | None]  # None unsets a variable
 
 
 class Task(Message):  # to a rank, as is `Leave`; the program's subclass says what to do

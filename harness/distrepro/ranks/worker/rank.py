@@ -75,9 +75,12 @@ class RankProcess:
                 task.restarts,
                 self._await_restart,
             )
-            self._has_failed = self._has_withdrawn = False
-            collectives.say_if_off()
+            self.begin_task()
             yield task
+
+    def begin_task(self) -> None:
+        self._has_failed = self._has_withdrawn = False
+        collectives.say_if_off()
 
     def _catch_faults(self) -> None:
         faulthandler.enable(self._stack_fd, all_threads=True)

@@ -1,8 +1,8 @@
-"""Notes which of the variables that torchrun sets are read, and by whom."""
+"""Notes which environment variables are read, and by whom. Unless told otherwise, only torchrun's."""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 OF_ONE_WORLD = frozenset({"MASTER_PORT", "TORCHELASTIC_RUN_ID"})  # the next world's are others
@@ -18,8 +18,14 @@ _HARMLESS_READERS = (
     *("ctypes.", "fsspec.config.", "hypothesis.", "networkx.", "platform.", "tqdm.", "urllib."),
 )
 _GO_BETWEENS = ("os", "collections.abc", "_collections_abc", "copy", __name__)
+# Read as a library or the interpreter loads, where Python cannot see it.
+_READ_BY_NATIVE_CODE = (
+    *("ATEN_*", "C10_*", "CUDA_*", "DNNL_*", "GLOG_*", "GOMP_*", "HIP_*", "KINETO_*", "KMP_*", "MKL_*"),
+    *("NCCL_*", "OMP_*", "ONEDNN_*", "OPENBLAS_*", "PYTORCH_*", "ROCR_*", "TORCH_*"),
+    *("LANG", "LC_*", "LD_*", "MALLOC_*", "PYTHON*", "TZ"),
+)
 
-readers: dict[str, str] = {}  # by variable, the first module that read it
+readers: dict[str, str] = {}  # by variable or glob, the first module that read it
 
 
 class _Watched(os._Environ):  # type: ignore[type-arg]
@@ -35,14 +41,41 @@ class _Watched(os._Environ):  # type: ignore[type-arg]
         return super().__iter__()
 
 
+class _AllWatched(os._Environ):  # type: ignore[type-arg]
+    def __getitem__(self, name: str) -> Any:
+        _note(name)
+        return super().__getitem__(name)
+
+    def __setitem__(self, name: str, value: str) -> None:
+        _note(name)  # an import's value wins over the one that its process started with
+        super().__setitem__(name, value)
+
+    def __iter__(self) -> Iterator[str]:
+        _note("*")
+        return super().__iter__()
+
+
 def watch() -> None:
     if type(os.environ) is os._Environ:
         os.environ.__class__ = _Watched
 
 
+def watch_everything() -> None:
+    readers.update(dict.fromkeys(_READ_BY_NATIVE_CODE, "native code"))
+    os.environ.__class__ = _AllWatched
+
+
 def stop_watching() -> None:
-    if type(os.environ) is _Watched:
-        os.environ.__class__ = os._Environ  # type: ignore[assignment]
+    if type(os.environ) in (_Watched, _AllWatched):
+        os.environ.__class__ = os._Environ
+
+
+def change(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _note(name: str) -> None:

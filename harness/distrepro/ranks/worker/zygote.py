@@ -56,7 +56,7 @@ def serve(channel: Channel, lifeline: int, reply: Reply | None = None) -> RankPr
             inheritance.restore_generators()
             return RankProcess(channel, request.config, rest)
         sys.path[:0] = request.paths
-        os.environ.update(request.environment)
+        rank_variables.change(request.environment)
         importlib.invalidate_caches()
 
 

@@ -42,10 +42,6 @@ class RaceWatch:
     def start(self) -> None:
         when_imported("torch", self._install)
 
-    def stop(self) -> None:
-        if self._torch:
-            self._torch._C._pop_torch_dispatch_stack(None)
-
     def end_task(self) -> None:
         for flight in self._flights.unfinished():
             if not any(file.endswith(_JOIN) for file, _, _ in flight.place.frames[-3:]):

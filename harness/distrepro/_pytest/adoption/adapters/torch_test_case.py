@@ -1,0 +1,45 @@
+"""torch's `MultiProcessTestCase`, and so `DTensorTestBase` and `FSDPTest`: new processes for each test."""
+
+from typing import Any
+
+from distrepro._pytest.adoption.adopter import Adopter
+from distrepro._pytest.adoption.launch import Launch, Terms
+
+MODULE: str | None = "torch.testing._internal.common_distributed"
+
+
+def install(adopter: Adopter, module: Any) -> None:
+    harness = module.MultiProcessTestCase
+    start, join = harness._start_processes, harness._join_processes
+
+    def start_processes(test: Any, *arguments: Any, **keywords: Any) -> None:
+        terms = Terms(
+            int(test.world_size),
+            [module.__name__],
+            module.get_timeout(test.id()),
+            test.TEST_ERROR_EXIT_CODE,
+            [skip.exit_code for skip in module.TEST_SKIPS.values()],
+        )
+        adopter.start(terms, lambda: start(test, *arguments, **keywords))
+
+    def join_processes(test: Any, function: Any) -> None:
+        if not (launch := Launch.of(test.processes)):
+            if test.processes:
+                adopter.leave_alone("its class starts the processes itself")
+            join(test, function)
+            return
+        lists = (test.skip_return_code_checks, test.special_return_code_checks)
+        expects_exits = any(function in listed for listed in lists)
+
+        def has_failed() -> bool:
+            codes = launch.exit_codes
+            has_crashed = not expects_exits and any(codes[rank] is not None for rank in launch.culprits())
+            return has_crashed or test.TEST_ERROR_EXIT_CODE in codes
+
+        with launch.judged(tolerates_faults=expects_exits):
+            launch.wait(has_failed)
+            launch.onlooker.wind_down()
+            join(test, function)
+
+    adopter.patch(harness, "_start_processes", start_processes)
+    adopter.patch(harness, "_join_processes", join_processes)

@@ -1,0 +1,126 @@
+"""The plugin behind `--ranks-adopt`: it installs the adapters, and reports what came of them."""
+
+import collections
+import functools
+import sys
+import traceback
+import warnings
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from distrepro._pytest import other_launchers
+from distrepro._pytest.adoption.adapters import ADAPTERS
+from distrepro._pytest.adoption.adopter import Adopter, RunningTest
+from distrepro._pytest.adoption.launch import EXPLANATION
+from distrepro.ranks.supervisor.stacks import Frame, format_frames
+from distrepro.ranks.worker.import_hooks import when_imported
+from distrepro.text import count
+
+
+class Adoption:
+    def __init__(self, config: pytest.Config) -> None:
+        self._adopter = Adopter(config)
+        config.add_cleanup(self._adopter.close)
+        self._adopted: set[str] = set()
+        self._own_way: dict[str, str] = {}
+        self._to_end: list[Any] = []
+        for adapter in ADAPTERS:
+            if adapter.MODULE:
+                when_imported(adapter.MODULE, functools.partial(adapter.install, self._adopter))
+        other_launchers.watch_commands(
+            self._adopter.patch, lambda command: self._adopter.leave_alone(f"it runs {command}")
+        )
+
+    def pytest_collection_finish(self) -> None:
+        for adapter in ADAPTERS:
+            for module in () if adapter.MODULE else list(sys.modules.values()):
+                adapter.install(self._adopter, module)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._adopter.test = RunningTest(item)
+        try:
+            return (yield)
+        finally:
+            self._adopter.test = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        test = self._adopter.test
+        assert test
+        if other_launchers.harness_of(item) == "MultiThreadedTestCase":
+            self._adopter.leave_alone("its ranks are threads")
+        of_fixtures = len(test.launches)
+        try:
+            yield
+        finally:
+            self._to_end = [
+                launch for launch in test.launches[of_fixtures:] if not launch.terms.outlives_test
+            ]
+        for launch in self._to_end:  # the test may never have joined them
+            launch.check(tolerates_faults=True)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        test, findings = self._adopter.test, self._adopter.findings
+        if not test:
+            return report
+        if report.failed and call.excinfo and EXPLANATION in vars(call.excinfo.value):
+            report.longrepr = vars(call.excinfo.value)[EXPLANATION] + _where_it_waited(item, call.excinfo)
+            findings.mismatches.clear()
+        for launch in self._to_end if call.when == "call" and not report.passed else ():
+            launch.onlooker.close()
+        if call.when == "teardown":
+            self._warn_of_mismatches(item)
+            self._to_end = []
+            # On the report, since that is all that comes from an xdist worker.
+            vars(report).update(
+                ranks_adopted=test.is_adopted, ranks_own_way=test.own_way, ranks_notes=[*set(findings.notes)]
+            )
+            findings.notes.clear()
+        return report
+
+    def _warn_of_mismatches(self, item: pytest.Item) -> None:
+        """Not with `warnings.warn`: a filter must not make it a failure."""
+        for cause in self._adopter.findings.mismatches:
+            message = warnings.WarningMessage(
+                cause.text, UserWarning, str(item.path), (item.location[1] or 0) + 1
+            )
+            arguments = {
+                "warning_message": message,
+                "when": "runtest",
+                "nodeid": item.nodeid,
+                "location": None,
+            }
+            item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
+        self._adopter.findings.mismatches.clear()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if reason := getattr(report, "ranks_own_way", None):
+            self._own_way[report.nodeid] = reason
+        elif getattr(report, "ranks_adopted", False):
+            self._adopted.add(report.nodeid)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if terminalreporter.config.option.collectonly:
+            return
+        terminalreporter.line(f"distrepro: adopted {count(len(self._adopted), 'test')}")
+        by_reason = collections.defaultdict(list)
+        for nodeid, reason in self._own_way.items():
+            by_reason[reason].append(nodeid)
+        for reason, tests in by_reason.items():
+            terminalreporter.line(
+                f"distrepro: did not adopt {count(len(tests), 'test')}, such as {tests[0]}: {reason}"
+            )
+
+
+def _where_it_waited(item: pytest.Item, excinfo: pytest.ExceptionInfo[BaseException]) -> str:
+    """A test may start ranks more than once."""
+    own = [frame for frame in traceback.extract_tb(excinfo.tb) if frame.filename == str(item.path)]
+    lines = format_frames(tuple(Frame(frame.filename, frame.lineno or 0, frame.name) for frame in own))
+    return "\n".join(["\n\nThe test was waiting for these ranks at:", *lines]) if lines else ""
