@@ -55,11 +55,11 @@ class Findings(Watcher):
 
     notes: list[str] = field(default_factory=list)
     mismatches: dict[Cause, None] = field(default_factory=dict)
-    lazy_imports: dict[str, None] = field(default_factory=dict)
+    parts_of_torch: dict[str, None] = field(default_factory=dict)
 
     def see(self, world: World, rank: int, message: Message) -> None:
         if isinstance(message, rank_program.Imported):
-            self.lazy_imports = self.lazy_imports | dict.fromkeys(message.modules)
+            self.parts_of_torch = self.parts_of_torch | dict.fromkeys(message.modules)
 
 
 class Launch:
@@ -104,8 +104,8 @@ class Launch:
         modules = stand_in.pack(process, terms.prepare)
         if "__main__" in modules:
             raise CannotAdopt("its ranks run code from __main__")
-        preload = [*terms.imports, *modules, *self._findings.lazy_imports]
-        source = self.pool.sources_alike(self._program, preload, terms.size)[rank]
+        common = [*terms.imports, *self._findings.parts_of_torch]
+        source = self.pool.sources_alike(self._program, common, modules, terms.size)[rank]
         config = RankConfig(
             **vars(self._world), rank=rank, local_rank=rank, host=LOOPBACK, port=0, variables={}
         )

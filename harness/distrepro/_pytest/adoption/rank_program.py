@@ -45,7 +45,7 @@ class Descriptors(Message):
     fds: Sequence[int]
 
 
-class Imported(Note):
+class Imported(Note):  # parts of torch, which a zygote may import for later ranks
     modules: Sequence[str]
 
 
@@ -80,6 +80,8 @@ class AdoptedRank:
             _spare_shared_files()
         with self._reporting():
             process = _load(pickles)
+        if self._process.config.rank == 0:
+            self._process.tell(Imported(_parts_of_torch()))
         vars(process)["run"] = self._reporting()(process.run)
         code = process._bootstrap(parent_sentinel)
         is_spawned = process._start_method == "spawn"  # a fork server's children run no exit handlers
@@ -158,6 +160,16 @@ def _load(pickles: int) -> Any:
     if prepare:
         prepare(process)
     return process
+
+
+def _parts_of_torch() -> list[str]:
+    """Without its test helpers, whose imports change settings."""
+    return [
+        name
+        for name, module in list(sys.modules.items())
+        if name.startswith("torch.") and not name.startswith("torch.testing._internal")
+        if "__cached__" in getattr(module, "__dict__", ())
+    ]
 
 
 def _spare_shared_files() -> None:

@@ -79,11 +79,19 @@ class ZygotePool:
         port = self._port if self.reader_of_port(program) else None
         return RankStarter(partial(self._sources, program, ask, spawned), port)
 
-    def sources_alike(self, program: Program, preload: Collection[str], size: int) -> list[RankSource]:
-        """For ranks that all start with this process's environment, and learn their numbers later."""
+    def sources_alike(
+        self, program: Program, common: Sequence[str], preload: Sequence[str], size: int
+    ) -> list[RankSource]:
+        """For ranks that all start with this process's environment, and learn their numbers later.
+
+        The base imports what is `common` too, so that a new environment costs only the `preload`.
+        """
         ranks = [program.full_environment()] * size
-        if self._forks(program) and (zygotes := self._safe(program, ranks[:2], Ask(list(preload)))):
-            return [RankSource(zygotes[min(rank, 1)]) for rank in range(size)]
+        if self._forks(program):
+            if program.base and None in _matched(self._zygotes(program), ranks[:2]):
+                self._ready(program.base, ranks[:2], Ask(common))
+            if zygotes := self._safe(program, ranks[:2], Ask([*preload, *common])):
+                return [RankSource(zygotes[min(rank, 1)]) for rank in range(size)]
         return self.spawner(program).sources(ranks)
 
     def spawner(self, program: Program) -> RankStarter:
