@@ -16,6 +16,7 @@ RUNNER_TESTS = [
     "tests/ranks/test_collective_check.py",
     "tests/ranks/test_faults.py",
     "tests/ranks/test_mocks.py::test_the_collective_check",
+    "tests/ranks/test_race_check.py",
     "tests/ranks/test_sound_tests.py",
     "tests/invariants/test_on_ranks.py",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from distrepro._pytest.options import KEY
+from distrepro._pytest.other_launchers import harness_of
 from distrepro.errors import UserError, suggestion
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.limits import MAX_DEVICES, checked_count, checked_seconds
@@ -29,8 +30,11 @@ class Plan:
 
 
 def is_marked(item: pytest.Item) -> bool:
-    everything = item.config.stash[KEY].mark_all
-    return isinstance(item, pytest.Function) and (everything or bool(item.get_closest_marker("ranks")))
+    if not isinstance(item, pytest.Function):
+        return False
+    return bool(item.get_closest_marker("ranks")) or (
+        item.config.stash[KEY].mark_all and not harness_of(item)
+    )
 
 
 def plan_of(item: pytest.Item, usual_size: int) -> Plan:

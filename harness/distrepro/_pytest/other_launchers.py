@@ -9,6 +9,8 @@ from typing import Any
 
 import pytest
 
+from distrepro.ranks.worker.import_hooks import when_imported
+
 _HARNESSES = (
     *("MultiProcessTestCase", "MultiProcContinuousTest", "MultiProcContinousTest", "MultiThreadedTestCase"),
     "DistributedExec",
@@ -47,3 +49,16 @@ def watch_commands(patch: Callable[[object, str, object], None], seen: Callable[
         start(self, args, *arguments, **keywords)
 
     patch(subprocess.Popen, "__init__", watched)
+
+
+def watch_spawn(seen: Callable[[str], None]) -> None:
+    def install(module: Any) -> None:
+        start = module.ProcessContext.__init__
+
+        def watched(*arguments: Any, **keywords: Any) -> None:
+            seen("torch.multiprocessing.spawn")
+            start(*arguments, **keywords)
+
+        module.ProcessContext.__init__ = watched
+
+    when_imported("torch.multiprocessing.spawn", install)

@@ -4,7 +4,6 @@ import collections
 import functools
 import sys
 import traceback
-import warnings
 from collections.abc import Generator
 from typing import Any
 
@@ -14,6 +13,7 @@ from distrepro._pytest import other_launchers
 from distrepro._pytest.adoption.adapters import ADAPTERS
 from distrepro._pytest.adoption.adopter import Adopter, RunningTest
 from distrepro._pytest.adoption.launch import EXPLANATION
+from distrepro._pytest.warning_summary import warn
 from distrepro.ranks.supervisor.stacks import Frame, format_frames
 from distrepro.ranks.worker.import_hooks import when_imported
 from distrepro.text import count
@@ -76,7 +76,9 @@ class Adoption:
         for launch in self._to_end if call.when == "call" and not report.passed else ():
             launch.onlooker.close()
         if call.when == "teardown":
-            self._warn_of_mismatches(item)
+            for mismatch in findings.mismatches:
+                warn(item, mismatch.text)
+            findings.mismatches.clear()
             self._to_end = []
             # On the report, since that is all that comes from an xdist worker.
             vars(report).update(
@@ -84,21 +86,6 @@ class Adoption:
             )
             findings.notes.clear()
         return report
-
-    def _warn_of_mismatches(self, item: pytest.Item) -> None:
-        """Not with `warnings.warn`: a filter must not make it a failure."""
-        for cause in self._adopter.findings.mismatches:
-            message = warnings.WarningMessage(
-                cause.text, UserWarning, str(item.path), (item.location[1] or 0) + 1
-            )
-            arguments = {
-                "warning_message": message,
-                "when": "runtest",
-                "nodeid": item.nodeid,
-                "location": None,
-            }
-            item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
-        self._adopter.findings.mismatches.clear()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if reason := getattr(report, "ranks_own_way", None):

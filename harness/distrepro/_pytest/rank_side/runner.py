@@ -12,8 +12,9 @@ import pytest
 from _pytest.skipping import evaluate_xfail_marks
 
 from distrepro import frameworks
-from distrepro._pytest import dependencies, messages
+from distrepro._pytest import dependencies, messages, other_launchers
 from distrepro._pytest.addresses import AddressBook
+from distrepro._pytest.options import KEY
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
@@ -35,6 +36,7 @@ def warm_up() -> None:
 
 class RankTestRunner:
     _process: RankProcess
+    _item: pytest.Item
 
     def __init__(self, session: pytest.Session, addresses: AddressBook) -> None:
         self._session, self._config, self._addresses = session, session.config, addresses
@@ -51,6 +53,9 @@ class RankTestRunner:
         self._process = process
         rank_variables.stop_watching()
         sys.stdin = _SupervisorsInput(process)
+        if self._config.stash[KEY].mark_all:
+            other_launchers.watch_commands(setattr, self._warn_of_nesting)
+            other_launchers.watch_spawn(self._warn_of_nesting)
         for number, task in enumerate(process.tasks()):
             if number == 0:
                 self._use_own_temporary_folder(task)
@@ -77,7 +82,7 @@ class RankTestRunner:
         following = task.next_address and self._addresses.find(task.next_address)
         self._process.tell(Started())
         self._session._setupstate.teardown_exact(item)  # the test that was to come next may not have
-        self._is_testing = True
+        self._is_testing, self._item = True, item
         self._share_seeds(task)
         dependencies.restore(item, task.earlier_outcomes)
         self._say_if_expected_to_fail(item)
@@ -89,6 +94,12 @@ class RankTestRunner:
     def on_tear_down(self, task: messages.TearDown) -> None:
         self._process.tell(Started())
         self._session._setupstate.teardown_exact(None)
+
+    def _warn_of_nesting(self, launcher: str) -> None:
+        if not self._item.get_closest_marker("ranks"):
+            text = f"--ranks-all put this test on ranks, and there it started more with {launcher}"
+            line = (self._item.location[1] or 0) + 1
+            self._process.tell(messages.Warned(text, "builtins", "UserWarning", str(self._item.path), line))
 
     def _share_seeds(self, task: messages.RunTest) -> None:
         """Ranks that drew different examples would call different collectives."""

@@ -13,6 +13,8 @@ import pytest
 from distrepro._pytest import marker
 from distrepro._pytest.addresses import AddressBook
 from distrepro._pytest.options import KEY
+from distrepro._pytest.other_launchers import harness_of
+from distrepro._pytest.warning_summary import warn
 from distrepro.errors import UserError
 from distrepro.ranks.worker import rank_variables
 
@@ -66,6 +68,10 @@ class RankTests:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         if not marker.is_marked(item):
+            options = self._config.stash[KEY]
+            if options.mark_all and not options.adopt and (harness := harness_of(item)):
+                text = f"--ranks-all leaves this test alone, since {harness} starts its ranks"
+                warn(item, f"{text}. See --ranks-adopt.", place=(str(item.path), 1))
             if self._launcher and hasattr(item, "case_file"):
                 self._launcher.worlds.free_gpus()
             return None

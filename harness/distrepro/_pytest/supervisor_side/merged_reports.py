@@ -2,7 +2,6 @@
 
 import sys
 import time
-import warnings
 from collections import defaultdict
 from typing import Any, Literal, TypeVar
 
@@ -10,6 +9,7 @@ import pytest
 
 from distrepro._pytest.messages import Reported, Warned
 from distrepro._pytest.supervisor_side.expected_failures import expected_reason
+from distrepro._pytest.warning_summary import warn
 from distrepro.ranks.supervisor.diagnosis import Cause, full_text
 from distrepro.ranks.supervisor.supervision import Outcome
 from distrepro.ranks.supervisor.transcript import blames_a_peer
@@ -154,6 +154,4 @@ def repeat_warnings(item: pytest.Item, outcome: Outcome) -> None:
     for warned, numbers in ranks.items():
         category = getattr(sys.modules.get(warned.module), warned.category, None)
         label = f"[{name_ranks(numbers)}] {'' if category else f'{warned.category}: '}{warned.text}"
-        message = warnings.WarningMessage(label, category or UserWarning, warned.file, warned.line)
-        arguments = {"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
-        item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
+        warn(item, label, category or UserWarning, (warned.file, warned.line))

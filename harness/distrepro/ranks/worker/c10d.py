@@ -12,6 +12,7 @@ from distrepro.ranks.worker.unmocked import Real
 __builtins__ = unmocked.BUILTINS
 
 OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_GO_BETWEENS = ("typing_extensions", "warnings", "_py_warnings", "contextlib")  # torch's decorators use them
 
 
 class Operator(NamedTuple):
@@ -65,7 +66,10 @@ def tensor_text(tensor: Any) -> str:
 def caller(torch_folder: str) -> str:
     """The innermost line outside torch."""
     frame: Any = Real.getframe()
-    while frame and frame.f_code.co_filename.startswith((torch_folder, OWN_FOLDER)):
+    while frame and (
+        frame.f_code.co_filename.startswith((torch_folder, OWN_FOLDER))
+        or frame.f_globals.get("__name__") in _GO_BETWEENS
+    ):
         frame = frame.f_back
     return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}" if frame else ""
 

@@ -23,7 +23,8 @@ _WAITS = ("wait", "synchronize", "block_current_stream")
 # After these the wait may be out of sight. What `is_completed` answers depends on timing, so it is not used.
 _HAND_OVERS = ("get_future", "get_future_result", "is_completed", "boxed")
 _READS_WITHOUT_OPERATOR = ("tolist", "numpy", "__repr__")
-_JOIN = os.path.join("torch", "distributed", "algorithms", "join.py")  # it leaves a handle to DDP's C++
+# For uneven inputs these tell the ranks that have run out, and drop the handle or leave it to C++.
+_NEVER_WAITING = ("/torch/distributed/algorithms/join.py", "/torch/nn/parallel/distributed.py")
 _MOST_FRAMES = 12
 
 
@@ -44,7 +45,7 @@ class RaceWatch:
 
     def end_task(self) -> None:
         for flight in self._flights.unfinished():
-            if not any(file.endswith(_JOIN) for file, _, _ in flight.place.frames[-3:]):
+            if not any(file.endswith(_NEVER_WAITING) for file, _, _ in flight.place.frames[-3:]):
                 self._report(Raced(flight.place, ordered_by=flight.overtaken_by))
         self.forget()
         self._has_told = False
@@ -106,11 +107,9 @@ class RaceWatch:
             (self._flights.finish if handle is None else self._flights.forget)(flight)
 
     def _wait(self, method: Any, handle: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        try:
-            return method(handle, *arguments, **keywords)
-        finally:
-            for flight in self._flights.take_back(handle):
-                self._flights.finish(flight)
+        for flight in self._flights.take_back(handle):  # first, since gloo copies some results as it waits
+            self._flights.finish(flight)
+        return method(handle, *arguments, **keywords)
 
     def _hand_over(self, method: Any, handle: Any, /, *arguments: Any, **keywords: Any) -> Any:
         for flight in self._flights.take_back(handle):
