@@ -47,7 +47,7 @@ ARGUMENTS |= dict.fromkeys(["audit", "report", "repro", "nightly", "hunt"], -1)
 EXTRAS = "accelerate datasets deepspeed jax maxtext torch torchmetrics torchtitan transformers xdist"
 SETTINGS = (
     "nproc ranks_backend ranks_timeout ranks_start ranks_all ranks_no_collective_check repro_json "
-    "repro_repeat fail_on_affected"
+    "repro_repeat fail_on_affected ranks_adopt ranks_check_races ranks_framework"
 )
 PARAMETERS = [
     (distrepro_fixes.apply, "case_id"),
@@ -68,7 +68,7 @@ PARAMETERS = [
     (
         distrepro.cases.Case,
         "id package title kind when harm symptom link requires component variants world_sizes framework "
-        "devices timeout repeat",
+        "devices timeout repeat check_races",
     ),
 ]
 

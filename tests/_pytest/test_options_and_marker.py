@@ -13,6 +13,7 @@ import pytest
         ("-onproc=0", "from 1 to 64, not 0"),
         ("--ranks-timeout=nan", "--ranks-timeout must be a positive number of seconds"),
         ("--ranks-backend=mpi", "--ranks-backend must be one of auto, gloo, nccl"),
+        ("--ranks-framework=tf", "--ranks-framework must be one of torch, deepspeed, jax, none"),
         ("--repro-json=.", "is a folder"),
     ],
 )
@@ -34,6 +35,7 @@ def test_a_bad_marker_fails_its_own_test(project):
         "timeout=-1": "a positive number of seconds",
         "framework='tf'": 'must be "torch", "deepspeed", "jax" or None',
         "devices=2": 'needs framework="jax"',
+        "check_races=True, framework='jax'": "watches torch",
         "shared='no'": "must be True or False",
     }
     tests = [f"@pytest.mark.ranks({text})\ndef test_{number}(): pass" for number, text in enumerate(messages)]
@@ -77,3 +79,20 @@ def test_ini_settings_and_marking_everything(project):
         """,
     )
     assert project.run().tests["test_it"].text.startswith("hang: ranks 0-2 did not finish within 1 s")
+
+
+def test_marking_everything_in_a_suite_that_starts_its_own_group(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest, torch.distributed as dist
+
+        @pytest.fixture(scope="session", autouse=True)
+        def group():
+            dist.init_process_group("gloo")
+
+        def test_it():
+            assert (dist.get_rank(), dist.get_world_size()) == (int(os.environ["RANK"]), 2)
+        """,
+    )
+    assert project.run("--ranks-all", "--ranks-framework=none").outcomes() == {"test_it": "passed"}

@@ -18,6 +18,8 @@ from distrepro.cases.recognise import is_case_file
         ({"requires": ["torch>=" + "9" * 5000]}, "more than 100 digits"),
         ({"arguments": "rnak"}, "asks for rnak"),
         ({"rest": "def fix(rank): pass"}, "fix takes no arguments"),
+        ({"check_races": 1}, "check_races must be True or False"),
+        ({"check_races": True, "framework": "jax"}, "check_races watches torch"),
         ({"timout": 3}, "Did you mean timeout?"),
     ],
 )

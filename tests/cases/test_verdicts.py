@@ -18,6 +18,7 @@ HANG = "time.sleep(1000) if rank else dist.barrier()"
 HANG_CASE = {"kind": "hang", "timeout": 0.5}
 STAGES = {"arguments": "rank, stage", "variants": {"stage": [1, 2]}}
 RESIZED = "assert_resume_matches(lambda _: 'same', lambda _: 'BUG' if rank == 2 else 'same', world_size=3)"
+UNWAITED = "total = torch.ones(2)\nwork = dist.all_reduce(total, async_op=True)\ntotal.sum()\nwork.wait()"
 RACY = "path = __file__ + '.count'\nif rank == 0:\n    open(path, 'a').write('x')\n    "
 
 
@@ -51,6 +52,7 @@ def run(runner, write_case, toy, tmp_path):
             "runs disagree, 1 of 3",
         ),
         ({"trigger": RESIZED}, "rank 2: got 'BUG'"),
+        ({"trigger": UNWAITED, "symptom": "^race: ", "check_races": True}, "read float32[2] with sum"),
     ],
     ids=[
         "assertion",
@@ -60,6 +62,7 @@ def run(runner, write_case, toy, tmp_path):
         "beside an undecided variant",
         "racy",
         "resized",
+        "used before the wait",
     ],
 )
 def test_affected(run, case, detail):
@@ -97,6 +100,7 @@ def test_affected(run, case, detail):
         ({"trigger": BUG, "requires": ["pytest<2"]}, "not installed: pip install 'pytest<2'"),
         ({"trigger": BUG, "package": "nowhere"}, "not installed: pip install nowhere"),
         ({"trigger": "raise OSError(24, os.strerror(24))", "symptom": "OSError"}, "Too many open files"),
+        ({"trigger": UNWAITED, "check_races": True}, "without the symptom: race"),
     ],
     ids=[
         "unrelated exception",
@@ -122,6 +126,7 @@ def test_affected(run, case, detail):
         "old requirement",
         "missing package",
         "out of descriptors",
+        "a race that is not the symptom",
     ],
 )
 def test_inconclusive(run, case, detail):

@@ -156,3 +156,30 @@ def test_a_fix_that_cannot_be_applied_loses_no_candidate(hunt, write_case, tmp_p
     assert (done.found(), "a fix cannot be applied" in done.stderr) == ([SILENT], True)
     (harm,) = hunt("--guard-fixes", "--examples", 2, "--seed", 1, "--cases", tmp_path).candidates
     assert harm["detail"].startswith("with the fix for toy-1: rank 0 failed: ZeroDivisionError")
+
+
+RACY_HUNT = """
+import torch, torch.distributed as dist
+from distrepro.hunting.example import Option
+
+OPTIONS = {"check_races": Option(False, True, chance=0.5), "early": Option(False, True, chance=0.5)}
+REFUSALS = "never"
+
+def run(example):
+    total = torch.ones(2)
+    work = dist.all_reduce(total, async_op=True)
+    if example["early"]:
+        total.sum()
+    work.wait()
+"""
+
+
+def test_a_hunt_can_turn_the_race_check_on(hunt, monkeypatch, tmp_path):
+    (tmp_path / "racy_hunt.py").write_text(RACY_HUNT)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(distrepro_hunts, "HUNTS", [Hunt("racy", "pocket", "racy_hunt")])
+    done = hunt("--examples", 30, "--seed", 1, "--write-cases", tmp_path / "cases")
+    assert done.found() == [("silent", {"check_races": True, "early": True})]
+    assert done.candidates[0]["detail"].startswith("race: rank 0 read float32[2] with sum")
+    (case,) = (tmp_path / "cases").glob("*.py")
+    assert "check_races=True" in case.read_text()

@@ -5,8 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from distrepro.hunting.example import Option
 from distrepro.hunting.outcomes import Outcome
-from distrepro.hunting.triage import Triage
+from distrepro.hunting.space import Space
+from distrepro.hunting.triage import HANG_SECONDS, Triage
 
 CASES = [SimpleNamespace(id=name, fix="own") for name in ("first", "second", "third")]
 FAILURE = Outcome({}, "silent", "weights")
@@ -35,3 +37,12 @@ def test_a_race_is_hardly_ever_blamed_on_a_case():
     chance = random.Random(0)
     named = [case_named_where(lambda applied: chance.random() < 0.5) for _ in range(1000)]
     assert len(list(filter(None, named))) < 10
+
+
+def test_a_hang_is_not_shrunk_to_an_example_that_is_only_slow():
+    def run(options, seconds, fixes, checks_collectives):
+        hangs = options.get("stuck") or seconds <= HANG_SECONDS
+        return Outcome(options, "hang" if hangs else "passed", read=frozenset(["stuck"]))
+
+    triage = Triage(Space({"stuck": Option(False, True)}), run)
+    assert triage.candidate(Outcome({"stuck": True}, "hang"), []).failure.options == {"stuck": True}

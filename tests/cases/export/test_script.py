@@ -278,6 +278,11 @@ def test_what_cannot_be_inlined_is_refused(write_case, line, reason):
         export_case(write_case(line, EMPTY_STEPS), [])
 
 
+def test_a_case_whose_script_would_pass_for_want_of_the_race_check_is_refused(write_case):
+    with pytest.raises(UserError, match="it needs the check of races"):
+        export_case(write_case(EMPTY_STEPS, check_races=True), [])
+
+
 def test_the_header_lists_only_versions_that_were_run_and_keeps_text_as_text(write_case):
     def result(version, verdict, **more):
         facts = {"case": "torch-1", "package": "torch", "world_size": 2, "fix": "none", "detail": ""}

@@ -44,7 +44,7 @@ class StandIn:
             for fd in (file.fileno(), self.launch.parent_sentinel, resource_tracker.getfd()):
                 self.duplicate_for_child(fd)
             pickler = _Pickler(file)
-            context.set_spawning_popen(self)
+            context.set_spawning_popen(self)  # type: ignore[arg-type]
             try:
                 pickle.dump(preparation, file)
                 pickler.dump((process, prepare))

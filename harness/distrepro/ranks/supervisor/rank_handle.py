@@ -63,8 +63,9 @@ class LocalHandle:
     def wait_for_pid(self) -> int:
         """Only before the first `read`."""
         if not isinstance(hello := self.channel.receive(Hello, Exited), Hello):
-            cause = f"a rank died as it started: {ending(hello.code)}" if hello else None
-            raise ZygoteLost(cause or self._zygote.cause_of_death())
+            if isinstance(hello, Exited):
+                raise ZygoteLost(f"a rank died as it started: {ending(hello.code)}")
+            raise ZygoteLost(self._zygote.cause_of_death())
         self._pid = hello.pid
         return hello.pid
 

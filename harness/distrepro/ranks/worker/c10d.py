@@ -86,6 +86,6 @@ def hide_from_compiler(torch: Any, entries: Iterable[CodeType]) -> None:
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(__package__)]
     values = [value for module in modules for value in vars(module).values()]
     methods = [member for value in values if isinstance(value, type) for member in vars(value).values()]
-    for code in (*entries, *(getattr(each, "__code__", None) for each in values + methods)):
-        if isinstance(code, CodeType) and code.co_filename.startswith(OWN_FOLDER):
-            frames.skip_code(code)
+    for own in (*entries, *(getattr(each, "__code__", None) for each in values + methods)):
+        if isinstance(own, CodeType) and own.co_filename.startswith(OWN_FOLDER):
+            frames.skip_code(own)
