@@ -38,7 +38,7 @@ def beside_other_tools(folder: Path) -> None:
 def over_a_long_run(folder: Path) -> None:
     for label, variables in (("fresh", {}), ("shared", {"SHARED": "1"})):
         short = time_tests(folder, "distrepro_ranks", 200, (), **variables)
-        long = time_tests(folder, "distrepro_ranks", 2000, (), **variables)
+        long = time_tests(folder, "distrepro_ranks", 2000, (), USAGE="1", **variables)
         each = f"{short.each_further * 1000:.1f} ms and {long.each_further * 1000:.1f} ms"
         show(
             f"{label}: each of 200 tests, and of 2,000",

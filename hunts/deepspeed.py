@@ -32,7 +32,6 @@ from distrepro_hunts._warm_up import warm_up_training
 OPTIONS = {
     **{name: setting.option for name, setting in SETTINGS.items()},
     "ranks": Option(2, 3, chance=0.15),
-    "check_races": Option(False, True, chance=0.1),
     **MODEL_OPTIONS,
     "blocks": Option(1, 2, 3),  # collectives take most of the time, and each parameter adds some
     # How the model is handed over.
@@ -68,6 +67,7 @@ OPTIONS = {
     "local_parts": Option(False, True),
     "reads_norm": Option(False, True),
     "gathers_together": Option(False, True),
+    "check_races": Option(False, True, chance=0.1),
 }
 
 REFUSALS = (

@@ -16,7 +16,7 @@ usage: dict[str, list[float]] = defaultdict(list)
 
 def pytest_runtest_logfinish() -> None:
     ends.append(time.time())
-    if COUNT >= 1000 and len(ends) in (COUNT // 10, COUNT - 10):
+    if "USAGE" in os.environ and len(ends) in (COUNT // 10, COUNT - 10):
         zygote = psutil.Process().children()[0]
         processes = {"pytest": psutil.Process(), "zygote": zygote}
         if "SHARED" in os.environ:

@@ -13,7 +13,6 @@ import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 from distrepro.errors import UserError
 from distrepro.frameworks import RankConfig
@@ -21,7 +20,7 @@ from distrepro.ranks.limits import START_TIMEOUT, check_descriptors
 from distrepro.ranks.rendezvous import ON_LOOPBACK
 from distrepro.ranks.supervisor.stacks import without_hidden_frames
 from distrepro.ranks.supervisor.wording import ending
-from distrepro.ranks.worker import entry, processes
+from distrepro.ranks.worker import entry, processes, rank_variables
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.messages import Answer, Ask, Exited, Nest, Start
 
@@ -131,7 +130,7 @@ class ZygoteHandle:
         if not self.answer:
             return variables == self.variables
         changed = self.changes_for(variables).keys() - {"PYTEST_CURRENT_TEST"}
-        return not any(fnmatchcase(name, read) for name in changed for read in self.answer.readers)
+        return not any(rank_variables.is_among(name, self.answer.readers) for name in changed)
 
     def changes_for(self, variables: Mapping[str, str]) -> dict[str, str | None]:
         """What turns its variables into these."""

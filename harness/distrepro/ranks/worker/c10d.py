@@ -64,12 +64,13 @@ def tensor_text(tensor: Any) -> str:
 
 
 def caller(torch_folder: str) -> str:
-    """The innermost line outside torch."""
+    """The innermost line outside torch, or in the tests that its wheel carries."""
     frame: Any = Real.getframe()
-    while frame and (
-        frame.f_code.co_filename.startswith((torch_folder, OWN_FOLDER))
-        or frame.f_globals.get("__name__") in _GO_BETWEENS
-    ):
+    while frame:
+        file = frame.f_code.co_filename
+        is_inside = file.startswith((torch_folder, OWN_FOLDER)) and not file.endswith("_test.py")
+        if not (is_inside or frame.f_globals.get("__name__") in _GO_BETWEENS):
+            break
         frame = frame.f_back
     return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}" if frame else ""
 

@@ -104,6 +104,8 @@ def _what_was_started() -> tuple[object, str] | None:
 
 
 def _parallel_operation_survives_fork(torch: Any) -> bool:
+    if sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1:
+        return True  # it has no pool of threads to lose
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         pid = os.fork()

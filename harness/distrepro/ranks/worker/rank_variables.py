@@ -25,7 +25,7 @@ _READ_BY_NATIVE_CODE = (
     *("LANG", "LC_*", "LD_*", "MALLOC_*", "PYTHON*", "TZ"),
 )
 
-readers: dict[str, str] = {}  # by variable or glob, the first module that read it
+readers: dict[str, str] = {}  # by variable, or prefix and "*", the first module that read it
 
 
 class _Watched(os._Environ):  # type: ignore[type-arg]
@@ -68,6 +68,10 @@ def watch_everything() -> None:
 def stop_watching() -> None:
     if type(os.environ) in (_Watched, _AllWatched):
         os.environ.__class__ = os._Environ
+
+
+def is_among(name: str, read: Mapping[str, str]) -> bool:
+    return name in read or any(f"{name[:length]}*" in read for length in range(len(name) + 1))
 
 
 def change(changes: Mapping[str, str | None]) -> None:

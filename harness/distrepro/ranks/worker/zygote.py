@@ -63,7 +63,8 @@ def serve(channel: Channel, lifeline: int, reply: Reply | None = None) -> RankPr
 def import_if_possible(modules: Sequence[str]) -> None:
     for module in modules:
         with contextlib.suppress(Exception):  # a rank that needs it will say what is wrong
-            importlib.import_module(module)
+            if module not in sys.modules:
+                importlib.import_module(module)
 
 
 class _Loop:
