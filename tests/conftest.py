@@ -62,7 +62,10 @@ class Project:
     def __init__(self, folder):
         self.folder = folder
         self.write("pytest.ini", "[pytest]\n")
-        self.write("conftest.py", REPORT_LOG)
+        self.write(
+            "logged_reports.py", REPORT_LOG
+        )  # in conftest.py it would keep shared ranks from running ahead
+        self.write("conftest.py", 'pytest_plugins = ["logged_reports"]\n')
 
     def write(self, name, text):
         path = self.folder / name

@@ -1,5 +1,6 @@
 """Names a test so that another process finds it, even where its parameters' ids differ there."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -75,5 +76,8 @@ class AddressBook:
 def _family(item: pytest.Item) -> str:
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     # Not the node id, which repeats outside the root. Relative, as the checkout moves between machines.
-    where = os.path.relpath((item.getparent(pytest.Module) or item).path, item.config.rootpath)
+    where = _relative((item.getparent(pytest.Module) or item).path, item.config.rootpath)
     return "::".join([where, *classes, getattr(item, "originalname", item.name)])
+
+
+_relative = functools.cache(os.path.relpath)

@@ -15,6 +15,7 @@ from distrepro import frameworks
 from distrepro._pytest import dependencies, messages, other_launchers
 from distrepro._pytest.addresses import AddressBook
 from distrepro._pytest.options import KEY
+from distrepro._pytest.rank_side import log_capture
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
@@ -26,6 +27,7 @@ from distrepro.ranks.worker.unmocked import Real
 __builtins__ = unmocked.BUILTINS
 
 _REPORTING_HOOKS = ("pytest_runtest_logstart", "pytest_runtest_logreport", "pytest_runtest_logfinish")
+_KNOWN_THERE = ("nodeid", "location")  # the supervisor's own count, since a rank's ids may differ
 
 
 def warm_up() -> None:
@@ -40,7 +42,7 @@ class RankTestRunner:
 
     def __init__(self, session: pytest.Session, addresses: AddressBook) -> None:
         self._session, self._config, self._addresses = session, session.config, addresses
-        self._is_testing = self._raised_xfail = False
+        self._is_testing = self._raised_xfail = self._must_stop = False
         manager = self._config.pluginmanager
         for name in _REPORTING_HOOKS:  # they run in the supervisor, on the merged reports
             caller = getattr(manager.hook, name)
@@ -52,6 +54,7 @@ class RankTestRunner:
     def work(self, process: RankProcess, coverage_settings: dict[str, Any] | None) -> NoReturn:
         self._process = process
         rank_variables.stop_watching()
+        log_capture.keep_handlers_attached()
         sys.stdin = _SupervisorsInput(process)
         if self._config.stash[KEY].mark_all:
             other_launchers.watch_commands(setattr, self._warn_of_nesting)
@@ -74,7 +77,8 @@ class RankTestRunner:
                 process.report_exception(error, "call")
             imported = lazy_imports.done_here()
             holds_fixtures = bool(self._session._setupstate.stack)
-            process.finish(messages.TestDone("passed", holds_fixtures, imported, self._has_group()))
+            done = messages.TestDone("passed", holds_fixtures, imported, self._has_group())
+            process.finish(done, may_go_on=done.has_group and not self._must_stop)
         Real.exit(0)
 
     def on_run_test(self, task: messages.RunTest) -> None:
@@ -82,7 +86,7 @@ class RankTestRunner:
         following = task.next_address and self._addresses.find(task.next_address)
         self._process.tell(Started())
         self._session._setupstate.teardown_exact(item)  # the test that was to come next may not have
-        self._is_testing, self._item = True, item
+        self._is_testing, self._must_stop, self._item = True, False, item
         self._share_seeds(task)
         dependencies.restore(item, task.earlier_outcomes)
         self._say_if_expected_to_fail(item)
@@ -151,6 +155,7 @@ class RankTestRunner:
         xpassed = isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]")
         # Plugins invent outcomes, such as "rerun".
         failed = is_expected or not (report.passed or report.skipped or (xpassed and not is_subtest))
+        self._must_stop |= xfailed or xpassed  # the second may end the run, as under -x
         if failed or xfailed:
             self._session.shouldstop = "these ranks will be replaced"  # so pytest tears down every fixture
         if not is_subtest:
@@ -222,7 +227,7 @@ class _SupervisorsInput(io.TextIOBase):
             return ""
         self._process.tell(Debugging(True))
         self._process.tell(messages.WantsLine())
-        line = self._process.channel.receive(messages.TypedLine)
+        line = self._process.queue.reply(messages.TypedLine)
         return line.text if line else ""
 
     def read(self, size: int | None = -1, /) -> str:
@@ -231,7 +236,9 @@ class _SupervisorsInput(io.TextIOBase):
 
 def _as_data(report: pytest.TestReport, with_text: bool) -> dict[str, Any]:
     """Not by pytest's hook for this, which mocks reach. A failure's text goes in a message of its own."""
-    public = {name: value for name, value in vars(report).items() if not name.startswith("_")}
+    public = {
+        name: value for name, value in vars(report).items() if name[0] != "_" and name not in _KNOWN_THERE
+    }
     sections = [(title, _capped(text)) for title, text in report.sections]
     return {**public, "longrepr": report.longrepr if with_text else None, "sections": sections}
 

@@ -77,7 +77,7 @@ class Console(Watcher):
             if capture:  # back to how it is between tests: only the input captured
                 capture.resume_global_capture()
                 capture.suspend_global_capture()
-        world.handles[rank].channel.send(TypedLine(line))
+        world.handles[rank].channel.post(TypedLine(line))
         self._answered = (rank, time.monotonic())
 
 

@@ -90,8 +90,7 @@ def _only_teardown_failed(outcome: Outcome, by_phase: dict[str, list[dict[str, A
 def _restored(item: pytest.Item, by_rank: list[dict[str, Any]]) -> pytest.TestReport:
     """An unexpected pass speaks for all, though the marker may apply on one rank only."""
     data = max(by_rank, key=lambda data: (data["outcome"] == "failed", "wasxfail" in data))
-    # The rank's ids may differ.
-    report = pytest.TestReport(**{**data, "nodeid": item.nodeid, "location": item.location})
+    report = pytest.TestReport(item.nodeid, item.location, **data)
     if isinstance(report.longrepr, list):
         report.longrepr = tuple(report.longrepr)
     return report

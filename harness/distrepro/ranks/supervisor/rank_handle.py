@@ -46,8 +46,10 @@ class LocalHandle:
         self._lifeline: int | None = held
         pipes = [os.pipe() for _ in _STREAMS]
         self._streams = {pipe[0]: name for name, pipe in zip(_STREAMS, pipes, strict=True)}
+        self._written = select.poll()
         for fd in self._streams:
             os.set_blocking(fd, False)
+            self._written.register(fd, select.POLLIN)
         handed = [theirs.detach(), lifeline, *(pipe[1] for pipe in pipes)]
         fds = handed if listener is None else [*handed, listener]
         if program := source.spawned:
@@ -74,10 +76,9 @@ class LocalHandle:
         return [] if gone else [self.channel.fileno(), self._zygote.channel.fileno(), *self._streams]
 
     def read(self, ready: set[int]) -> list[Message]:
-        spoke = self.channel.fileno() in ready
-        is_open = self.channel.read() if spoke else True
+        is_open = self.channel.read() if self.channel.fileno() in ready else True
         # Output is read after the messages and listed before them, so none that came first is missed.
-        messages = [piece for fd in list(self._streams) if spoke or fd in ready for piece in self._output(fd)]
+        messages = [piece for fd, _ in self._written.poll(0) for piece in self._output(fd)]
         for message in self.channel.messages():
             if isinstance(message, Hello):
                 self._pid = message.pid
@@ -97,6 +98,7 @@ class LocalHandle:
         if data:
             return [Output(self._streams[fd], data)]
         del self._streams[fd]
+        self._written.unregister(fd)
         os.close(fd)
         return []
 

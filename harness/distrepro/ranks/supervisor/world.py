@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.supervisor.rank_handle import RankHandle, wait_for_any
-from distrepro.ranks.worker.channel import Message
+from distrepro.ranks.worker.channel import Message, encoded
 
 _EXIT_WAIT = 5.0
 
@@ -39,8 +39,9 @@ class World:
         ]
 
     def send(self, message: Message) -> None:
+        line = encoded(message)
         for handle in self.handles:
-            handle.channel.post(message)
+            handle.channel.post(line)
 
     def part(self, ranks: Sequence[int]) -> World:
         """Some of the ranks, for a task. They still belong to this world."""

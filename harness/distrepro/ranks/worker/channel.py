@@ -67,16 +67,16 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """Sending to a process that has gone is no error: its end shows when reading."""
-        line = _line(message)
+        line = encoded(message)
         with self._sending, Real.suppress(ConnectionError):
             if hasattr(message, "fds"):
                 rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", message.fds))
                 line = line[self._socket.sendmsg([line], [rights]) :]
             self._socket.sendall(line)
 
-    def post(self, message: Message) -> None:
+    def post(self, message: Message | bytes) -> None:
         """Sends without waiting for a reader, which may be waiting for us. `flush` sends what is `unsent`."""
-        self.unsent += _line(message)
+        self.unsent += message if isinstance(message, bytes) else encoded(message)
         self.flush()
 
     def flush(self) -> None:
@@ -144,14 +144,14 @@ class Channel:
         self._socket.close()
 
 
-def _encoded(value: object) -> object:
+def _as_json(value: object) -> object:
     return {_KIND: repr(type(value)), **vars(value)} if repr(type(value)) in _KINDS else str(value)
 
 
-_ENCODER = Real.JSONEncoder(default=_encoded, skipkeys=True)
+_ENCODER = Real.JSONEncoder(default=_as_json, skipkeys=True)
 _DECODER = Real.JSONDecoder()
 
 
-def _line(message: Message) -> bytes:
+def encoded(message: Message) -> bytes:
     """The leading newline ends a line that a killed writer left open."""
     return f"\n{_ENCODER.encode(message)}\n".encode()

@@ -33,6 +33,8 @@ class _Recorder:
     world_size: int = 0
     library: Any = None
     problem: str = ""  # why it could not be installed
+    is_told_reduction: bool = False  # slow to ask each time
+    checksum: int = 0  # of the calls that must match
     # Of torch, as they were at its import.
     c10d: Any = None
     unbox: Any = None
@@ -55,6 +57,12 @@ def report_to(channel: Channel | None, rank: int, world_size: int) -> None:
 def say_if_off() -> None:
     if _recorder.channel and _recorder.problem:
         _recorder.channel.send(Unchecked(_recorder.problem, "all"))
+
+
+def take_checksum() -> int:
+    """Ranks with the same one have made the same calls since it was last taken."""
+    checksum, _recorder.checksum = _recorder.checksum, 0
+    return checksum
 
 
 def install() -> None:
@@ -88,6 +96,9 @@ def _kernel(operator: Any, name: str, below: Any) -> Any:
                 ]
             for message in messages:
                 _recorder.channel.send(message)
+                if isinstance(message, Called) and message.must_match:
+                    compared = f"{message.group}{message.members}{message.must_match}{message.reduction}"
+                    _recorder.checksum = Real.crc32(compared.encode(), _recorder.checksum)
         return operator.redispatch(keys & below, *arguments, **keywords)
 
     return kernel
@@ -133,7 +144,8 @@ def _describe(name: str, given: dict[str, Any]) -> list[Message]:
 
 def _reduction(boxed: Any) -> str:
     """Before torch 2.10 the dispatcher's object tells nothing, and only a caller in Python knows."""
-    if "op" in boxed._method_names():
+    _recorder.is_told_reduction = _recorder.is_told_reduction or "op" in boxed._method_names()
+    if _recorder.is_told_reduction:
         return _REDUCTIONS[boxed.op()]
     frame: Any = Real.getframe()
     while frame and frame.f_code.co_filename.startswith((OWN_FOLDER, f"{_recorder.folder}_ops.py")):

@@ -51,6 +51,9 @@ class Task(Message):  # to a rank, as is `Leave`; the program's subclass says wh
     _: KW_ONLY
     folder: str = ""
     restarts: int = 0
+    gate: str = ""  # where the ranks agree whether to go straight on to the next task
+    number: int = 0  # for their votes there
+    is_ahead: bool = False  # to be dropped unless they have agreed so
 
 
 class Leave(Message): ...
@@ -125,6 +128,8 @@ class TimeLimit(Message):
 class Done(Message):
     outcome: Literal["passed", "failed", "restart"]
     needs_teardown: bool = False  # it has kept something for a later task
+    _: KW_ONLY
+    vote: int = 0  # as cast at the task's gate
 
 
 class Restarting(Done):

@@ -11,6 +11,7 @@ import os
 import socket
 import sys
 import time
+import zlib
 from typing import Any
 
 BUILTINS: Any = dict(vars(builtins))
@@ -32,6 +33,8 @@ class Real:
     socket = socket.SocketType
     suppress = contextlib.suppress
     exit = os._exit
+    open, read, write, close, access = os.open, os.read, os.write, os.close, os.access
+    crc32 = zlib.crc32
     getpid = os.getpid
     monotonic = time.monotonic
     exception = sys.exception
