@@ -111,6 +111,6 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Measure the runner, the invariants, the matrix, audit and the hunts: nox -s bench [-- PART...]"""
+    """Measure the runner, its checks, the matrix, audit and the hunts: nox -s bench [-- PART...]"""
     install(session, "bench")
     session.run("python", "-m", "benchmarks", *session.posargs)

@@ -7,12 +7,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import faults, hunts, invariants, runner, versions
+from benchmarks import adoption, faults, hunts, invariants, races, runner, versions
 
 PARTS = {
     "runner": runner.beside_other_tools,
     "length": runner.over_a_long_run,
     "ranks": runner.over_world_sizes,
+    "adoption": adoption.gloo_suite,
+    "races": races.cost_of_the_check,
     "faults": faults.time_to_report,
     "invariants": invariants.on_ten_million_weights,
     "audit": versions.audit,

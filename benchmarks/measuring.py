@@ -23,12 +23,14 @@ class Timing:
     usage: dict[str, list[float]]  # at a tenth of the run and at its end
 
 
-def pytest_command(folder: Path, workload: str, launcher: Sequence[str] = ()) -> list[str]:
-    for name in ("conftest.py", f"{workload}.py"):
-        shutil.copy(WORKLOADS / name.replace("conftest", "stopwatch"), folder / name)
+def pytest_command(
+    folder: Path, workload: str, launcher: Sequence[str] = (), with_plugin: bool = False
+) -> list[str]:
+    for name in ("stopwatch.py", f"{workload}.py"):
+        shutil.copy(WORKLOADS / name, folder)
     (folder / "pytest.ini").write_text("[pytest]\n")
-    plugin = [] if workload.startswith("distrepro") else ["-pno:distrepro"]
-    return [sys.executable, *launcher, "-m", "pytest", "-q", *plugin, f"{workload}.py"]
+    plugin = [] if with_plugin or workload.startswith("distrepro") else ["-pno:distrepro"]
+    return [sys.executable, *launcher, "-m", "pytest", "-q", "-pstopwatch", *plugin, f"{workload}.py"]
 
 
 def time_tests(

@@ -15,6 +15,8 @@ def beside_other_tools(folder: Path) -> None:
         "MultiProcContinuousTest": lambda: time_tests(folder, "multi_proc_continuous_test", 200),
         "torchrun -m pytest": lambda: time_tests(folder, "plain_torchrun", 200, TORCHRUN),
         "torchrun -m pytest, one test": lambda: time_tests(folder, "plain_torchrun", 1, TORCHRUN),
+        "torchrun -m pytest, 2,000 tests": lambda: time_tests(folder, "plain_torchrun", 2000, TORCHRUN),
+        "shared ranks, 2,000 tests": lambda: time_tests(folder, "distrepro_ranks", 2000, SHARED="1"),
         "fresh ranks": lambda: time_tests(folder, "distrepro_ranks", 200),
         "shared ranks": lambda: time_tests(folder, "distrepro_ranks", 200, SHARED="1"),
         "shared ranks, one test": lambda: time_tests(folder, "distrepro_ranks", 1, SHARED="1"),
@@ -28,7 +30,7 @@ def beside_other_tools(folder: Path) -> None:
     show("floor: fork, gloo start, all-reduce", f"{_floor(folder, 2, 100) * 1000:.1f} ms")
     ratio = found["MultiProcessTestCase"].each_further / found["fresh ranks"].each_further
     show_target("fresh ranks against MultiProcessTestCase", f"{ratio:.0f}x cheaper", "100x", ratio >= 100)
-    for suffix in ("", ", one test"):
+    for suffix in (", one test", "", ", 2,000 tests"):
         ratio = found[f"shared ranks{suffix}"].wall / found[f"torchrun -m pytest{suffix}"].wall
         show_target(
             f"shared ranks{suffix}: wall time over torchrun's", f"{ratio:.2f}", "1 or less", ratio <= 1

@@ -1,4 +1,4 @@
-"""The workloads' conftest.py: notes when each test ends, and what the processes hold."""
+"""A pytest plugin that notes when each test ends, and what the processes hold."""
 
 import contextlib
 import json
