@@ -209,6 +209,8 @@ def test_files_with_one_name_outside_the_root(project):
 
 def test_plugins_and_hooks_cannot_hide_a_failure(project, write):
     hooks = """
+        import os, pytest
+
         def pytest_sessionstart():
             if "DISTREPRO_RANK_SIDE" not in os.environ:
                 os.mkdir("once")
@@ -216,8 +218,6 @@ def test_plugins_and_hooks_cannot_hide_a_failure(project, write):
         def pytest_collection_modifyitems(config, items):
             for item in items * (not config.getoption("-m")):
                 item.add_marker("skip")
-
-        import pytest
 
         @pytest.hookimpl(wrapper=True)
         def pytest_runtest_makereport():

@@ -118,7 +118,7 @@ def test_a_group_that_an_import_starts_needs_fresh_interpreters(run):
 @pytest.mark.parametrize("refusal", ["assert False", "raise SystemExit(3)"])
 def test_a_conftest_that_insists_on_its_world_size(project, run, refusal):
     with (project.folder / "conftest.py").open("a") as conftest:
-        conftest.write(f"if os.environ.get('WORLD_SIZE', '3') != '3': {refusal}")
+        conftest.write(f"import os\nif os.environ.get('WORLD_SIZE', '3') != '3': {refusal}")
     finished, _ = run("def test_it(world_size): assert world_size == 3", "--nproc=3")
     assert finished.outcomes() == {"test_it": "passed"}
     assert "reads WORLD_SIZE at import, and pytest then stopped" in finished.output

@@ -121,4 +121,4 @@ def test_a_sample_of_the_suite_in_torchs_wheel(new_project):
     names = [f"test_gloo.py::TestGloo::{name}" for name in expected]
     run = project.run("--ranks-adopt", *names, env={"BACKEND": "gloo", "WORLD_SIZE": "2"})
     assert run.outcomes() == {f"TestGloo::{name}": outcome for name, outcome in expected.items()}
-    assert "distrepro: adopted 5 tests" in run.output
+    assert "distrepro: adopted 4 tests" in run.output  # unittest skips one before it has ranks
