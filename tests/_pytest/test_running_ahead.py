@@ -1,5 +1,6 @@
 """Shared ranks go on to their next test before the last has been reported."""
 
+import sys
 from collections import Counter
 
 import pytest
@@ -139,6 +140,30 @@ def test_nothing_starts_after_the_failure_that_ends_a_run(project, ending):
     )
     assert project.run("-x").status == 1
     assert started(project, 0) == started(project, 1) == list(range(6))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the policy is Linux's")
+def test_only_ranks_that_run_ahead_are_scheduled_as_a_batch(project):
+    tests = """
+        import os, pytest
+
+        def policies():
+            return {os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
+
+        @pytest.mark.ranks(2, shared=True)
+        @pytest.mark.parametrize("number", range(2))
+        def test_shared(number):
+            assert policies() == {os.SCHED_BATCH}
+
+        @pytest.mark.ranks(2)
+        def test_fresh():
+            assert policies() == {os.SCHED_OTHER}
+
+        def test_unmarked():
+            assert policies() == {os.SCHED_OTHER}
+    """
+    project.write("test_policy.py", tests)
+    assert list(project.run().outcomes().values()) == ["passed"] * 4
 
 
 def test_a_debugger_is_answered_though_tests_were_sent_ahead(project):

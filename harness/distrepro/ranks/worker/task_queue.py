@@ -1,6 +1,7 @@
 """The tasks that a rank is sent. Those sent ahead are run only as long as the gate keeps opening."""
 
 import os
+import sys
 from collections import deque
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from distrepro.ranks.worker import unmocked
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.gate import STOP, Gate
 from distrepro.ranks.worker.messages import Leave, Task
+from distrepro.ranks.worker.unmocked import Real
 
 __builtins__ = unmocked.BUILTINS
 
@@ -41,6 +43,7 @@ class TaskQueue:
             self._gate.close()
             self._gate = None
         if task.gate and not self._gate:
+            _stop_preempting()
             self._gate = Gate(task.gate, self._config.rank, self._config.world_size, self._outputs)
 
     def vote(self, checksum: int | None) -> int:
@@ -55,3 +58,12 @@ class TaskQueue:
         while isinstance(message := self._channel.receive(kind, Task), Task):
             self._put_by.append(message)
         return message if isinstance(message, kind) else None
+
+
+def _stop_preempting() -> None:
+    """So that a thread which wakes leaves the core to the one that woke it, which will soon wait anyway."""
+    if sys.platform == "linux":
+        with Real.suppress(OSError):  # only speed is lost
+            for thread in map(int, Real.listdir("/proc/self/task")):
+                if os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                    os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))

@@ -35,7 +35,7 @@ class Real:
     exit = os._exit
     open, read, write, close, access = os.open, os.read, os.write, os.close, os.access
     crc32 = zlib.crc32
-    getpid = os.getpid
+    getpid, listdir = os.getpid, os.listdir
     monotonic = time.monotonic
     exception = sys.exception
     getframe = sys._getframe
