@@ -62,9 +62,8 @@ class Project:
     def __init__(self, folder):
         self.folder = folder
         self.write("pytest.ini", "[pytest]\n")
-        self.write(
-            "logged_reports.py", REPORT_LOG
-        )  # in conftest.py it would keep shared ranks from running ahead
+        # In conftest.py, this hook would keep shared ranks from running ahead.
+        self.write("logged_reports.py", REPORT_LOG)
         self.write("conftest.py", 'pytest_plugins = ["logged_reports"]\n')
 
     def write(self, name, text):

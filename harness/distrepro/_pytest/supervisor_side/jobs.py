@@ -71,7 +71,8 @@ class Jobs:
         return job.sharer is not None and job.sharer is self._successors.get(job.item)
 
     def following(self, job: Job) -> Job:
-        assert job.sharer and self._successors
+        assert job.sharer
+        assert self._successors
         return self.job(job.sharer, self._successors[job.sharer], job.upcoming)
 
     def _may_run_ahead(self) -> bool:
