@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from benchmarks.measuring import pytest_command, show, show_target, timed
 
-_ONE_IN = 10  # the whole suite takes its own harness over twenty minutes
+_ONE_IN = 10  # the whole suite takes its own harness about twenty minutes
 
 
 @dataclass(frozen=True)
