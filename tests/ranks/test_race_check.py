@@ -49,8 +49,9 @@ def test_it_says_where_only_nccl_would_make_it_safe(run):
 def test_no_false_alarm(run):
     sound = {name: outcome for name, outcome in run.outcomes().items() if "racy" not in name}
     assert sound.pop("test_an_exception_cuts_the_wait_off") == "xfailed"
-    assert sound.pop("test_fsdp2") != "failed"
-    assert list(sound.values()) == ["passed"] * 14
+    for skipped_on_old_torch in ("test_fsdp2", "test_pipeline[Schedule1F1B]"):
+        assert sound.pop(skipped_on_old_torch) != "failed"
+    assert list(sound.values()) == ["passed"] * 13
 
 
 def test_it_is_off_unless_the_flag_or_the_marker_asks(project):

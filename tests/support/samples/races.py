@@ -171,6 +171,8 @@ def test_functional_collectives():
 
 @pytest.mark.parametrize("schedule", [ScheduleGPipe, Schedule1F1B])
 def test_pipeline(schedule, rank):
+    if schedule is Schedule1F1B and torch.__version__ < "2.7":
+        pytest.skip("it really does drop the handles of its sends")
     layer, example = nn.Linear(8, 8), torch.ones(2, 8, requires_grad=True)
     steps = schedule(PipelineStage(layer, rank, 2, torch.device("cpu"), example), 4, nn.MSELoss())
     for _ in range(2):

@@ -68,7 +68,7 @@ class RaceWatch:
         readers = {name: self._reader(name, getattr(torch.Tensor, name)) for name in _READS_WITHOUT_OPERATOR}
         for name, reader in readers.items():
             setattr(torch.Tensor, name, reader)
-        mode = _mode(torch, self._see)
+        mode = self._mode = _mode(torch, self._see)  # torch 2.6 frees a popped mode that nobody else holds
         entries = (self._call, self._wait, self._hand_over, mode.__torch_dispatch__, readers["tolist"])
         c10d.hide_from_compiler(torch, [each.__code__ for each in (*entries, _Wrapped.__get__)])
         # Not by `with`, whose flags would have torch.compile run everything eagerly.
