@@ -12,6 +12,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup"]
 # Those of the runner's tests whose ranks use torch.
 RUNNER_TESTS = [
+    "tests/_pytest/adoption/test_harness_features.py::test_a_sample_of_the_suite_in_torchs_wheel",
     "tests/ranks/cluster/test_torchrun.py",
     "tests/ranks/test_collective_check.py",
     "tests/ranks/test_faults.py",

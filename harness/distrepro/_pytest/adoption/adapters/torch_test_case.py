@@ -28,8 +28,8 @@ def install(adopter: Adopter, module: Any) -> None:
                 adopter.leave_alone("its class starts the processes itself")
             join(test, function)
             return
-        lists = (test.skip_return_code_checks, test.special_return_code_checks)
-        expects_exits = any(function in listed for listed in lists)
+        special = getattr(test, "special_return_code_checks", ())  # torch 2.6 has none
+        expects_exits = function in test.skip_return_code_checks or function in special
 
         def has_failed() -> bool:
             codes = launch.exit_codes
