@@ -1,8 +1,10 @@
 """The race check on real ranks: the races that it names, and the sound code that it leaves alone."""
 
 import re
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 pytestmark = pytest.mark.xdist_group("races")
 
@@ -49,8 +51,8 @@ def test_it_says_where_only_nccl_would_make_it_safe(run):
 def test_no_false_alarm(run):
     sound = {name: outcome for name, outcome in run.outcomes().items() if "racy" not in name}
     assert sound.pop("test_an_exception_cuts_the_wait_off") == "xfailed"
-    for skipped_on_old_torch in ("test_fsdp2", "test_pipeline[Schedule1F1B]"):
-        assert sound.pop(skipped_on_old_torch) != "failed"
+    for name, since in (("test_fsdp2", "2.8"), ("test_pipeline[Schedule1F1B]", "2.7")):
+        assert sound.pop(name) == ("passed" if Version(version("torch")) >= Version(since) else "skipped")
     assert list(sound.values()) == ["passed"] * 13
 
 
