@@ -16,7 +16,7 @@ from distrepro._pytest.options import KEY
 from distrepro._pytest.other_launchers import harness_of
 from distrepro._pytest.warning_summary import warn
 from distrepro.errors import UserError
-from distrepro.ranks.worker import rank_variables
+from distrepro.ranks.worker import garbage, rank_variables
 
 if TYPE_CHECKING:
     from distrepro._pytest.supervisor_side.launcher import Launcher
@@ -51,10 +51,12 @@ class RankTests:
         if wanted and isinstance(collector, pytest.Module) and self._is_marked(collector.path):
             with contextlib.suppress(UserError):  # the first test meets it again, and reports it
                 self.launcher.program.warm_up()
+            garbage.collect_rarely()
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self) -> None:
         rank_variables.stop_watching()
+        garbage.collect_as_usual()
 
     def _is_marked(self, path: Path) -> bool:
         if self._config.stash[KEY].mark_all:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from distrepro.ranks.worker import processes
+from distrepro.ranks.worker import garbage, processes
 from distrepro.ranks.worker.channel import Channel
 from distrepro.ranks.worker.messages import Start
 from distrepro.ranks.worker.rank import RankProcess
@@ -31,4 +31,5 @@ def main(fds: list[int]) -> None:
         process = RankProcess(channel, start.config, fds[2:])
         importlib.import_module(start.module).run_rank(process)
     else:
+        garbage.collect_rarely()
         importlib.import_module(start.module).run_zygote(channel, fds[1])

@@ -15,7 +15,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distrepro.ranks.worker import collectives, entry, fork_safety, inheritance, processes, rank_variables
+from distrepro.ranks.worker import (
+    collectives,
+    entry,
+    fork_safety,
+    garbage,
+    inheritance,
+    processes,
+    rank_variables,
+)
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.messages import Answer, Ask, Exited, Fork, Nest, Spawn
 from distrepro.ranks.worker.rank import RankProcess
@@ -53,6 +61,7 @@ def serve(channel: Channel, lifeline: int, reply: Reply | None = None) -> RankPr
         inheritance.reopen_files()
         if isinstance(request, Fork):
             fork_safety.stop_watching()
+            garbage.collect_as_usual()
             inheritance.restore_generators()
             return RankProcess(channel, request.config, rest)
         sys.path[:0] = request.paths
