@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from distrepro.frameworks import RankConfig
 from distrepro.ranks.supervisor.transcript import Transcript
 from distrepro.ranks.worker.channel import Channel, Message, UnknownMessage
-from distrepro.ranks.worker.messages import Ask, Done, Fork, Hello, Leave, Note, Started
+from distrepro.ranks.worker.messages import Ask, Done, Fork, Hello, Leave, Note, Started, TearingDown
 
 
 class Carrying(Note):
@@ -81,3 +81,31 @@ def test_a_message_goes_to_its_base_classes_handler_and_one_without_is_an_error(
     assert transcript.ranks[0].notes == [Carrying(1)]
     with pytest.raises(UnknownMessage, match="Transcript has no handler for Leave"):
         transcript.add(0, Leave())
+
+
+def test_gathering_makes_room_for_a_writer_and_loses_nothing(link):
+    _, sender, receiver = link
+    assert not receiver.gather()
+    sent = [Carrying(f"{number:5000}") for number in range(200)]
+    for message in sent:
+        sender.post(message)
+    assert sender.unsent
+    while receiver.gather():
+        sender.flush()
+    assert list(receiver.messages()) == sent
+
+
+def test_messages_that_recur_are_told_apart(link):
+    _, sender, receiver = link
+    for number in [*range(3), *range(600), *range(3)]:
+        for message in (Done("passed", vote=number), Done("failed", vote=number), Started(), TearingDown()):
+            sender.send(message)
+            assert receiver.receive(Message) == message
+
+
+def test_equal_data_of_a_users_is_not_shared(link):
+    _, sender, receiver = link
+    sender.send(Carrying([1]))
+    receiver.receive(Carrying).value.clear()
+    sender.send(Carrying([1]))
+    assert receiver.receive(Carrying) == Carrying([1])

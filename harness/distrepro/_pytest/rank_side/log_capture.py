@@ -20,14 +20,15 @@ def keep_handlers_attached() -> None:
 
 class _Catching:
     _holders: dict[logging.Handler, list[Any]] = {}  # noqa: RUF012
+    _found: list[Any] | None = None  # pytest enters two in a row, so the first looks for both
 
     def __init__(self, handler: logging.Handler, level: int | None = None) -> None:
         self._handler, self._level = handler, level
 
     def __enter__(self) -> logging.Handler:
         handler, root = self._handler, logging.root
-        everyone = root.manager.loggerDict.values()
-        loggers: list[Any] = [root, *[each for each in everyone if not getattr(each, "propagate", True)]]
+        loggers = _Catching._found or _ends_of_propagation()
+        _Catching._found = None if _Catching._found else loggers
         if loggers != self._holders.get(handler):
             for logger in self._holders.get(handler, ()):
                 logger.removeHandler(handler)
@@ -42,5 +43,11 @@ class _Catching:
         return handler
 
     def __exit__(self, *exception: object) -> None:
+        _Catching._found = None
         if self._level is not None:
             logging.root.setLevel(self._earlier_level)
+
+
+def _ends_of_propagation() -> list[Any]:
+    everyone = logging.root.manager.loggerDict.values()
+    return [logging.root, *[each for each in everyone if not getattr(each, "propagate", True)]]

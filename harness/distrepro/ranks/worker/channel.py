@@ -21,6 +21,8 @@ __builtins__ = unmocked.BUILTINS
 _ROOM_FOR_FDS = socket.CMSG_LEN(16 * array.array("i").itemsize)
 _KIND = "#kind"
 _KINDS: dict[str, type] = {repr(RankConfig): RankConfig}  # the only classes that a channel will build
+_KNOWN_LINES: dict[bytes, Message] = {}
+_MOST_KNOWN_LINES, _LONGEST_KNOWN_LINE = 256, 1024
 
 
 class UnknownMessage(Exception):
@@ -32,6 +34,7 @@ class Message:
     """A subclass is a frozen dataclass. Its fields are JSON values, messages, or descriptors in `fds`."""
 
     handlers: ClassVar[tuple[str, ...]] = ()
+    recurs: ClassVar[bool] = False  # equal ones are common: they are decoded once, and shared
 
     def __init_subclass__(cls) -> None:
         _KINDS[repr(cls)] = dataclass(frozen=True)(cls)
@@ -54,9 +57,11 @@ class Channel:
         self._socket = Real.socket(fileno=connection.detach())
         self._sending = threading.RLock()
         self._partial = bytearray()
+        self._lines: deque[bytes] = deque()
         self._fds: deque[int] = deque()
         self.unsent = bytearray()
-        self.unread: deque[Any] = deque()  # typed only when taken: a message may tell us what to import
+        # Typed only when taken, since a message may tell us what to import.
+        self.unread: deque[tuple[bytes, Any]] = deque()
 
     @classmethod
     def from_fd(cls, fd: int) -> Channel:
@@ -68,11 +73,14 @@ class Channel:
     def send(self, message: Message) -> None:
         """Sending to a process that has gone is no error: its end shows when reading."""
         line = encoded(message)
-        with self._sending, Real.suppress(ConnectionError):
-            if hasattr(message, "fds"):
-                rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", message.fds))
-                line = line[self._socket.sendmsg([line], [rights]) :]
-            self._socket.sendall(line)
+        try:
+            with self._sending:
+                if hasattr(message, "fds"):
+                    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", message.fds))
+                    line = line[self._socket.sendmsg([line], [rights]) :]
+                self._socket.sendall(line)
+        except ConnectionError:
+            pass
 
     def post(self, message: Message | bytes) -> None:
         """Sends without waiting for a reader, which may be waiting for us. `flush` sends what is `unsent`."""
@@ -89,8 +97,20 @@ class Channel:
 
     def read(self) -> bool:
         """Wait for data, and keep its messages for `messages`. False at the end of the stream."""
+        is_open = self._take_lines(0)
+        self._parse_lines()
+        return is_open
+
+    def gather(self) -> bool:
+        """Makes room for the writer, and leaves the work to `messages`. False where nothing had come."""
         try:
-            data, rights, _, _ = self._socket.recvmsg(2**16, _ROOM_FOR_FDS)
+            return self._take_lines(socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+
+    def _take_lines(self, flags: int) -> bool:
+        try:
+            data, rights, _, _ = self._socket.recvmsg(2**16, _ROOM_FOR_FDS, flags)
         except ConnectionError:
             return False
         fds = [fd for _, _, packed in rights for fd in memoryview(packed).cast("i")]
@@ -99,16 +119,25 @@ class Channel:
         self._fds += fds
         self._partial += data
         if b"\n" in data:
-            *lines, self._partial = self._partial.split(b"\n")
-            for line in filter(None, lines):
-                with Real.suppress(ValueError):  # its writer was killed, which is reported
-                    self.unread.append(_DECODER.decode(line.decode()))
+            *lines, rest = bytes(self._partial).split(b"\n")
+            self._partial = bytearray(rest)
+            self._lines += filter(None, lines)
         return bool(data)
+
+    def _parse_lines(self) -> None:
+        while self._lines:
+            line = self._lines.popleft()
+            try:
+                self.unread.append((line, _KNOWN_LINES.get(line) or _DECODER.decode(line.decode())))
+            except ValueError:
+                continue  # its writer was killed, which is reported
 
     def messages(self) -> Iterator[Message]:
         """Those that have been read, without waiting for more."""
+        self._parse_lines()
         while self.unread:
-            yield self._decoded(self.unread.popleft())
+            line, content = self.unread.popleft()
+            yield content if isinstance(content, Message) else _remembered(line, self._decoded(content))
 
     def receive(self, *expected: type[Expected]) -> Expected | None:
         """Wait for the next message. None at the end of the stream."""
@@ -144,8 +173,17 @@ class Channel:
         self._socket.close()
 
 
+def _remembered(line: bytes, message: Message) -> Message:
+    if isinstance(message, Message) and message.recurs and len(line) <= _LONGEST_KNOWN_LINE:
+        if len(_KNOWN_LINES) >= _MOST_KNOWN_LINES:
+            _KNOWN_LINES.clear()
+        _KNOWN_LINES[line] = message
+    return message
+
+
 def _as_json(value: object) -> object:
-    return {_KIND: repr(type(value)), **vars(value)} if repr(type(value)) in _KINDS else str(value)
+    kind = repr(type(value))
+    return {_KIND: kind, **vars(value)} if kind in _KINDS else str(value)
 
 
 _ENCODER = Real.JSONEncoder(default=_as_json, skipkeys=True)
@@ -154,4 +192,5 @@ _DECODER = Real.JSONDecoder()
 
 def encoded(message: Message) -> bytes:
     """The leading newline ends a line that a killed writer left open."""
-    return f"\n{_ENCODER.encode(message)}\n".encode()
+    text = _ENCODER.encode(message) if vars(message) else f'{{"{_KIND}": "{type(message)!r}"}}'
+    return f"\n{text}\n".encode()

@@ -63,13 +63,15 @@ class Hello(Message):  # from a rank, as are all down to `Note`
     pid: int
 
 
-class Started(Message): ...
+class Started(Message):
+    recurs = True
 
 
 class Importing(Message): ...
 
 
 class Called(Message):  # a collective, before it starts
+    recurs = True
     text: str
     line: str
     handling: str = ""  # the exception during which it was called
@@ -114,7 +116,8 @@ class Withdrew(Message):
     reason: str
 
 
-class TearingDown(Message): ...
+class TearingDown(Message):
+    recurs = True
 
 
 class Debugging(Message):
@@ -126,6 +129,7 @@ class TimeLimit(Message):
 
 
 class Done(Message):
+    recurs = True
     outcome: Literal["passed", "failed", "restart"]
     needs_teardown: bool = False  # it has kept something for a later task
     _: KW_ONLY
