@@ -113,6 +113,31 @@ def test_ranks_wait_for_the_report_only_where_a_conftest_has_a_hook_there(projec
     assert f"4 has started: {is_ahead}" in run.output
 
 
+def test_after_an_unmarked_test_ranks_wait_only_for_the_end_of_its_fixtures(project):
+    first = """
+        import pathlib, time, pytest
+
+        @pytest.fixture(scope="module")
+        def local():
+            yield
+            time.sleep(0.5)
+            pathlib.Path("ranks-had-gone-on").write_text(str(pathlib.Path("started-0").exists()))
+
+        def test_unmarked(local): pass
+
+        @pytest.mark.ranks(2, shared=True, framework=None)
+        @pytest.mark.parametrize("letter", "abc")
+        def test_shared(letter): pass
+    """
+    project.write("test_first.py", first)
+    project.write("test_quick.py", QUICK_TESTS.replace("range(40)", "range(8)"))
+    project.write("waits.py", AWAITS_THE_NEXT.format(seconds=60))
+    run = project.run("-pwaits")
+    assert run.status == 0
+    assert (project.folder / "ranks-had-gone-on").read_text() == "False"
+    assert "4 has started: True" in run.output
+
+
 def test_a_run_that_a_plugin_stops_tears_down_and_names_what_ran_ahead(project):
     stops = """
         import pytest
@@ -224,3 +249,27 @@ def test_logs_are_caught_once_as_a_logger_starts_and_stops_propagating(project):
     plain, on_ranks = ([each.partition('"')[0] for each in run] for run in caught)
     assert on_ranks == plain
     assert plain[0] == "['once']"
+
+
+def test_a_long_streak_keeps_each_tests_output_and_its_faults(project):
+    tests = """
+        import os, pytest
+
+        @pytest.mark.ranks(2, shared=True, framework=None)
+        @pytest.mark.parametrize("number", range(1200))
+        def test(number, rank):
+            print(f"{number} on {rank}" + "." * 100_000 * (number % 250 == 0), end="")
+            assert (number, rank) != (600, 1)
+            if (number, rank) == (1100, 0):
+                os.abort()
+    """
+    project.write("test_long.py", tests)
+    run = project.run()
+    failures = {name: test.text for name, test in run.tests.items() if test.outcome != "passed"}
+    assert list(failures) == ["test[600]", "test[1100]"]
+    assert failures["test[600]"].startswith("rank 1 failed: assert")
+    assert failures["test[1100]"].startswith("rank 0 died: SIGABRT")
+    for number in set(range(1200)) - {1100}:
+        for rank in range(2):
+            printed = run.tests[f"test[{number}]"].sections[f"Captured stdout rank {rank}"]
+            assert printed == f"{number} on {rank}" + "." * 100_000 * (number % 250 == 0)

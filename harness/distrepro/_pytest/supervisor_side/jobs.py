@@ -41,12 +41,15 @@ class Jobs:
     def __init__(self, config: pytest.Config, addresses: AddressBook, cluster: Callable[[], Cluster]) -> None:
         self._config, self._cluster = config, cluster
         self._address = functools.lru_cache(2)(addresses.address)  # each is sent as the next one, too
+        self._with_backend = functools.cache(self._choose_backend)
         self._seed = secrets.randbits(32)
         self._numbers = itertools.count()
         self._next_sharing: dict[pytest.Item, pytest.Item] | None = None
         self._successors: dict[pytest.Item, pytest.Item | None] | None = None
 
     def job(self, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan | None = None) -> Job:
+        if not plan:  # an unmarked test may have changed which GPUs can be seen
+            self._with_backend.cache_clear()
         plan, upcoming = plan or self._plan(item), self._plan_if_any(nextitem)
         if upcoming and upcoming.shared and plan.shared and upcoming.config == plan.config:
             sharer = nextitem
@@ -68,7 +71,10 @@ class Jobs:
         if self._successors is None:
             items = job.item.session.items if self._may_run_ahead() else []
             self._successors = dict(itertools.zip_longest(items, items[1:]))
-        return job.sharer is not None and job.sharer is self._successors.get(job.item)
+        if job.sharer is None or job.sharer is not self._successors.get(job.item):
+            return False
+        # Where the next test is outside a scope that unmarked tests have left open, its fixtures end first.
+        return all(scope in job.sharer.listchain() for scope in job.item.session._setupstate.stack)
 
     def following(self, job: Job) -> Job:
         assert job.sharer
@@ -102,7 +108,7 @@ class Jobs:
             raise UserError(f"this test resumes on {size} ranks, and torchrun started only {started}")
         return self._with_backend(replace(config, world_size=size))
 
-    def _with_backend(self, config: WorldConfig) -> WorldConfig:
+    def _choose_backend(self, config: WorldConfig) -> WorldConfig:
         if config.framework == "jax":
             return config
         wanted = self._config.stash[KEY].backend

@@ -4,13 +4,14 @@ import itertools
 from collections import deque
 from dataclasses import replace
 
+from distrepro._pytest.messages import RunTest
 from distrepro._pytest.supervisor_side.jobs import Job, Jobs
 from distrepro.ranks.supervisor.convoy import Convoy, have_gone_on
 from distrepro.ranks.supervisor.transcript import Transcript
 from distrepro.ranks.supervisor.world import World
-from distrepro.ranks.worker import gate
+from distrepro.ranks.worker import garbage, gate
 
-_MOST_AT_A_TIME = 32
+_MOST_AHEAD = 400  # more than the ranks get through while the supervisor lets them be
 
 
 class Lookahead:
@@ -18,7 +19,7 @@ class Lookahead:
         self._jobs = jobs
         self._numbers = itertools.count(1)
         self._sent: deque[Job] = deque()  # the first is the one being judged, or next to be
-        self._at_a_time = 1  # it grows while the ranks go on, since all that was sent is lost when they stop
+        self._wanted = 0  # it grows while the ranks go on, since all that was sent is lost when they stop
         self.convoy: Convoy | None = None
 
     @property
@@ -28,13 +29,13 @@ class Lookahead:
 
     def begin(self, job: Job, world: World) -> World:
         """Sends the job, and any that follow it at once. The result is the world to supervise."""
-        # Fixtures that unmarked tests have left are torn down here after this test, and before the next.
-        if not self._jobs.follows_at_once(job) or job.item.session._setupstate.stack:
+        if not self._jobs.follows_at_once(job):
             world.send(job.task)
             return world
         self.convoy = Convoy(world, self._jobs.base_folder)
-        self._at_a_time = 1
-        self._send(job)
+        garbage.collect_rarely()
+        self._wanted = 0
+        self.convoy.send(self._enter(job))
         self._top_up()
         return self.convoy
 
@@ -44,12 +45,13 @@ class Lookahead:
             return False
         number = self._sent.popleft().task.number
         if transcript and self._sent and have_gone_on(transcript):
-            self.convoy.advance()
             self._top_up()
+            self.convoy.advance()
             return True
         self.convoy.halt(number)
         self.convoy = None
         self._sent.clear()
+        garbage.collect_as_usual()
         return False
 
     def stop_soon(self) -> None:
@@ -57,15 +59,18 @@ class Lookahead:
         gate.shut(self.convoy.gate)
 
     def _top_up(self) -> None:
-        if len(self._sent) <= self._at_a_time:
-            for _ in range(self._at_a_time):
-                if self._sent[-1].task.gate:
-                    self._send(self._jobs.following(self._sent[-1]))
-            self._at_a_time = min(2 * self._at_a_time, _MOST_AT_A_TIME)
+        assert self.convoy
+        self._wanted = min(self._wanted + 4, _MOST_AHEAD)
+        if len(self._sent) <= 0.9 * self._wanted:
+            tasks = []
+            while len(self._sent) < self._wanted and self._sent[-1].task.gate:
+                tasks.append(self._enter(self._jobs.following(self._sent[-1])))
+            if tasks:
+                self.convoy.send(*tasks)
 
-    def _send(self, job: Job) -> None:
+    def _enter(self, job: Job) -> RunTest:
         assert self.convoy
         folder = self.convoy.gate if self._jobs.follows_at_once(job) else ""
         task = replace(job.task, gate=folder, number=next(self._numbers), is_ahead=bool(self._sent))
         self._sent.append(replace(job, task=task))
-        self.convoy.send(task)
+        return task

@@ -43,7 +43,7 @@ class RemoteHandle:
         return [] if self._gone else [self.channel.fileno()]
 
     def read(self, ready: set[int]) -> list[Message]:
-        is_open = self.channel.read()
+        is_open = self.channel.read() if self.channel.fileno() in ready else True
         messages = [
             Output(each.stream, base64.b64decode(each.base64)) if isinstance(each, EncodedOutput) else each
             for each in self.channel.messages()

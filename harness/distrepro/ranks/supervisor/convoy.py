@@ -10,7 +10,9 @@ from distrepro.ranks.worker import gate
 from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Done, Exited, Lost, Output
 
-_NAP = 0.03  # waking for each message would cost more than a short task does
+_NAP = 0.01  # short tasks do not fill a socket's buffer in this time
+_MOST_NAPS = 20
+_TURNS_A_READ = 16  # nor while this many are judged
 
 
 class Convoy(World):
@@ -25,16 +27,15 @@ class Convoy(World):
         self._turns: Counter[tuple[int, str]] = Counter()  # how far each rank's messages and output have got
         self._between_tasks: set[int] = set()
         self._heard: dict[int, list[tuple[int, Message]]] = defaultdict(list)
-        self._may_nap = False
 
     def events(self, seconds: float) -> list[tuple[int, Message]]:
         if self._turn not in self._heard:
-            if self._may_nap:
-                self._may_nap = False
-                time.sleep(_NAP)
-            for rank, message in self.world.events(seconds):
-                self._sort(rank, message)
+            self._listen(seconds)
         return self._heard.pop(self._turn, [])
+
+    def _listen(self, seconds: float) -> None:
+        for rank, message in self.world.events(seconds):
+            self._sort(rank, message)
 
     def _sort(self, rank: int, message: Message) -> None:
         if isinstance(message, Output):
@@ -55,7 +56,23 @@ class Convoy(World):
 
     def advance(self) -> None:
         self._turn += 1
-        self._may_nap = True
+        if self._turn + 1 not in self._heard:
+            self._let_ranks_get_ahead()
+        elif self._turn % _TURNS_A_READ == 0:
+            self._listen(0)
+
+    def _let_ranks_get_ahead(self) -> None:
+        """Where cores are few, ranks stall each time that this process sets to work, so it does that seldom.
+
+        A rank that falls silent may be waiting for it: for tasks, with a full pipe, or after a failure.
+        """
+        for _ in range(_MOST_NAPS):
+            time.sleep(_NAP)
+            if not all(handle.fds() and handle.channel.gather() for handle in self.handles):
+                break
+        for rank, handle in enumerate(self.handles):
+            for message in handle.read(set()):
+                self._sort(rank, message)
 
     def halt(self, number: int) -> None:
         """After the task with this number."""

@@ -38,10 +38,10 @@ class World:
             for message in handle.read(ready)
         ]
 
-    def send(self, message: Message) -> None:
-        line = encoded(message)
+    def send(self, *messages: Message) -> None:
+        lines = b"".join(map(encoded, messages))
         for handle in self.handles:
-            handle.channel.post(line)
+            handle.channel.post(lines)
 
     def part(self, ranks: Sequence[int]) -> World:
         """Some of the ranks, for a task. They still belong to this world."""
