@@ -11,6 +11,7 @@ from benchmarks import adoption, faults, hunts, invariants, races, runner, versi
 
 PARTS = {
     "runner": runner.beside_other_tools,
+    "shared": runner.shared_beside_torchrun,
     "length": runner.over_a_long_run,
     "ranks": runner.over_world_sizes,
     "adoption": adoption.gloo_suite,

@@ -1,5 +1,6 @@
 """The cost of a test that does one all-reduce."""
 
+import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -7,34 +8,40 @@ from pathlib import Path
 from benchmarks.measuring import TORCHRUN, WORKLOADS, Timing, median, show, show_target, time_tests, timed
 
 ROUNDS = 3
+PAIRS_BY_TESTS = {1: 5, 200: 5, 2000: 15}  # the closer the two are, the more it takes to tell
 
 
 def beside_other_tools(folder: Path) -> None:
     runs: dict[str, Callable[[], Timing]] = {
         "MultiProcessTestCase": lambda: time_tests(folder, "multi_process_test_case", 3),
         "MultiProcContinuousTest": lambda: time_tests(folder, "multi_proc_continuous_test", 200),
-        "torchrun -m pytest": lambda: time_tests(folder, "plain_torchrun", 200, TORCHRUN),
-        "torchrun -m pytest, one test": lambda: time_tests(folder, "plain_torchrun", 1, TORCHRUN),
-        "torchrun -m pytest, 2,000 tests": lambda: time_tests(folder, "plain_torchrun", 2000, TORCHRUN),
-        "shared ranks, 2,000 tests": lambda: time_tests(folder, "distrepro_ranks", 2000, SHARED="1"),
         "fresh ranks": lambda: time_tests(folder, "distrepro_ranks", 200),
-        "shared ranks": lambda: time_tests(folder, "distrepro_ranks", 200, SHARED="1"),
-        "shared ranks, one test": lambda: time_tests(folder, "distrepro_ranks", 1, SHARED="1"),
     }
     # Round by round, so that a slow minute on the machine falls on all of them.
     rounds = [{name: run() for name, run in runs.items()} for _ in range(ROUNDS)]
     found = {name: median([each[name] for each in rounds]) for name in runs}
     for name, timing in found.items():
-        further = f", {timing.each_further * 1000:.1f} ms each further test" if timing.each_further else ""
-        show(name, f"{timing.wall:.2f} s in all{further}")
+        _show_timing(name, timing)
     show("floor: fork, gloo start, all-reduce", f"{_floor(folder, 2, 100) * 1000:.1f} ms")
     ratio = found["MultiProcessTestCase"].each_further / found["fresh ranks"].each_further
     show_target("fresh ranks against MultiProcessTestCase", f"{ratio:.0f}x cheaper", "100x", ratio >= 100)
-    for suffix in (", one test", "", ", 2,000 tests"):
-        ratio = found[f"shared ranks{suffix}"].wall / found[f"torchrun -m pytest{suffix}"].wall
-        show_target(
-            f"shared ranks{suffix}: wall time over torchrun's", f"{ratio:.2f}", "1 or less", ratio <= 1
-        )
+
+
+def shared_beside_torchrun(folder: Path) -> None:
+    runs: dict[str, Callable[[int], Timing]] = {
+        "torchrun -m pytest": lambda count: time_tests(folder, "plain_torchrun", count, TORCHRUN),
+        "shared ranks": lambda count: time_tests(folder, "distrepro_ranks", count, SHARED="1"),
+    }
+    for count, rounds in PAIRS_BY_TESTS.items():
+        # Each goes first in every other pair, so that a machine which is slowing down favours neither.
+        orders = [sorted(runs, reverse=bool(number % 2)) for number in range(rounds)]
+        pairs = [{name: runs[name](count) for name in order} for order in orders]
+        for name in runs:
+            _show_timing(f"{name}, {count:,} tests", median([pair[name] for pair in pairs]))
+        ratios = [pair["shared ranks"].wall / pair["torchrun -m pytest"].wall for pair in pairs]
+        ratio, ahead = statistics.median(ratios), sum(each <= 1 for each in ratios)
+        figure = f"{ratio:.2f}, from {min(ratios):.2f} to {max(ratios):.2f}, ahead in {ahead} of {rounds}"
+        show_target("wall time over torchrun's", figure, "1 or less", ratio <= 1)
 
 
 def over_a_long_run(folder: Path) -> None:
@@ -59,6 +66,11 @@ def over_world_sizes(folder: Path) -> None:
             f"{size} ranks: a test, and the floor",
             f"{ours * 1000:.0f} ms and {floor * 1000:.0f} ms ({ours / floor:.2f})",
         )
+
+
+def _show_timing(name: str, timing: Timing) -> None:
+    further = f", {timing.each_further * 1000:.1f} ms each further test" if timing.each_further else ""
+    show(name, f"{timing.wall:.2f} s in all{further}")
 
 
 def _floor(folder: Path, size: int, count: int) -> float:
