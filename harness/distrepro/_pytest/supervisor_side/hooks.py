@@ -49,9 +49,9 @@ class RankTests:
         option = self._config.option
         wanted = not (self._launcher or option.collectonly or "not ranks" in option.markexpr)
         if wanted and isinstance(collector, pytest.Module) and self._is_marked(collector.path):
+            garbage.collect_rarely()
             with contextlib.suppress(UserError):  # the first test meets it again, and reports it
                 self.launcher.program.warm_up()
-            garbage.collect_rarely()
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self) -> None:
