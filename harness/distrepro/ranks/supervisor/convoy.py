@@ -10,7 +10,7 @@ from distrepro.ranks.worker import gate
 from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Done, Exited, Lost, Output
 
-_NAP = 0.01  # short tasks do not fill a socket's buffer in this time
+_NAP = 0.02  # short tasks do not fill a socket's buffer in this time
 _MOST_NAPS = 20
 _TURNS_A_READ = 16  # nor while this many are judged
 
