@@ -13,6 +13,8 @@ from pathlib import Path
 
 WORKLOADS = Path(__file__).parent / "workloads"
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+# pip has compiled every other package. This checkout would be compiled again by each process of each run.
+ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)
 TORCHRUN = [str(WORKLOADS / "local_torchrun.py"), "--nproc-per-node=2"]
 
 

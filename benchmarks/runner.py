@@ -30,15 +30,17 @@ def beside_other_tools(folder: Path) -> None:
 def shared_beside_torchrun(folder: Path) -> None:
     runs: dict[str, Callable[[int], Timing]] = {
         "torchrun -m pytest": lambda count: time_tests(folder, "plain_torchrun", count, TORCHRUN),
-        "shared ranks": lambda count: time_tests(folder, "distrepro_ranks", count, SHARED="1"),
+        "shared=True": lambda count: time_tests(folder, "distrepro_ranks", count, SHARED="1"),
     }
+    for warm_up in runs.values():
+        warm_up(1)
     for count, rounds in PAIRS_BY_TESTS.items():
         # Each goes first in every other pair, so that a machine which is slowing down favours neither.
         orders = [sorted(runs, reverse=bool(number % 2)) for number in range(rounds)]
         pairs = [{name: runs[name](count) for name in order} for order in orders]
         for name in runs:
-            _show_timing(f"{name}, {count:,} tests", median([pair[name] for pair in pairs]))
-        ratios = [pair["shared ranks"].wall / pair["torchrun -m pytest"].wall for pair in pairs]
+            _show_timing(f"{count:,} under {name}", median([pair[name] for pair in pairs]))
+        ratios = [pair["shared=True"].wall / pair["torchrun -m pytest"].wall for pair in pairs]
         ratio, ahead = statistics.median(ratios), sum(each <= 1 for each in ratios)
         figure = f"{ratio:.2f}, from {min(ratios):.2f} to {max(ratios):.2f}, ahead in {ahead} of {rounds}"
         show_target("wall time over torchrun's", figure, "1 or less", ratio <= 1)
