@@ -85,14 +85,23 @@ def test_a_message_goes_to_its_base_classes_handler_and_one_without_is_an_error(
 
 def test_gathering_makes_room_for_a_writer_and_loses_nothing(link):
     _, sender, receiver = link
-    assert not receiver.gather()
     sent = [Carrying(f"{number:5000}") for number in range(200)]
     for message in sent:
         sender.post(message)
     assert sender.unsent
-    while receiver.gather():
+    while not receiver.gather(sent[-1]):
         sender.flush()
     assert list(receiver.messages()) == sent
+
+
+def test_gathering_tells_only_of_a_new_arrival_of_what_is_awaited(link):
+    _, sender, receiver = link
+    assert not receiver.gather(Started())
+    sender.send(Started())
+    assert receiver.gather(Started())
+    sender.send(TearingDown())
+    assert not receiver.gather(Started())
+    assert list(receiver.messages()) == [Started(), TearingDown()]
 
 
 def test_messages_that_recur_are_told_apart(link):

@@ -8,7 +8,7 @@ from distrepro.ranks.supervisor.transcript import Transcript
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.worker import gate
 from distrepro.ranks.worker.channel import Message
-from distrepro.ranks.worker.messages import Done, Exited, Lost, Output
+from distrepro.ranks.worker.messages import Done, Exited, Lost, Output, Started
 
 _NAP = 0.02  # short tasks do not fill a socket's buffer in this time
 _MOST_NAPS = 20
@@ -64,11 +64,11 @@ class Convoy(World):
     def _let_ranks_get_ahead(self) -> None:
         """Where cores are few, ranks stall each time that this process sets to work, so it does that seldom.
 
-        A rank that falls silent may be waiting for it: for tasks, with a full pipe, or after a failure.
+        A rank that starts no further task may be waiting for it, or be in a long one that has to be timed.
         """
         for _ in range(_MOST_NAPS):
             time.sleep(_NAP)
-            if not all(handle.fds() and handle.channel.gather() for handle in self.handles):
+            if not all(handle.fds() and handle.channel.gather(Started()) for handle in self.handles):
                 break
         for rank, handle in enumerate(self.handles):
             for message in handle.read(set()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import itertools
 import os
 import re
 import socket
@@ -101,12 +102,12 @@ class Channel:
         self._parse_lines()
         return is_open
 
-    def gather(self) -> bool:
-        """Makes room for the writer, and leaves the work to `messages`. False where nothing had come."""
-        try:
-            return self._take_lines(socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return False
+    def gather(self, awaited: Message) -> bool:
+        """Makes room for the writer, and leaves the work to `messages`. True where `awaited` came anew."""
+        earlier = len(self._lines)
+        with Real.suppress(BlockingIOError):
+            self._take_lines(socket.MSG_DONTWAIT)
+        return encoded(awaited).strip() in itertools.islice(self._lines, earlier, None)
 
     def _take_lines(self, flags: int) -> bool:
         try:
