@@ -282,9 +282,16 @@ def test_coverage_counts_what_the_ranks_ran(project, write, arguments):
         "library.py", "def act(rank):\n if rank == 0:\n  return 0\n if rank == 1:\n  return 1\n return 2"
     )
     write("""
-        import library
+        import pathlib, time, library
 
-        def test_it(rank): assert library.act(rank) == 0
+        def test_it(rank, request):
+            # Rank 0 would be killed, and its lines lost, if the failure came long before its teardown.
+            sign = pathlib.Path("rank-0-is-in-teardown")
+            if rank == 0:
+                request.addfinalizer(sign.touch)
+            while rank and not sign.exists():
+                time.sleep(0.01)
+            assert library.act(rank) == 0
     """)
     project.run("--cov=library", "--cov-report=json", *arguments)
     measured = json.loads((project.folder / "coverage.json").read_text())["files"]["library.py"]
