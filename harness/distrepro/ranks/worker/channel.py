@@ -23,6 +23,7 @@ _ROOM_FOR_FDS = socket.CMSG_LEN(16 * array.array("i").itemsize)
 _KIND = "#kind"
 _KINDS: dict[str, type] = {repr(RankConfig): RankConfig}  # the only classes that a channel will build
 _KNOWN_LINES: dict[bytes, Message] = {}
+_LATEST_SENT: dict[type, tuple[dict[str, Any] | None, bytes]] = {}  # of each kind that recurs
 _MOST_KNOWN_LINES, _LONGEST_KNOWN_LINE = 256, 1024
 
 
@@ -32,14 +33,26 @@ class UnknownMessage(Exception):
 
 @dataclass_transform(frozen_default=True)
 class Message:
-    """A subclass is a frozen dataclass. Its fields are JSON values, messages, or descriptors in `fds`."""
+    """A subclass is a dataclass. Its fields are JSON values, messages, or descriptors in `fds`.
+
+    It is frozen for mypy alone and shares the methods below, since each process compiles generated ones anew.
+    """
 
     handlers: ClassVar[tuple[str, ...]] = ()
-    recurs: ClassVar[bool] = False  # equal ones are common: they are decoded once, and shared
+    recurs: ClassVar[bool] = False  # equal ones are common: they are encoded and decoded once, and shared
 
     def __init_subclass__(cls) -> None:
-        _KINDS[repr(cls)] = dataclass(frozen=True)(cls)
+        _KINDS[repr(cls)] = dataclass(repr=False, eq=False)(cls)
         cls.handlers = ("on" + re.sub("(?=[A-Z])", "_", cls.__name__).lower(), *cls.handlers)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
 
     def dispatch(self, receiver: object, *arguments: object) -> Any:
         """Call the receiver's `on_time_limit` for a `TimeLimit`, or else its handler for a base class."""
@@ -142,6 +155,7 @@ class Channel:
 
     def receive(self, *expected: type[Expected]) -> Expected | None:
         """Wait for the next message. None at the end of the stream."""
+        self._parse_lines()
         while not self.unread:
             if not self.read():
                 return None
@@ -192,6 +206,15 @@ _DECODER = Real.JSONDecoder()
 
 
 def encoded(message: Message) -> bytes:
+    if not message.recurs:
+        return _line(message)
+    latest, line = _LATEST_SENT.get(type(message), (None, b""))
+    if vars(message) != latest:
+        line = _line(message)
+        _LATEST_SENT[type(message)] = (vars(message), line)
+    return line
+
+
+def _line(message: Message) -> bytes:
     """The leading newline ends a line that a killed writer left open."""
-    text = _ENCODER.encode(message) if vars(message) else f'{{"{_KIND}": "{type(message)!r}"}}'
-    return f"\n{text}\n".encode()
+    return f"\n{_ENCODER.encode(_as_json(message))}\n".encode()
