@@ -228,17 +228,18 @@ def test_logs_are_caught_once_as_a_logger_starts_and_stops_propagating(project):
     tests = """
         import logging, pytest
 
-        logger = logging.getLogger("mine")
+        child = logging.getLogger("mine.child")  # "mine" is a placeholder until the first test
 
         @pytest.fixture(params=[True, False, True, False, False])
         def changed(request):
+            logger = logging.getLogger("mine")
             logger.propagate = request.param
             logger.handlers.clear() if request.param_index == 4 else None
 
         {mark}
         def test(changed, caplog, record_property):
-            logger.warning("once")
-            logger.debug("never")
+            child.warning("once")
+            child.debug("never")
             record_property("caught", caplog.messages)
     """
     caught = []
@@ -249,6 +250,50 @@ def test_logs_are_caught_once_as_a_logger_starts_and_stops_propagating(project):
     plain, on_ranks = ([each.partition('"')[0] for each in run] for run in caught)
     assert on_ranks == plain
     assert plain[0] == "['once']"
+
+
+def test_each_phases_report_has_the_keywords_of_its_time(project):
+    project.write(
+        "listing.py",
+        """
+        def pytest_runtest_logreport(report):
+            print(f"\\nkeywords of {report.nodeid} {report.when}: {sorted(report.keywords)}")
+        """,
+    )
+    tests = """
+        import pytest
+
+        @pytest.mark.ranks(2, shared=True, framework=None)
+        @pytest.mark.parametrize("adds", [False, True, False])
+        def test(adds, request):
+            if adds:
+                request.node.add_marker(pytest.mark.filterwarnings("ignore"))
+    """
+    project.write("test_keywords.py", tests)
+    listed = []
+    for arguments in (["-pno:distrepro"], []):
+        lines = project.run("-plisting", *arguments).output.splitlines()
+        listed.append([line for line in lines if line.startswith("keywords of")])
+    assert listed[1] == listed[0]
+    assert ["filterwarnings" in line for line in listed[1]] == [False] * 4 + [True] * 2 + [False] * 3
+
+
+def test_shared_ranks_run_only_the_hooks_of_a_tests_own_folder(project):
+    for name in ("a", "b"):
+        hook = f"def pytest_runtest_setup(item):\n    item.user_properties.append(('hook', {name!r}))\n"
+        project.write(f"{name}/conftest.py", hook)
+        project.write(
+            f"{name}/test_{name}.py",
+            f"""
+            import pytest
+
+            @pytest.mark.ranks(2, shared=True, framework=None)
+            @pytest.mark.parametrize("number", range(2))
+            def test_{name}(number, request):
+                assert request.node.user_properties == [("hook", {name!r})]
+            """,
+        )
+    assert [test.outcome for test in project.run().tests.values()] == ["passed"] * 4
 
 
 def test_a_long_streak_keeps_each_tests_output_and_its_faults(project):

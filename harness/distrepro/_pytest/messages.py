@@ -41,7 +41,7 @@ class WantsLine(Note): ...
 
 
 class Reported(Note):
-    report: dict[str, Any]
+    report: dict[str, Any]  # without its keywords, where they are those of the phase before
 
 
 class ExpectsToFail(Note):  # an xfail marker applies on this rank

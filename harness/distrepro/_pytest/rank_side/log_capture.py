@@ -4,6 +4,7 @@ Six times a test, pytest adds a handler to each logger that does not propagate, 
 has dozens. Nothing runs on a rank between those times, so the handlers can stay where they are.
 """
 
+import itertools
 import logging
 from typing import Any
 
@@ -18,24 +19,51 @@ def keep_handlers_attached() -> None:
         vars(_pytest.logging)["catching_logs"] = _Catching
 
 
+class _Attachments:
+    """Where pytest's handlers are. Most phases find them as the last one left them, and change nothing."""
+
+    def __init__(self) -> None:
+        self._everyone: list[Any] = []
+        self._loggers: list[Any] = []  # without the placeholders, which slow the search
+        self._ends: list[Any] = []  # the loggers where propagation ends
+        self._ours: list[logging.Handler] = []  # attached to each of those
+        self._as_left: list[list[logging.Handler]] = []
+
+    def review(self) -> None:
+        if (everyone := list(logging.root.manager.loggerDict.values())) != self._everyone:
+            self._everyone = everyone
+            self._loggers = [each for each in everyone if hasattr(each, "propagate")]
+        ends = [logging.root, *[each for each in self._loggers if not each.propagate]]
+        if ends != self._ends or [each.handlers for each in ends] != self._as_left:
+            for logger, handler in itertools.product(self._ends, self._ours):
+                logger.removeHandler(handler)
+            self._ends = ends
+            self._attach_ours()
+
+    def attach(self, handler: logging.Handler) -> None:
+        if handler not in self._ours:
+            self._ours.append(handler)
+            self._attach_ours()
+
+    def _attach_ours(self) -> None:
+        for logger, handler in itertools.product(self._ends, self._ours):
+            logger.addHandler(handler)
+        self._as_left = [list(logger.handlers) for logger in self._ends]
+
+
 class _Catching:
-    _holders: dict[logging.Handler, list[Any]] = {}  # noqa: RUF012
-    _found: list[Any] | None = None  # pytest enters two in a row, so the first looks for both
+    _attachments = _Attachments()
+    _is_inside_another = False  # pytest enters two in a row, so the first looks for both
 
     def __init__(self, handler: logging.Handler, level: int | None = None) -> None:
         self._handler, self._level = handler, level
 
     def __enter__(self) -> logging.Handler:
         handler, root = self._handler, logging.root
-        loggers = _Catching._found or _ends_of_propagation()
-        _Catching._found = None if _Catching._found else loggers
-        if loggers != self._holders.get(handler):
-            for logger in self._holders.get(handler, ()):
-                logger.removeHandler(handler)
-            self._holders[handler] = loggers
-        for logger in loggers:
-            if handler not in logger.handlers:
-                logger.addHandler(handler)
+        if not _Catching._is_inside_another:
+            self._attachments.review()
+        _Catching._is_inside_another = not _Catching._is_inside_another
+        self._attachments.attach(handler)
         if self._level is not None:
             handler.setLevel(self._level)
             self._earlier_level = root.level
@@ -43,11 +71,6 @@ class _Catching:
         return handler
 
     def __exit__(self, *exception: object) -> None:
-        _Catching._found = None
+        _Catching._is_inside_another = False
         if self._level is not None:
             logging.root.setLevel(self._earlier_level)
-
-
-def _ends_of_propagation() -> list[Any]:
-    everyone = logging.root.manager.loggerDict.values()
-    return [logging.root, *[each for each in everyone if not getattr(each, "propagate", True)]]

@@ -1,5 +1,6 @@
 """Runs tests on a rank through pytest's own protocol, and tells the supervisor how they go."""
 
+import functools
 import importlib
 import io
 import sys
@@ -39,6 +40,7 @@ def warm_up() -> None:
 class RankTestRunner:
     _process: RankProcess
     _item: pytest.Item
+    _told_keywords: object = None
 
     def __init__(self, session: pytest.Session, addresses: AddressBook) -> None:
         self._session, self._config, self._addresses = session, session.config, addresses
@@ -50,6 +52,8 @@ class RankTestRunner:
                 if implementation.plugin_name != "logging-plugin":
                     caller._remove_plugin(implementation.plugin)
         manager.register(self, "distrepro-rank-tests")
+        # pytest asks several times a test, and every conftest has been loaded by now.
+        vars(session)["gethookproxy"] = functools.cache(session.gethookproxy)
 
     def work(self, process: RankProcess, coverage_settings: dict[str, Any] | None) -> NoReturn:
         self._process = process
@@ -159,7 +163,7 @@ class RankTestRunner:
         if failed or xfailed:
             self._session.shouldstop = "these ranks will be replaced"  # so pytest tears down every fixture
         if not is_subtest:
-            process.tell(messages.Reported(_as_data(report, with_text=not failed)))
+            self._tell_report(report, with_text=not failed)
         if failed:
             self._tell_failure(report, is_subtest, is_expected)
         elif xfailed and not is_subtest:
@@ -167,6 +171,13 @@ class RankTestRunner:
         elif report.skipped and not is_subtest:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
             process.tell(Withdrew("skipped", reason.removeprefix("Skipped").lstrip(": ")))
+
+    def _tell_report(self, report: pytest.TestReport, with_text: bool) -> None:
+        data = _as_data(report, with_text)
+        if report.when != "setup" and report.keywords == self._told_keywords:
+            del data["keywords"]
+        self._told_keywords = report.keywords
+        self._process.tell(messages.Reported(data))
 
     def _tell_failure(self, report: pytest.TestReport, is_subtest: bool, is_expected: bool) -> None:
         crash: Any = getattr(report.longrepr, "reprcrash", None)

@@ -10,13 +10,13 @@ from typing import Literal, NoReturn
 class RunningTask:
     rank: int
     world_size: int
-    folder: Path  # the same on every rank; made on first use
+    folder: str  # the same on every rank; made on first use
     restarts: int  # how often the task has started again
     await_restart: Callable[[int | None], NoReturn]
     restarts_reached: int = 0
 
     def shared_folder(self) -> Path:
-        path = self.folder / "shared"
+        path = Path(self.folder, "shared")
         path.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -42,5 +42,5 @@ def next_restart() -> Restart:
     running.restarts_reached += 1
     ago = running.restarts - index
     stage: Literal["before", "after", "past"] = "before" if ago == 0 else "after" if ago == 1 else "past"
-    folder = running.folder / f"restart-{index}"
+    folder = Path(running.folder, f"restart-{index}")
     return Restart(stage, folder, running.rank, running.world_size, running.await_restart)

@@ -72,11 +72,7 @@ class RankProcess:
         while task := self.queue.take():
             self._catch_faults()  # again, since test runners and some imports install their own handlers
             current_task.running = current_task.RunningTask(
-                self.config.rank,
-                self.config.world_size,
-                Path(task.folder),
-                task.restarts,
-                self._await_restart,
+                self.config.rank, self.config.world_size, task.folder, task.restarts, self._await_restart
             )
             self.begin_task()
             yield task
