@@ -2,7 +2,7 @@
 
 import gc
 
-_RARE_THRESHOLD = 100_003  # odd, so that a threshold of the user's is not taken for it
+_RARE_THRESHOLD = 500_003  # twice what torch's import makes; odd, so that a user's is not taken for it
 _usual_threshold = 0
 
 
