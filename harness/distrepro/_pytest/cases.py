@@ -68,7 +68,9 @@ class CaseCollector(pytest.File):
         except UserError as error:  # as a test of its own: a collection error would stop the other cases
             yield CaseItem.from_parent(self, name="malformed", case_file=error)
         else:
-            yield CaseItem.from_parent(self, name=file.id, case_file=file)
+            for each in file.on_each_package():
+                name = file.id if each.package == file.package else f"{file.id}[{each.package}]"
+                yield CaseItem.from_parent(self, name=name, case_file=each)
 
 
 class CaseItem(pytest.Item):
@@ -94,6 +96,8 @@ class CaseItem(pytest.Item):
         where = " ".join(filter(None, (result.package, result.version)))
         if result.fix == "broken":
             _fail(f"the fix is broken on {where}: {result.fix_detail}")
+        if result.workaround == "broken":
+            _fail(f"the workaround is broken on {where}: {result.workaround_detail}")
         if result.verdict == "affected":
             if not options.fail_on_affected:
                 pytest.xfail(printable(f"{where} is affected: {result.detail}"))

@@ -6,13 +6,10 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-import distrepro_repros
-from distrepro.cases.model import CaseFile
-from distrepro.cases.reading import MalformedCase, read_case
+from distrepro.cases.model import CaseFile, case_file
+from distrepro.cases.reading import BUNDLED, MalformedCase, read_case
 from distrepro.cases.recognise import is_case_file
 from distrepro.errors import UserError, suggestion
-
-BUNDLED = Path(distrepro_repros.__file__).resolve().parent
 
 
 @dataclass
@@ -35,12 +32,13 @@ class Catalog:
         return self.cases[case_id]
 
     def select(self, case_ids: Sequence[str] = (), package: str | None = None) -> list[CaseFile]:
-        """The named cases; with none named, all of the package's, or all."""
-        chosen = [self.get(case_id) for case_id in dict.fromkeys(case_ids)] or list(self.cases.values())
+        """The named cases; with none named, all of the package's, or all. Each once for each package."""
+        files = [self.get(case_id) for case_id in dict.fromkeys(case_ids)] or list(self.cases.values())
+        chosen = [each for file in files for each in file.on_each_package()]
         if package is None:
             return chosen
         name = canonicalize_name(package)
-        if case_ids and (stranger := next((case for case in chosen if case.package != name), None)):
+        if case_ids and (stranger := next((f for f in files if not case_file(self.cases, name, f.id)), None)):
             raise UserError(f"{stranger.id} is a case for {stranger.package}, not for {package}")
         if not (matching := [case for case in chosen if case.package == name]):
             raise UserError(
@@ -50,7 +48,7 @@ class Catalog:
         return matching
 
     def packages(self) -> list[str]:
-        return sorted({case.package for case in self.cases.values()})
+        return sorted({case.package for case in self.select()})
 
 
 def load_catalog(folders: Iterable[Path] = ()) -> Catalog:

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 MAX_REPEAT = 1000
-# What `control` and `trigger` may ask for by parameter name, beside the case's variants.
+# What a step may ask for by parameter name, beside the case's variants.
 STEP_ARGUMENTS = ("rank", "world_size", "rank_device", "shared_tmp_path", "component")
 
 
@@ -37,6 +37,9 @@ class Case:
     timeout: float = 60
     repeat: int = 1
     check_races: bool = False
+    workaround: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    found_by: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,9 @@ class CaseFile:
     control_arguments: tuple[str, ...] = ()
     trigger_arguments: tuple[str, ...] = ()
     has_replacement: bool = False  # the bundled fix can stand in for the whole component
+    runs_workaround: bool = False  # the file has a step that tries it
+    is_bundled: bool = False
+    twins: tuple[Case, ...] = ()  # the case, for each of its package's other names
 
     @cached_property
     def digest(self) -> str:
@@ -77,6 +83,14 @@ class CaseFile:
             return None
         return f'import distrepro_fixes; distrepro_fixes.apply("{self.id}")'
 
+    @property
+    def report_note(self) -> str:
+        """Upstream's tracker was searched for each bundled case. Of a team's own, that is not known."""
+        return "no report found" if self.is_bundled and not self.case.link else ""
+
+    def on_each_package(self) -> list["CaseFile"]:
+        return [replace(self, case=case, twins=()) for case in (self.case, *self.twins)]
+
     def variants(self) -> list[dict[str, Any]]:
         axes = self.case.variants
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
@@ -84,5 +98,5 @@ class CaseFile:
 
 def case_file(cases: Mapping[str, CaseFile], package: str, case_id: str) -> CaseFile | None:
     """A script may have the name of another package's case."""
-    file = cases.get(case_id)
-    return file if file and file.package == package else None
+    files = cases[case_id].on_each_package() if case_id in cases else []
+    return next((file for file in files if file.package == package), None)

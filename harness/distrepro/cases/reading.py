@@ -4,7 +4,7 @@ import ast
 import functools
 import importlib.util
 import re
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidName, canonicalize_name
 
 import distrepro_fixes
+import distrepro_repros
+from distrepro import frameworks
+from distrepro.cases import settings
 from distrepro.cases.code.digest import digest_of
 from distrepro.cases.model import MAX_REPEAT, STEP_ARGUMENTS, Case, CaseFile
 from distrepro.errors import UserError, suggestion
@@ -19,6 +22,7 @@ from distrepro.files import read_bounded
 from distrepro.ranks.limits import MAX_DEVICES, MAX_RANKS
 from distrepro.versions import MAX_DIGITS, has_overlong_number
 
+BUNDLED = Path(distrepro_repros.__file__).resolve().parent
 MAX_CASE_BYTES = 2**20
 ID_PATTERN = re.compile(r"[a-z0-9][a-z0-9_.]*(-[a-z0-9_.]+)+")
 PLACEHOLDER = "TODO"
@@ -47,8 +51,9 @@ def read_case(path: Path) -> CaseFile:
     case = Case(**{**values, "package": canonicalize_name(values["package"])})
     bundled = "fix" not in functions and case.id in distrepro_fixes.available()
     fix_module = f"distrepro_fixes.{case.id.replace('-', '_')}" if bundled else None
+    own, *twins = _by_package(case)
     return CaseFile(
-        case=case,
+        case=own,
         path=path,
         description=description,
         imports=tuple(_imports(tree)),
@@ -57,7 +62,24 @@ def read_case(path: Path) -> CaseFile:
         control_arguments=tuple(_parameters(functions["control"])),
         trigger_arguments=tuple(_parameters(functions["trigger"])),
         has_replacement=fix_module is not None and _defines_replacement(fix_module),
+        runs_workaround=bool(case.workaround) and "workaround" in functions,
+        is_bundled=path.resolve().parent == BUNDLED,
+        twins=tuple(twins),
     )
+
+
+def _by_package(case: Case) -> list[Case]:
+    """A case serves another name of its package where `component` has places under that name.
+
+    Each keeps only its own places, since both may be installed, and one's code says nothing of the other's.
+    """
+    twins, rest = [], list(case.component)
+    for name in frameworks.package(case.package).other_names:
+        modules = frameworks.package(name).modules
+        if places := [place for place in rest if re.split("[.:]", place)[0] in modules]:
+            twins.append(replace(case, package=name, component=places))
+            rest = [place for place in rest if place not in places]
+    return [replace(case, component=rest), *twins] if twins and rest else [case]
 
 
 def declaration(tree: ast.Module) -> ast.Assign | ast.AnnAssign | None:
@@ -112,6 +134,10 @@ def _value_problem(name: str, value: Any) -> str | None:
                 return "must be the name of a package"
         case "title" | "when" | "harm" if not (isinstance(value, str) and value.strip()):
             return "must be a sentence"
+        case "workaround" | "found_by" if not isinstance(value, str):
+            return "must be text"
+        case "settings":
+            return settings.problem_with(value)
         case "link" if value != "" and not (isinstance(value, str) and re.fullmatch(r"https?://\S+", value)):
             return "must be an http or https address"
         case "kind" if value not in ("silent", "crash", "hang"):
@@ -185,7 +211,8 @@ def _step_problems(functions: dict[str, ast.FunctionDef], values: dict[str, Any]
     if not values.get("component"):
         offered.remove("component")
     problems = ["fix takes no arguments"] if "fix" in functions and _parameters(functions["fix"]) else []
-    for name in ("control", "trigger"):
+    has_workaround = values.get("workaround") and "workaround" in functions
+    for name in ("control", "trigger", *(["workaround"] if has_workaround else [])):
         if name not in functions:
             problems.append(f"it has no {name}: define a function `{name}`")
             continue

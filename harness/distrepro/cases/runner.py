@@ -15,8 +15,8 @@ from distrepro.cases.inspection import Built, Examine, Installation
 from distrepro.cases.model import CaseFile
 from distrepro.cases.rank_program import RunScript
 from distrepro.cases.script import Script, compile_symptom
-from distrepro.cases.steps import CaseSteps, RanOtherCode, run_step, symptom_rules
-from distrepro.cases.verdicts import Symptom, judge_triggers
+from distrepro.cases.steps import CaseSteps, RanOtherCode, Variant, run_step, symptom_rules
+from distrepro.cases.verdicts import Judgement, Symptom, combine, judge_triggers
 from distrepro.errors import UserError
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.cluster import gpus
@@ -26,6 +26,8 @@ from distrepro.ranks.limits import DEFAULT_RANKS, DEFAULT_TIMEOUT
 from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 from distrepro.results.model import Obstacle, Result
+
+_DECIDED = ("affected", "not-affected")
 
 
 @dataclass(frozen=True)
@@ -136,11 +138,10 @@ class CaseRunner:
             result = replace(result, evidence=f"Looked for {', '.join(case.component)}")
         else:
             steps = self._steps(file, program, program.imports, config, facts)
-            judgement, decided = steps.on_upstream()
-            result = conclusions.judged(result, judgement)
-            if with_fix and file.fix and judgement.verdict in ("affected", "not-affected"):
-                outcome, detail = steps.with_fix(file.fix, decided)
-                result = replace(result, fix=outcome, fix_detail=conclusions.shortened(detail))
+            judgements = steps.on_upstream()
+            result = conclusions.judged(result, combine(judgements))
+            if with_fix and result.verdict in _DECIDED:
+                result = _with_remedies(result, steps, judgements)
         lacks_component = facts.state in ("not-installed", "absent")
         if with_fix and file.has_replacement and lacks_component and usable and case.framework not in missing:
             steps = self._steps(file, program, [case.framework], config, facts)
@@ -218,6 +219,21 @@ class CaseRunner:
     def _backend(self, interpreter: Interpreter) -> str:
         options = self._options
         return gpus.choose_backend(interpreter.python, options.backend, options.world_size, self._note)
+
+
+def _with_remedies(
+    result: Result, steps: CaseSteps, judgements: Sequence[tuple[Variant, Judgement]]
+) -> Result:
+    """The fix runs on every variant that was decided, and the workaround on those that have the bug."""
+    if fix := steps.file.fix:
+        outcome, detail = steps.with_fix(fix, [each for each, seen in judgements if seen.verdict in _DECIDED])
+        result = replace(result, fix=outcome, fix_detail=conclusions.shortened(detail))
+    affected = [each for each, seen in judgements if seen.verdict == "affected"]
+    if affected and steps.file.runs_workaround:
+        outcome, detail = steps.with_workaround(affected)
+        shown = "" if outcome == "none" else outcome
+        result = replace(result, workaround=shown, workaround_detail=conclusions.shortened(detail))
+    return result
 
 
 def program_for(interpreter: Interpreter, package: str, backend: str) -> Program:

@@ -73,8 +73,7 @@ class CaseSteps:
     repeat: int
     places: Places
 
-    def on_upstream(self) -> tuple[Judgement, list[Variant]]:
-        """The verdict, and the variants that were decided, on which a fix can be judged."""
+    def on_upstream(self) -> list[tuple[Variant, Judgement]]:
         case = self.file.case
         symptom = Symptom(compile_symptom(case.symptom), may_hang=case.kind == "hang")
         controls: dict[str, StepRun] = {}
@@ -90,14 +89,19 @@ class CaseSteps:
                 runs = [self._run("trigger", variant, None, rules) for _ in range(self.repeat)]
                 judgement = verdicts.judge_triggers(runs, symptom)
             judgements.append((variant, judgement))
-        decided = [variant for variant, each in judgements if each.verdict in ("affected", "not-affected")]
-        return verdicts.combine(judgements), decided
+        return judgements
 
     def with_fix(self, fix: str, variants: Sequence[Variant]) -> tuple[FixOutcome, str]:
         """The fix must mend the trigger, and leave what the control does working."""
         triggers = [("trigger", variant) for variant in variants for _ in range(self.repeat)]
         controls = [("control", alike[0]) for alike in grouped(variants, self._seen_by_control).values()]
-        for step, variant in triggers + controls:
+        return self._must_pass(triggers + controls, fix)
+
+    def with_workaround(self, variants: Sequence[Variant]) -> tuple[FixOutcome, str]:
+        return self._must_pass([("workaround", each) for each in variants for _ in range(self.repeat)], None)
+
+    def _must_pass(self, steps: Sequence[tuple[str, Variant]], fix: str | None) -> tuple[FixOutcome, str]:
+        for step, variant in steps:
             run = self._run(step, variant, fix, self._rules_to_pass())
             if run.causes and run.causes[0].kind == "lost":
                 return "none", f"it could not be run: {run.headline}"

@@ -54,7 +54,8 @@ def command(
                 why = f": {result.detail}" if result.verdict == "inconclusive" else ""
                 note(f"[{number}/{len(chosen)}] {result.case}: {result.verdict}{why}")
             if verbose:
-                click.echo(printable("\n\n".join(filter(None, (result.evidence, result.fix_detail)))))
+                failures = result.evidence, result.fix_detail, result.workaround_detail
+                click.echo(printable("\n\n".join(filter(None, failures))))
             if json_path:
                 storage.save(json_path, found)
     terminal.print_results(found)

@@ -12,7 +12,7 @@ from distrepro.environments.requirements import parse_requirement
 from distrepro.errors import UserError
 from distrepro.files import check_writable
 from distrepro.matrix import recording
-from distrepro.matrix.jobs import Selection, is_bundled
+from distrepro.matrix.jobs import Selection
 from distrepro.matrix.releases import parse_shard, run_all, search, targets_of
 from distrepro.reports import terminal
 from distrepro.results import storage
@@ -85,7 +85,7 @@ def _check_recordable(selection: Selection, location: str | None, folder: Path |
         raise UserError("--record is for cases on releases, not for --git or --script")
     if any(parse_requirement(requirement).url for requirement in selection.chosen):
         raise UserError("--record cannot go with a --with that names an address: others could not repeat it")
-    if folder is None and (private := [case.id for case in cases if not is_bundled(case)]):
+    if folder is None and (private := [case.id for case in cases if not case.is_bundled]):
         raise UserError(
             f"{private[0]} is not a bundled case: record it in a folder of your own, with --recorded"
         )
@@ -97,7 +97,7 @@ def _show(found: Sequence[Result], published: Sequence[Version]) -> None:
     """Every result where they are few; else the ones that need a look."""
     few = len({(result.version, result.commit) for result in found}) <= 3
     if rows := [
-        result for result in found if few or result.verdict == "inconclusive" or result.fix == "broken"
+        r for r in found if few or r.verdict == "inconclusive" or "broken" in (r.fix, r.workaround)
     ]:
         terminal.print_results(rows)
         click.echo()

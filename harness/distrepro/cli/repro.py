@@ -11,23 +11,26 @@ from distrepro.cli import options
 from distrepro.cli.status import note, status_of_comparison
 from distrepro.files import check_writable
 from distrepro.grouping import grouped
-from distrepro.matrix.repro import both_sides, jobs_repeating, surprises
+from distrepro.matrix.repro import FIRST, Run, jobs_repeating, place_of, plan_runs, surprises, torch_of
 from distrepro.ranks.limits import checked_count
 from distrepro.reports import terminal
-from distrepro.results import ranges, storage
+from distrepro.results import storage
 from distrepro.results.model import Result
 from distrepro.results.setups import backend_of
-from distrepro.text import one_line
+from distrepro.text import count, one_line
+from distrepro.versions import checked_version
 
 
 @click.command("repro")
 @click.argument("case_ids", nargs=-1, metavar="[CASE]...")
+@click.option("--all", "every", is_flag=True, help="Also the runs that need another torch.")
 @options.cases
 @options.running
 @options.recorded
 @options.json_path
 def command(
     case_ids: Sequence[str],
+    every: bool,
     case_folders: Sequence[Path],
     open_scheduler: options.OpenScheduler,
     recorded_folder: Path | None,
@@ -38,28 +41,39 @@ def command(
     Each runs on the backend and the number of ranks that were recorded, unless you give others.
     """
     catalog, recorded = options.open_catalog(case_folders), options.open_recorded(recorded_folder)
-    sides = [(case, both_sides(case, recorded, open_scheduler.options)) for case in catalog.select(case_ids)]
-    expected = [(case, result) for case, runs in sides for result in runs]
+    given = open_scheduler.options
+    plan = plan_runs(catalog.select(case_ids), recorded, given, named=bool(case_ids), every=every)
     check_writable(json_path)
     found = []
-    for run_options, runs in grouped(
-        expected, lambda run: _as_recorded(open_scheduler.options, run[1])
-    ).items():
+    in_order = sorted(plan.runs, key=_comes_later)
+    for run_options, runs in grouped(in_order, lambda run: _as_recorded(given, run[1])).items():
         with replace(open_scheduler, options=run_options)(rerun=True) as scheduler:
-            found += scheduler.run(jobs_repeating(runs))
-    found.sort(key=lambda result: (result.case, ranges.release_version(result)))
+            for batch in grouped(runs, _comes_later).values():
+                found += scheduler.run(jobs_repeating(batch))
+    found.sort(key=place_of)
     terminal.print_results(found)
-    problems = surprises(found, expected) + [
+    if plan.left_out:
+        note(_what_all_adds(plan.left_out))
+    problems = surprises(found, plan.runs) + [
         f"{case.id} has no affected release on record: "
         f"run `distrepro matrix {case.package} --case {case.id} --record`"
-        for case, runs in sides
-        if not runs
+        for case in plan.unrecorded
     ]
     for problem in problems:
         note(f"error: {one_line(problem, 600)}")
     if json_path:
         storage.save(json_path, found)
     sys.exit(status_of_comparison(found, failed=bool(problems or catalog.refused)))
+
+
+def _comes_later(run: Run) -> bool:
+    return run[0].id not in FIRST
+
+
+def _what_all_adds(runs: Sequence[Run]) -> str:
+    cases = count(len({case.id for case, _ in runs}), "case")
+    torches = sorted({torch_of(result) for _, result in runs} - {""}, key=checked_version)
+    return f"--all would add {count(len(runs), 'run')} of {cases}, and install torch {', '.join(torches)}."
 
 
 def _as_recorded(given: RunOptions, result: Result) -> RunOptions:

@@ -17,11 +17,17 @@ from distrepro.text import one_line, printable
 def command(case_id: str, case_folders: Sequence[Path]) -> None:
     """Describe a case, and say which releases have its bug."""
     file = options.open_catalog(case_folders).get(case_id)
-    case, recorded = file.case, [result for result in load_recorded() if result.case == case_id]
+    case, recorded = file.case, ranges.by_case(load_recorded())
+    own = {each.package: recorded.get((each.package, case_id), []) for each in file.on_each_package()}
+    histories = [
+        (f"{package}: " if file.twins else "") + ranges.describe(results)
+        for package, results in own.items()
+        if results
+    ]
     fixes = {
         "bundled": file.fix_line,
         "own": "the case's own `fix()`",
-        None: "none; upgrade to a clear release",
+        None: "none",
     }
     facts = {
         "kind": case.kind,
@@ -29,12 +35,14 @@ def command(case_id: str, case_folders: Sequence[Path]) -> None:
         "harm": case.harm,
         "symptom": case.symptom,
         "needs": ", ".join([case.package, *case.requires]),
-        "releases": ranges.describe(recorded) if recorded else "none recorded; `distrepro matrix` finds them",
-        "fix": fixes[file.fix],
-        "report": case.link,
+        "releases": "; ".join(histories) or "none recorded; `distrepro matrix` finds them",
+        "our fix": fixes[file.fix],
+        "workaround": case.workaround,
+        "found by": case.found_by and f"distrepro hunt {case.found_by}",
+        "report": case.link or file.report_note,
         "file": str(file.path),
     }
     width = min(shutil.get_terminal_size().columns, 100)
     paragraphs = [textwrap.fill(part, width) for part in printable(file.description).split("\n\n")]
-    rows = [f"{name:<9} {one_line(value, 2000)}" for name, value in facts.items() if value]
+    rows = [f"{name:<10} {one_line(value, 2000)}" for name, value in facts.items() if value]
     click.echo("\n\n".join([f"{case.id}: {one_line(case.title)}", *paragraphs, "\n".join(rows)]))

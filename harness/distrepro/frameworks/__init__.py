@@ -54,6 +54,7 @@ class RankConfig(WorldConfig):
 class Package:
     name: str
     framework: str = "torch"  # whose process group it uses, where no case says so
+    other_names: Sequence[str] = ()  # on the index, of the same code under other import names
 
     # How it starts on ranks.
     modules: Sequence[str] = ()  # its import names, where they differ from its own

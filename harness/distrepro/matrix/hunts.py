@@ -21,7 +21,7 @@ from distrepro.hunting.search import Budget, Findings, Search
 from distrepro.hunting.space import Space
 from distrepro.hunting.triage import Triage
 from distrepro.matrix.capacity import default_hunt_width, reserve_open_files
-from distrepro.matrix.jobs import is_bundled, shell_line, target_words
+from distrepro.matrix.jobs import shell_line, target_words
 from distrepro.matrix.pins import pins_of
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.limits import DEFAULT_RANKS
@@ -113,7 +113,7 @@ class Hunter:
         own = [
             word
             for case in self._cases_of(hunt)
-            if not is_bundled(case)
+            if not case.is_bundled
             for word in ("--cases", str(case.path))
         ]
         guard = ["--guard-fixes"] * self._settings.guards_fixes

@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from distrepro.cases.catalog import BUNDLED
 from distrepro.cases.model import CaseFile
 from distrepro.cases.runner import RunOptions
 from distrepro.cases.script import Script
@@ -34,7 +33,7 @@ class Job:
             words += ["--script", str(subject.path), "--symptom", subject.symptom]
         else:
             words += ["--case", subject.id]
-            words += [] if is_bundled(subject) else ["--cases", str(subject.path)]
+            words += [] if subject.is_bundled else ["--cases", str(subject.path)]
         for requirement in pins_of(result, self.recipe.required):
             words += ["--with", requirement]
         usual = RunOptions()
@@ -83,7 +82,3 @@ def _recipe(target: Target, subject: Subject, chosen: Sequence[str]) -> Recipe:
     if isinstance(subject, Script):
         return Recipe(framework_of(target.package), (), tuple(chosen))
     return Recipe(subject.case.framework, tuple(sorted(subject.case.requires)), tuple(chosen))
-
-
-def is_bundled(case: CaseFile) -> bool:
-    return case.path.resolve().parent == BUNDLED

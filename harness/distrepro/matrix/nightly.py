@@ -55,7 +55,7 @@ class Planner:
     ) -> None:
         self._environments, self._cases = environments, cases
         self._commit_at = functools.cache(self._commit_at_now)  # cases and hunts must run on the same one
-        self._recorded = {case.id: ranges.releases_of(recorded, case.package, case.id) for case in cases}
+        self._recorded = ranges.by_case(recorded)
 
     def jobs(self, part: str, sources: Mapping[str, str]) -> list[Job]:
         if frameworks.package(part).nightly_index:
@@ -63,7 +63,7 @@ class Planner:
         if part == NEW_RELEASES:
             return _on_releases((case, new) for case in self._cases for new in self._unrecorded(case))
         if part == FULL_MATRIX:
-            return _on_releases((case, r.version) for case in self._cases for r in self._recorded[case.id])
+            return _on_releases((case, r.version) for case in self._cases for r in self._releases(case))
         return self._main(part, sources[part])
 
     def newest(self, package: str, sources: Mapping[str, str]) -> tuple[Target, tuple[str, ...]]:
@@ -102,15 +102,18 @@ class Planner:
         return max(versions)
 
     def _newest_decided(self, case: CaseFile) -> Version:
-        decided = [each.version for each in self._recorded[case.id] if each.affected or each.clear]
+        decided = [each.version for each in self._releases(case) if each.affected or each.clear]
         return (decided or self._published(case.package))[-1]
 
     def _unrecorded(self, case: CaseFile) -> list[Version]:
         """From the case's oldest recorded release on; of a case with none, the newest release."""
         published = self._published(case.package)
-        if not (recorded := [release.version for release in self._recorded[case.id]]):
+        if not (recorded := [release.version for release in self._releases(case)]):
             return published[-1:]
         return [version for version in published if version > recorded[0] and version not in recorded]
+
+    def _releases(self, case: CaseFile) -> list[ranges.Release]:
+        return ranges.releases(self._recorded.get((case.package, case.id), ()))
 
     def _published(self, package: str) -> list[Version]:
         return [Version(version) for version in self._environments.index.select(package)]

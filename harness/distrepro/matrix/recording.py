@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from distrepro.cases.catalog import BUNDLED
+from distrepro.cases.reading import BUNDLED
 from distrepro.environments.builder import Environments
 from distrepro.environments.cache import key_of
 from distrepro.grouping import grouped
@@ -57,12 +57,14 @@ def _is_news(result: Result, recorded: Sequence[Result]) -> bool:
 
 
 def _outdates(new: Result, old: Result) -> bool:
-    """While the case's code is the same, a verdict or a broken fix gives way only to its own repeat."""
+    """While the case's code is the same, a verdict or a broken remedy gives way only to its own repeat."""
     if new.digest != old.digest or old.inferred:
         return True
     if new.inferred or not (old.obstacle or setup_of(new) == setup_of(old)):
         return False
-    is_repeat = new.verdict == old.verdict and (new.fix == "broken" or old.fix != "broken")
+    remedies = (new.fix, old.fix), (new.workaround, old.workaround)
+    hides_a_break = any(was == "broken" != now for now, was in remedies)
+    is_repeat = new.verdict == old.verdict and not hides_a_break
     return is_repeat or old.verdict == "inconclusive"
 
 
@@ -87,6 +89,7 @@ def without_machine(result: Result, hosts: Sequence[str], folders: Sequence[str]
         detail=clean(result.detail),
         evidence=cut(clean(result.evidence)),
         fix_detail=cut(clean(result.fix_detail)),
+        workaround_detail=cut(clean(result.workaround_detail)),
         command=clean(result.command),
         environment={name: clean(value) for name, value in result.environment.items()},
     )

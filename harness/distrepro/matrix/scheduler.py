@@ -88,6 +88,7 @@ class Scheduler:
             done += 1
             count = f"[{done:>{len(str(total))}}/{total}] " if counted else ""
             fix = "" if result.fix == "none" else f", fix {result.fix}"
+            fix += f", workaround {result.workaround}" if result.workaround else ""
             how = " (saved)" if was_saved else ""
             why = f": {one_line(result.detail, MAX_REASON)}" if result.verdict == "inconclusive" else ""
             self.note(f"{count}{job.target}  {one_line(result.case)}  {result.verdict}{fix}{how}{why}")
@@ -205,4 +206,5 @@ def _confirmed(result: Result, target: Target, environment: Environment) -> Resu
         return result
     seen = f"{result.package} {result.version or 'of no version'}"
     detail = f"the ranks imported {seen}, not {wanted}: check the installer's overrides and constraints"
-    return replace(result, verdict="inconclusive", fix="none", detail=detail, evidence="", fix_detail="")
+    result = replace(result, fix="none", fix_detail="", workaround="", workaround_detail="")
+    return replace(result, verdict="inconclusive", detail=detail, evidence="")

@@ -53,8 +53,7 @@ class Summary:
             if before and backend_of(before) != backend_of(result):
                 was += f" with {backend_of(before)}, not {backend_of(result)}"
             what = f"{result.case} on {result.package} {version_label(result)} is {result.verdict}, was {was}"
-            why = result.fix_detail if change.kind == "our fix broken" else result.detail
-            rows.append((change.kind, one_line(what), part, one_line(why)))
+            rows.append((change.kind, one_line(what), part, one_line(change.evidence)))
         return rows
 
     def _verdict(self) -> str:

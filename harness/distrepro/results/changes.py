@@ -7,7 +7,7 @@ from distrepro.results import ranges
 from distrepro.results.model import Result
 from distrepro.results.setups import backend_of, most_alike
 
-FAILING = ("regressed", "our fix broken", "newly inconclusive")
+FAILING = ("regressed", "our fix broken", "our workaround broken", "newly inconclusive")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,12 @@ class Change:
     @property
     def fails(self) -> bool:
         return self.kind in FAILING
+
+    @property
+    def evidence(self) -> str:
+        result = self.result
+        remedies = {"our fix broken": result.fix_detail, "our workaround broken": result.workaround_detail}
+        return remedies.get(self.kind, result.detail)
 
 
 def changes_in(result: Result, recorded: Iterable[Result]) -> list[Change]:
@@ -40,6 +46,8 @@ def changes_in(result: Result, recorded: Iterable[Result]) -> list[Change]:
     held = before is not None and (before.verdict, before.fix) == ("affected", "holds")
     if result.fix == "broken" or (held and (result.verdict, result.fix) == ("affected", "none")):
         kinds.append("our fix broken")
+    if result.workaround == "broken":
+        kinds.append("our workaround broken")
     return [Change(kind, result, before) for kind in kinds if kind]
 
 

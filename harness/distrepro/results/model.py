@@ -43,6 +43,8 @@ class Result:
     detail: str  # one line of evidence
     evidence: str = ""  # the whole report of the failing run
     fix_detail: str = ""  # why the fix is broken, or was not run
+    workaround: str = ""  # "holds" or "broken", where it was run
+    workaround_detail: str = ""
     obstacle: Obstacle = Obstacle.NONE
     inferred: bool = False  # not run: its neighbours on both sides have this verdict
     commit: str = ""  # set where the package came from git, so `version` is no release

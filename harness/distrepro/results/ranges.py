@@ -105,6 +105,12 @@ def fix_outcome(results: Sequence[Result]) -> FixOutcome:
     return "holds" if any(result.fix == "holds" for result in run) else "none"
 
 
+def workaround_outcome(results: Sequence[Result]) -> FixOutcome:
+    """It is run only where the bug shows, and holds only if it held in every such run."""
+    outcomes = {r.workaround for r in results if r.verdict == "affected" and not r.inferred}
+    return "broken" if "broken" in outcomes else "holds" if outcomes == {"holds"} else "none"
+
+
 def releases(results: Iterable[Result], published: Iterable[Version] = ()) -> list[Release]:
     """One case's releases, oldest first, with those of `published` that were left out between them."""
     groups = {version: group for version, group in grouped(results, release_version).items() if version}

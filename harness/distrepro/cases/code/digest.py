@@ -19,7 +19,7 @@ from distrepro.cases.code.reach import OURS, Definition, Import, Module, Reach, 
 from distrepro.cases.code.scopes import bound_names, global_names
 from distrepro.cases.model import Case
 
-_PROSE = ("title", "when", "harm", "link")
+_PROSE = ("title", "when", "harm", "link", "workaround", "settings", "found_by")
 _CASE_MODULE = "<case>"
 _INVARIANTS = "distrepro.invariants"  # the rest of distrepro is the runner, which is no part of a case
 _PATCHES = ("distrepro_fixes._patching", "Patches")  # a bundled fix is handed one
@@ -60,6 +60,8 @@ class _ReachableCode(Reach):
         self._sources[_CASE_MODULE] = importlib.util.decode_source(source)
         own = self._module(_CASE_MODULE)
         roots = [(own, name) for name in ("control", "trigger", "fix")]
+        if self._case.workaround:  # without it, a function of that name is a helper like any other
+            roots.append((own, "workaround"))
         self._load(own)
         if fix_module:
             fix = self._module(fix_module)

@@ -53,7 +53,7 @@ def export_case(case: CaseFile, versions_run: Sequence[Result], file_name: str |
     if case.case.framework == "torch":  # without the half that serves JAX
         inliner.replace("distrepro.invariants.exchange", "_gather_with_jax", by=f"{_CONTEXT_MODULE}.no_group")
     try:
-        inliner.add_whole(_CASE_MODULE, source, unless_used=("CASE", "fix"))
+        inliner.add_whole(_CASE_MODULE, source, unless_used=("CASE", "fix", "workaround"))
         main = inliner.add("distrepro.exported_main", _main_source(case, inliner), "main")
     except (UserError, SyntaxError) as error:
         raise UserError(f"{case.id} cannot be exported: {error}") from error
@@ -149,6 +149,7 @@ def _docstring(file: CaseFile, results: Sequence[Result], file_name: str) -> str
     paragraphs = [
         "\n".join(filter(None, [_wrapped(f"{case.package}: {case.title}"), case.link])),
         file.description,
+        _wrapped(f"Workaround: {case.workaround}") if case.workaround else "",
         f"    {_command(case)} {shlex.quote(file_name)}",
         _wrapped(
             f"It runs on the CPU and needs {needs}. `control` should pass; `trigger` fails where the bug is."
@@ -168,7 +169,8 @@ def _wrapped(text: str, indent: str = "") -> str:
 def _versions(case: Case, results: Sequence[Result]) -> Iterator[str]:
     """Only what was run, on as many ranks as the script starts."""
     size = _world_size(case)
-    run = [r for r in results if r.case == case.id and r.world_size == size and r.version and not r.inferred]
+    own = [result for result in results if (result.package, result.case) == (case.package, case.id)]
+    run = [result for result in own if result.world_size == size and result.version and not result.inferred]
     if not run:
         return
     yield f"Versions of {case.package} that were run, on {size} ranks:"
