@@ -7,6 +7,7 @@ accumulation steps. The fix mends both.
 
 from distrepro.cases import Case
 from distrepro_repros._deepspeed import Slope, mean_slope, slope_on, start_engine, weights_of, zero_settings
+from distrepro_repros._deepspeed_runs import step
 
 CASE = Case(
     id="deepspeed-7981",
@@ -29,7 +30,7 @@ def train_one_step(rank: int, factors: list[int]) -> list[float]:
     for count, factor in enumerate(factors, start=1):
         engine.set_gradient_accumulation_boundary(count == len(factors))
         engine.backward(engine(factor * slope_on(rank)))
-    engine.step()
+    step(engine)
     return weights_of(model)
 
 

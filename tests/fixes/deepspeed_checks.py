@@ -8,15 +8,18 @@ import random
 import sys
 import time
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import deepspeed
 import torch
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.utils import safe_get_full_grad
 
 import distrepro_fixes
 from distrepro.invariants import nan_filled_memory
 from distrepro_repros._deepspeed import Slope, mean_slope, slope_on, start_engine, weights_of, zero_settings
+from distrepro_repros._deepspeed_universal import save_universal
 
 FIXES = [case_id for case_id in distrepro_fixes.available() if case_id.startswith("deepspeed-")]
 FP32_ACCUMULATION = {
@@ -310,3 +313,89 @@ def all_fixes_together(seed):
 
 def nothing_was_compiled():
     expect(comm.cdb.shm_comm_op, None)
+
+
+def fused_wrapper(engine):
+    """What the engine builds for FusedAdam, which would have to be compiled, around a torch optimizer."""
+    optimizer = torch.optim.SGD(engine.module.parameters(), lr=1.0, weight_decay=0.5)
+    return FP16_Optimizer(optimizer, deepspeed=engine, low_precision_dtype=torch.bfloat16)
+
+
+def filled_with(value):
+    model = Stairs([2, 3])
+    for weight in model.parameters():
+        torch.nn.init.constant_(weight, value)
+    return model
+
+
+def no_step_at_start(folder):
+    class Foreign(torch.optim.Adam):
+        pass
+
+    def start(kind=torch.optim.Adam):
+        model = filled_with(1.0)
+        optimizer = kind(model.parameters(), lr=0.25)
+        return optimizer, start_engine(model, optimizer, bf16={"enabled": True})
+
+    def counts(optimizer):
+        return [int(state["step"]) for state in optimizer.state.values()]
+
+    def fused_copy():
+        return fused_wrapper(start()[1]).fp32_groups_flat[0].tolist()
+
+    expect(fused_copy(), [0.5] * 5)
+    apply("step-at-start")
+    expect(fused_copy(), [1.0] * 5)
+    expect(counts(start(Foreign)[0]), [1, 1])
+    _, engine = start()
+    train(engine, steps=2)
+    engine.save_checkpoint(folder)
+    optimizer, engine = start()
+    engine.load_checkpoint(folder)  # into an optimizer that has no state yet
+    train(engine, steps=1)
+    expect((counts(optimizer), weights_of(engine.module)), ([3, 3], [0.25] * 5))
+
+
+def warm_starts(folder):
+    def start(value):
+        return start_engine(filled_with(value), bf16={"enabled": True})
+
+    def copy_of(engine):
+        return torch.cat(engine.optimizer.fp32_groups[0]).tolist()
+
+    apply("warm-start-undone")
+    precise = 8 + 2**-10  # bf16 rounds it to 8
+    engine = start(8.0)
+    for copy in engine.optimizer.fp32_groups[0]:
+        copy.data.fill_(precise)
+    engine.save_checkpoint(folder)
+    engine.load_checkpoint(folder, load_optimizer_states=False)
+    expect(copy_of(engine), [precise] * 5)
+    for with_state, expected in ((True, precise), (False, 8.0)):
+        engine = start(1.0)
+        engine.load_checkpoint(folder, load_optimizer_states=with_state)
+        expect(copy_of(engine), [expected] * 5)
+    engine = start(1.0)
+    engine.optimizer = fused_wrapper(engine)
+    engine.load_checkpoint(folder, load_optimizer_states=False)
+    expect(engine.optimizer.fp32_groups_flat[0].tolist(), [8.0] * 5)
+
+
+def training_after_a_universal_load(folder):
+    def start(**settings):
+        model = filled_with(1.0)
+        first, second = model.parameters()
+        groups = [{"params": [first], "weight_decay": 0.5}, {"params": [second], "weight_decay": 0.0}]
+        # Without moments, the step count does not matter: a universal load gets that wrong too.
+        optimizer = torch.optim.AdamW(groups, lr=0.25, betas=(0.0, 0.0))
+        zero = zero_settings(3, stage3_param_persistence_threshold=0)
+        return start_engine(model, optimizer, zero_optimization=zero, **settings)
+
+    apply("universal-first-group")
+    unbroken, resumed = start(), start(checkpoint={"load_universal": True})
+    unbroken.optimizer.param_groups[1]["lr"] = 0.125  # as a schedule would; the new optimizer lacks it
+    train(unbroken, steps=1)
+    resumed.load_checkpoint(str(save_universal(unbroken, Path(folder))))
+    for engine in (unbroken, resumed):
+        train(engine, steps=2)
+    expect(weights_of(resumed.module), weights_of(unbroken.module))

@@ -102,6 +102,18 @@ def test_a_checkpoint_from_before_the_fix_keeps_its_weights_and_warns(check, tmp
     check("0.18.4", "bf16_resume", folder=str(tmp_path), order=["7786", "7837"], saved_with_fix=False)
 
 
+def test_without_the_early_step_both_wrappers_start_and_resume_rightly(check, tmp_path):
+    check("0.20.3", "no_step_at_start", folder=str(tmp_path))
+
+
+def test_a_load_refreshes_only_a_stale_copy_of_the_weights(check, tmp_path):
+    check("0.20.3", "warm_starts", folder=str(tmp_path))
+
+
+def test_groups_train_on_with_their_saved_settings_after_a_universal_load(check, tmp_path):
+    check("0.20.3", "training_after_a_universal_load", folder=str(tmp_path))
+
+
 class TestWhatWasRightStaysTheSame:
     def test_a_checkpoint_of_an_fp32_run_loads_in_bf16(self, check, tmp_path):
         check("0.18.4", "fp32_checkpoint_in_bf16", folder=str(tmp_path))
