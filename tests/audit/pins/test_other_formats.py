@@ -9,6 +9,11 @@ FILES = Path(__file__).with_name("files")
 RELEASES = ["0.0.3", "0.0.4", "0.18.9", "0.19.0", "0.19.5", "0.19.6", "0.20.0", "1.0.0", "1.10.0", "2.0.0"]
 UV = 'version = 1\n[[package]]\nname = "deepspeed"\nversion = "0.19.6"\n'
 POETRY = '[[package]]\nname = "DeepSpeed"\nversion = "0.19.6"\n{}\n[metadata]\nlock-version = "2.1"\n'
+PDM = '[metadata]\nlock_version = "4.5.0"\n[[package]]\nname = "deepspeed"\nversion = "0.19.6"\n'
+WHEEL = "deepspeed-0.19.6-py3-none-any.whl"
+CONDA_LIST = (
+    "# packages in environment at /opt/env:\n#\n# Name  Version  Build  Channel\ntzdata  2025b  h_0\n"
+)
 PYLOCK = 'lock-version = "1.0"\n[[packages]]\nname = "deepspeed"\n'
 
 
@@ -51,6 +56,26 @@ def test_files_that_the_real_tools_wrote(deepspeed_in, name, expected, saved_as)
         ("pylock.toml", PYLOCK + 'version = "0.19.6"\nvcs = { type = "git" }', "unreleased"),
         ("pylock.toml", PYLOCK + 'directory = { path = "x" }', "unreleased"),
         ("pylock.toml", PYLOCK, "unreleased"),
+        ("pylock.toml", PYLOCK + f'wheels = [{{ url = "https://example.org/{WHEEL}?a=b/c" }}]', "0.19.6"),
+        (
+            "pylock.toml",
+            PYLOCK + f'wheels = [{{ name = "{WHEEL}", url = "https://example.org/1" }}]',
+            "0.19.6",
+        ),
+        ("pylock.toml", PYLOCK + 'sdist = { path = "in/deepspeed-0.19.6.tar.gz" }', "0.19.6"),
+        ("pylock.toml", PYLOCK + f'archive = {{ path = "{WHEEL}" }}', "0.19.6"),
+        ("pylock.toml", PYLOCK + 'archive = { path = "deepspeed-0.19.6.tar.gz" }', "unreleased"),
+        ("pdm.lock", PDM, "0.19.6"),
+        ("pdm.lock", PDM + PDM.partition('0"')[2] + 'extras = ["sd"]', "0.19.6"),
+        ("pdm.lock", PDM + 'git = "https://example.org/fork"\nrevision = "ab"', "unreleased"),
+        ("pdm.lock", PDM + 'editable = true\npath = "../fork"', "unreleased"),
+        ("pdm.lock", PDM + 'url = "https://example.org/main.zip"', "unreleased"),
+        ("pdm.lock", PDM + f'url = "https://example.org/{WHEEL}"', "0.19.6"),
+        ("export.txt", "jpeg=9e=h_1\ndeepspeed=0.19.6=pypi_0", "0.19.6"),
+        ("export.txt", "deepspeed=0.19.6=dev_0", "unreleased"),
+        ("explicit.txt", "@EXPLICIT\nhttps://example.org/noarch/deepspeed-0.19.6-cpu_0.conda#ab12", "0.19.6"),
+        ("list.txt", CONDA_LIST + "deepspeed  0.19.6  cpu_py311h_0  conda-forge", "0.19.6"),
+        ("list.txt", CONDA_LIST + "deepspeed  0.19.6  dev_0  <develop>", "unreleased"),
         ("l.txt", "\x1b[1mPackage\xa0Version\x1b[0m\ndeepspeed\xa00.19.6", "0.19.6"),
         ("requirements.lock", "deepspeed==0.19.6", "0.19.6"),
         (
@@ -184,6 +209,27 @@ def test_conda_specs(write, spec, expected):
     assert (pin.package, pin.where, allowed(pin)) == ("deepspeed", "environment.yml:3", expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("environment.yml", "dependencies:\n- pytorch::pytorch=2.6.0\n- pytorch-gpu"),
+        ("environment.yml", "dependencies:\n- pytorch-cpu 2.6.0"),
+        ("export.txt", "pytorch=2.6.0=py3.11_cuda12.4_cudnn9.1.0_0"),
+        (
+            "explicit.txt",
+            "@EXPLICIT\nhttps://example.org/linux-64/pytorch-2.6.0-cpu_mkl_py311_h0_100.tar.bz2",
+        ),
+    ],
+)
+def test_condas_pytorch_is_torch(write, name, text):
+    assert [(pin.package, str(pin.exact)) for pin in read_pins(write(name, text))] == [("torch", "2.6.0")]
+
+
+def test_a_selector_is_the_pins_condition(write):
+    [pin] = read_pins(write("environment.yml", "dependencies:\n- sel(linux): jax=0.4.34"))
+    assert (pin.package, str(pin.exact), pin.condition) == ("jax", "0.4.34", "sel(linux)")
+
+
 def test_conda_reads_its_pip_list_as_a_requirements_file(deepspeed_in, write):
     write("env/more.txt", "deepspeed==0.19.4")
     text = "dependencies:\n- deepspeed=0.19.6\n- pip:\n  - --pre\n  - -r more.txt\n  - deepspeed==0.19.5"
@@ -205,6 +251,9 @@ def test_yaml_aliases_do_not_multiply_the_work(write):
         ("uv.lock", UV.replace("deepspeed", "deep speed"), "expected a package's name"),
         ("r.txt", "# a failed export", "the files name no package"),
         ("poetry.lock", POETRY.partition("{")[0], "is cut short"),
+        ("pdm.lock", PDM.replace("4.5.0", "5.0.0"), "lock format 5.0.0"),
+        ("explicit.txt", "@EXPLICIT\nhttps://example.org/deepspeed-0.19", "explicit.txt:2: cannot read"),
+        ("r.txt", "deepspeed=0.19.6", "r.txt:1: cannot read"),
         ("pylock.toml", 'lock-version = "2.0"', "lock format 2.0"),
         ("pyproject.toml", '[project]\ndependencies = "deepspeed"', "project.dependencies must be a list"),
         ("pyproject.toml", '[project]\ndynamic = ["dependencies"]', "leaves its dependencies to the build"),

@@ -1,16 +1,15 @@
 """Reads the pins in requirements files, lock files and package lists."""
 
 import re
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
-from distrepro.audit.pins import conda, listings, locks, pyproject, requirements
+from distrepro.audit.pins import conda, conda_lists, listings, locks, pyproject, requirements
 from distrepro.audit.pins.model import Pin
-from distrepro.audit.pins.source import read_text
+from distrepro.audit.pins.source import field, parse_toml, read_text
 from distrepro.errors import UserError
 
-_TOML_NAMES = ("uv.lock", "poetry.lock")
+_TOML_NAMES = ("uv.lock", "poetry.lock", "pdm.lock")
 _TOML_START = re.compile(
     r"^[ \t]*(\[\[?(package|project|tool|metadata|dependency-groups)|lock-version)\b", re.M
 )
@@ -25,26 +24,28 @@ def read_pins(path: Path) -> list[Pin]:
     if suffix == ".toml" or path.name.lower() in _TOML_NAMES or _TOML_START.search(text):
         return list(_toml_pins(path, text))
     if suffix in (".yml", ".yaml") or _CONDA_START.search(text):
-        return list(conda.pins(path, text))
+        return conda.pins(path, text)
     if suffix == ".json" or _JSON_START.search(text):
         return list(listings.json_pins(path, text))
+    if conda_lists.is_list(text):
+        return conda_lists.pins(path, text)
     if listings.is_table(text):
         return list(listings.table_pins(path, text))
     return list(requirements.Reader().pins(path, text))
 
 
 def _toml_pins(path: Path, text: str) -> Iterator[Pin]:
-    try:
-        document = tomllib.loads(text)
-        str(document)  # a hexadecimal number can be read, and yet be too long to show in a message
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is cut short or is not valid TOML ({error})") from error
+    document = parse_toml(path, text)
     if "lock-version" in document:
         return locks.pylock_pins(path, document)
     if "version" in document and document.keys() & {"package", "requires-python"}:
         return locks.uv_pins(path, document)
+    if "lock_version" in field(document, "metadata", dict, path):
+        return locks.pdm_pins(path, document)
     if document.keys() & {"package", "metadata"}:
         return locks.poetry_pins(path, document)
     if document.keys() & {"project", "tool", "dependency-groups", "build-system"}:
         return pyproject.pins(path, document)
-    raise UserError(f"{path} is empty, or is none of uv.lock, poetry.lock, pylock.toml and pyproject.toml")
+    raise UserError(
+        f"{path} is empty, or is none of uv.lock, poetry.lock, pdm.lock, pylock.toml and pyproject.toml"
+    )

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
-from distrepro.audit.pins.model import Pin
+from distrepro.audit.pins.model import Alternatives, Pin
 from distrepro.errors import UserError
+from distrepro.grouping import grouped
 
 MAX_PINS_A_PACKAGE = 200
 
@@ -20,7 +21,18 @@ def effective_pins(pins: Iterable[Pin], packages: Container[str]) -> list[Pin]:
                 raise UserError(
                     f"{pin.where}: {pin.package} has more than the limit of {MAX_PINS_A_PACKAGE} pins"
                 )
-    return [pin for group in groups.values() for pin in _narrowed(list(group.values()))]
+    return [pin for group in groups.values() for pin in _joined(_narrowed(list(group.values())))]
+
+
+def _joined(pins: Iterable[Pin]) -> Iterable[Pin]:
+    """Pins that allow the same versions become one, which applies wherever any of them does."""
+    for alike in grouped(pins, lambda pin: (frozenset(_limits(pin)), pin.unreleased)).values():
+        conditions = dict.fromkeys(pin.condition for pin in alike)
+        yield replace(alike[0], condition="" if "" in conditions else " or ".join(conditions))
+
+
+def _limits(pin: Pin) -> Iterable[Alternatives]:
+    return (rule for rule in pin.rules if all(rule))  # an empty specifier allows any version
 
 
 def _narrowed(pins: Sequence[Pin]) -> Iterable[Pin]:
@@ -37,6 +49,6 @@ def _narrowed(pins: Sequence[Pin]) -> Iterable[Pin]:
             ranges_done.add(pin.condition)
             yield replace(
                 pin,
-                text=",".join(other.text for other in bearing if other.text),
+                text=",".join(dict.fromkeys(other.text for other in bearing if other.text)),
                 rules=tuple(rule for other in bearing for rule in other.rules),
             )

@@ -1,7 +1,8 @@
 """conda's environment.yml, with its `pip:` list."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -19,19 +20,51 @@ MAX_CHARACTERS = 2**20  # YAML is slow to parse
 _SPEC = re.compile(r"([\w.+-]+)([ <>=!~].*)?")
 _BRACKET_VERSION = re.compile(r"""\bversion *= *(?:["']([^"']*)|([^,\] ]*))""")
 _BUILD = re.compile(r"(?<=[\w*])[ =][\w*.+]+$")
+_SELECTOR = re.compile(r"sel\(\w+\)")
+_ON_INDEX = {"pytorch": "torch", "pytorch-cpu": "torch", "pytorch-gpu": "torch", "ignite": "pytorch-ignite"}
 
 
-def pins(path: Path, text: str) -> Iterator[Pin]:
+def pins(path: Path, text: str) -> list[Pin]:
+    return without_bare_repeats(list(_environment_pins(path, text)))
+
+
+def name_on_index(name: str) -> str:
+    canonical = canonicalize_name(name)
+    return _ON_INDEX.get(canonical, canonical)
+
+
+def without_bare_repeats(found: Sequence[Pin]) -> list[Pin]:
+    """`pytorch-gpu` beside `pytorch=2.6.0` chooses a build, and allows no other version."""
+    versioned = {pin.package for pin in found if pin.standalone and pin.text and not pin.condition}
+    return [
+        pin
+        for pin in found
+        if pin.text or pin.unreleased or not (pin.standalone and pin.package in versioned)
+    ]
+
+
+def _environment_pins(path: Path, text: str) -> Iterator[Pin]:
     reader = Reader()
     seen: set[yaml.Node] = set()
     for node in _items(path, _parse(path, text), "dependencies", seen):
         if isinstance(node, yaml.ScalarNode):
-            yield _conda_pin(node.value, _where(path, node))
-            continue
-        for line in _items(path, node, "pip", seen):
-            if not isinstance(line, yaml.ScalarNode):
-                raise UserError(f"{_where(path, line)}: expected a requirement; put it in quotes")
-            yield from reader.line_pins(line.value, path, _where(path, line))
+            yield conda_pin(node.value, _where(path, node))
+        elif selected := _selected(node):
+            yield replace(conda_pin(selected[1], _where(path, node)), condition=selected[0])
+        else:
+            for line in _items(path, node, "pip", seen):
+                if not isinstance(line, yaml.ScalarNode):
+                    raise UserError(f"{_where(path, line)}: expected a requirement; put it in quotes")
+                yield from reader.line_pins(line.value, path, _where(path, line))
+
+
+def _selected(node: yaml.Node) -> tuple[str, str] | None:
+    """mamba's `sel(linux): name=1.2`, as its two sides."""
+    if isinstance(node, yaml.MappingNode) and len(node.value) == 1:
+        key, value = (side.value for side in node.value[0])
+        if isinstance(key, str) and isinstance(value, str) and _SELECTOR.fullmatch(key):
+            return key, value
+    return None
 
 
 def _parse(path: Path, text: str) -> yaml.Node | None:
@@ -61,7 +94,7 @@ def _where(path: Path, node: yaml.Node) -> str:
     return f"{path}:{node.start_mark.line + 1}"
 
 
-def _conda_pin(written: str, where: str) -> Pin:
+def conda_pin(written: str, where: str) -> Pin:
     """`channel::name version build`, where `=` may stand for either space, and `[version=...]` overrides."""
     check_length(written, where)
     plain, _, brackets = written.partition("[")
@@ -72,7 +105,7 @@ def _conda_pin(written: str, where: str) -> Pin:
         versions = f"={versions}"
     if override := _BRACKET_VERSION.search(brackets):
         versions = override[1] or override[2] or ""
-    name = canonicalize_name(spec[1])
+    name = name_on_index(spec[1])
     shown = versions if versions[:1] in "<>=!~" else f" {versions}"
     try:
         return Pin(name, shown, where, (conda_versions(versions),), standalone=True)

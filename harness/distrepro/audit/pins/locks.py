@@ -1,15 +1,21 @@
-"""uv.lock, poetry.lock and pylock.toml. Each may hold a package at several versions."""
+"""uv.lock, poetry.lock, pdm.lock and pylock.toml. Each may hold a package at several versions."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
+
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
 from distrepro.audit.pins.model import Pin, installed
-from distrepro.audit.pins.source import field, shaped
+from distrepro.audit.pins.source import check_length, field, shaped
 from distrepro.errors import UserError
 from distrepro.text import one_line
 
 Table = dict[str, Any]
+
+_PDM_SOURCES = {"git", "hg", "svn", "bzr", "url", "path"}
 
 
 def uv_pins(path: Path, document: Table) -> Iterator[Pin]:
@@ -34,13 +40,35 @@ def poetry_pins(path: Path, document: Table) -> Iterator[Pin]:
         yield _pin(path, entry, released, " or ".join(written))
 
 
+def pdm_pins(path: Path, document: Table) -> Iterator[Pin]:
+    _check_format(path, document["metadata"]["lock_version"], ("2", "3", "4"))
+    for entry in _entries(path, document, "package"):
+        released = not entry.keys() & _PDM_SOURCES or _is_wheel(entry.get("url") or entry.get("path"))
+        yield _pin(path, entry, released, field(entry, "marker", str, path))
+
+
 def pylock_pins(path: Path, document: Table) -> Iterator[Pin]:
     _check_format(path, document["lock-version"], ("1",))
     for entry in _entries(path, document, "packages"):
         archive = field(entry, "archive", dict, path)
         direct = entry.keys() & {"vcs", "directory", "archive"}
         released = not direct or _is_wheel(archive.get("url") or archive.get("path"))
-        yield _pin(path, entry, released, field(entry, "marker", str, path))
+        # The version is optional, and each file's name has it too.
+        for version in [entry["version"]] if "version" in entry else _versions_of_files(path, entry):
+            yield _pin(path, entry | {"version": version}, released, field(entry, "marker", str, path))
+
+
+def _versions_of_files(path: Path, entry: Table) -> list[str]:
+    versions = []
+    for file in [*field(entry, "wheels", list, path), entry.get("sdist", {}), entry.get("archive", {})]:
+        table = shaped(file, dict, path, f"each file of {entry['name']}")
+        location = str(table.get("name") or table.get("url") or table.get("path")).replace("\\", "/")
+        check_length(location, str(path))
+        filename = unquote(_without_query(location).rpartition("/")[2])
+        with suppress(ValueError):
+            parse = parse_wheel_filename if _is_wheel(filename) else parse_sdist_filename
+            versions.append(str(parse(filename)[1]))
+    return list(dict.fromkeys(versions)) or [""]
 
 
 def _check_format(path: Path, version: object, known_majors: tuple[str, ...]) -> None:
@@ -59,7 +87,11 @@ def _entries(path: Path, document: Table, key: str) -> Iterator[Table]:
 
 
 def _is_wheel(location: object) -> bool:
-    return str(location).endswith(".whl")
+    return _without_query(str(location)).endswith(".whl")
+
+
+def _without_query(location: str) -> str:
+    return location.partition("#")[0].partition("?")[0]
 
 
 def _pin(path: Path, entry: Table, released: bool, condition: str) -> Pin:

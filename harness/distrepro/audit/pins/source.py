@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,6 +35,15 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise UserError(f"{path} is not text, or mixes encodings; save it as UTF-8")
     return _INVISIBLE.sub("", text).replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(path: Path, text: str) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(text)
+        str(document)  # a hexadecimal number can be read, and yet be too long to show in a message
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is cut short or is not valid TOML ({error})") from error
+    return document
 
 
 def check_length(entry: str, where: str) -> None:

@@ -1,0 +1,49 @@
+"""What `conda list` prints: its columns, `--export` or `--explicit`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote
+
+from distrepro.audit.pins.conda import conda_pin, name_on_index, without_bare_repeats
+from distrepro.audit.pins.model import FROM_SOURCE, Pin, installed
+from distrepro.audit.pins.source import check_length, unreadable
+
+_SIGN = re.compile(
+    r"^[ \t]*(# This file may be used to create an environment|# packages in environment at|@EXPLICIT"
+    r"|[\w.-]+=[\w.+!]+=[\w.+]+[ \t]*$)",
+    re.M,
+)
+_ARCHIVE = re.compile(r"([\w.+-]+)-([^-]+)-[^-]+\.(?:conda|tar\.bz2)")
+_COMMENT = re.compile(r"(?:^|\s)#")
+_DEVELOP = re.compile(r"[=\s](dev_0|<develop>)$")
+
+
+def is_list(text: str) -> bool:
+    return bool(_SIGN.search(text))
+
+
+def pins(path: Path, text: str) -> list[Pin]:
+    return without_bare_repeats(list(_line_pins(path, text)))
+
+
+def _line_pins(path: Path, text: str) -> Iterator[Pin]:
+    for number, whole in enumerate(text.split("\n"), 1):
+        line, where = _COMMENT.split(whole, maxsplit=1)[0].strip(), f"{path}:{number}"
+        if line and line != "@EXPLICIT":
+            check_length(line, where)
+            pin = _pin(line, where)
+            yield replace(pin, rules=(), unreleased=FROM_SOURCE) if _DEVELOP.search(line) else pin
+
+
+def _pin(line: str, where: str) -> Pin:
+    if "/" in line.split()[0] and "::" not in line:
+        filename = unquote(line.partition("#")[0].rpartition("/")[2])
+        if not (archive := _ARCHIVE.fullmatch(filename)):
+            raise unreadable(where, line, "the address of a conda package")
+        return installed(name_on_index(archive[1]), archive[2], where)
+    words = line.split()
+    if len(words) > 2 and words[1][0].isalnum() and words[0][-1].isalnum():  # name, version, build, channel
+        return conda_pin(" ".join(words[:3]).removesuffix(" <pip>"), where)
+    return conda_pin(line, where)
