@@ -23,6 +23,7 @@ CASE = Case(
     symptom=r'(?s)^(?=.*\bbarrier\()(?=.*accelerate.logging\.py", line \d+, in log\b)',
     component=["accelerate.logging:get_logger"],
     timeout=3,
+    settings={},
 )
 
 

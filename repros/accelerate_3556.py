@@ -23,6 +23,7 @@ CASE = Case(
     harm="Every epoch has the first epoch's order. A sampler that draws a subset never draws another.",
     symptom=r"epoch 1 gave \[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11\], expected \[1, ",
     component=["accelerate.data_loader:DataLoaderShard.set_epoch"],
+    settings={},
 )
 
 SAMPLES = 12  # no padding at 2, 3 or 4 ranks

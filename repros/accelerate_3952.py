@@ -24,6 +24,7 @@ CASE = Case(
     # Rank 0 starts again at its second sample, which equals the number of ranks, and ends as it should.
     symptom=r"rank 0: got \[[234], (?:\d+, )*(\d+, \d+)\], expected \[\1\]",
     requires=["torchdata>=0.8"],
+    settings={},
 )
 
 

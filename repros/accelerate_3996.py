@@ -23,6 +23,7 @@ CASE = Case(
     harm="The resumed run repeats earlier epochs' batches, and so differs from an uninterrupted one.",
     symptom=r"after load_state, epoch 2 has the order \[[\d, ]+\] of epoch 0",
     component=["accelerate.data_loader:SeedableRandomSampler"],
+    settings={},
 )
 
 

@@ -24,6 +24,7 @@ CASE = Case(
     # Which rank wins varies. Some rank counts on correctly, but in another rank's thousands.
     symptom=r"got \[(\d)005, (?:\1)006\], expected \[(?!\1)\d005, \d006\]",
     requires=["torchdata>=0.8"],
+    settings={},
 )
 
 STEPS_BEFORE, STEPS_AFTER = 4, 2

@@ -23,6 +23,7 @@ CASE = Case(
     harm="In the resumed epoch some samples are trained on twice and others never.",
     symptom=r"resumed in epoch 1, it ends on \[[\d, ]+\] as epoch 0 did",
     requires=["torchdata>=0.8"],
+    settings={},
 )
 
 STEPS_BEFORE, STEPS_AFTER = 4, 4

@@ -21,6 +21,7 @@ CASE = Case(
     harm="Metrics of a resumed epoch include samples from its skipped start.",
     symptom=r"gathered \[([\d, ]+), 0, 1, 2, 3[\d, ]*\], expected \[\1\]",
     component=["accelerate:Accelerator.skip_first_batches"],
+    settings={},
 )
 
 BATCH_SIZE = 3

@@ -20,6 +20,7 @@ CASE = Case(
     # The KeyError comes where leftovers in the buffer are read as the dtype.
     symptom=r"(TypeError: zeros\(\).*\bTensor\b.*|KeyError: -?\d+)\s+in copy_tensor_to_devices\b",
     component=["accelerate.utils:copy_tensor_to_devices"],
+    settings={},
 )
 
 

@@ -24,6 +24,7 @@ CASE = Case(
     symptom=r"gathered \[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 1[\d, ]*\] from the stream",
     component=["accelerate:Accelerator.gather_for_metrics"],
     variants={"split_batches": [False, True]},
+    settings={},
 )
 
 SAMPLES = list(range(10))

@@ -26,6 +26,7 @@ CASE = Case(
         r"the resumed run differs .*\['steps since start-up'\] is 0, expected 3\b"
         r"|'FP16_UnfusedOptimizer' object has no attribute 'dp_process_group'\nin _get_all_zero_checkpoint"
     ),
+    settings={"zero_optimization.stage": [0], "bf16.enabled": [True]},
 )
 
 

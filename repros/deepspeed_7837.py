@@ -18,6 +18,7 @@ CASE = Case(
     when="bf16 is enabled with ZeRO stage 0.",
     harm="Every step applies all earlier gradients again, on some releases at 1/65536 of their size.",
     symptom=r"AssertionError: gradients pile up from step to step",
+    settings={"zero_optimization.stage": [0], "bf16.enabled": [True]},
 )
 
 STEPS = (1, 2, 3)

@@ -15,6 +15,12 @@ CASE = Case(
     when="bf16 with ZeRO-1, grad_accum_dtype fp32 and immediate_grad_update off.",
     harm="Each partition is updated with only its own rank's last micro-batch, so the gradients are wrong.",
     symptom=r"AssertionError: each partition got only its own rank's last micro-batch",
+    settings={
+        "zero_optimization.stage": [0, 1],
+        "bf16.enabled": [True],
+        "bf16.immediate_grad_update": [False],
+        "data_types.grad_accum_dtype": ["fp32"],
+    },
 )
 
 PARTITION = 4

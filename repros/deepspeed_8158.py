@@ -23,6 +23,7 @@ CASE = Case(
     when="stage3_use_all_reduce_for_fetch_params is on, and a parameter splits unevenly over the ranks.",
     harm="The model computes with weights to which uninitialised memory has been added.",
     symptom=r"AssertionError: the weight's padding was added to the bias",
+    settings={"zero_optimization.use_all_reduce_for_fetch_params": [True]},
 )
 
 

@@ -18,6 +18,7 @@ CASE = Case(
     harm="The first backward pass raises a KeyError.",
     symptom=r"KeyError: 2\nin average_tensor\b",
     variants={"stage": [1, 2]},
+    settings={"zero_optimization.stage": [1, 2]},
 )
 
 

@@ -20,6 +20,7 @@ CASE = Case(
     harm="deepspeed.initialize fails on that partition's rank, so training never starts.",
     symptom=r"AssertionError: fragment start (\d+) should be < fragment_end \1\b",
     variants={"stage": [1, 2]},
+    settings={"zero_optimization.stage": [0, 1, 2]},  # without ZeRO, the bf16 optimizer maps them too
 )
 
 

@@ -20,6 +20,7 @@ CASE = Case(
     harm="No rank reaches its send, and the job hangs.",
     symptom=r'(?s)hang: (?=.*comm\.py", line \d+, in irecv\b)(?=.*torch\.py", line \d+, in recv\b)',
     timeout=2,
+    settings={},
 )
 
 

@@ -20,6 +20,7 @@ CASE = Case(
     when="deepspeed.comm.barrier is called with device_ids.",
     harm="NCCL guesses the barrier's GPU, and a wrong guess takes memory on another rank's GPU or hangs.",
     symptom=r"AssertionError: torch's barrier got device_ids=None, expected \[\d+\]",
+    settings={},
 )
 
 

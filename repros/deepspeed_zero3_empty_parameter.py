@@ -14,6 +14,7 @@ CASE = Case(
     when="With ZeRO-3, a module has a parameter with no elements beside others.",
     harm="The first training step raises an error from torch.cat.",
     symptom=r"(Value|Runtime)Error: torch\.cat\(\): expected a non-empty list of Tensors\nin .*\bwait\b",
+    settings={"zero_optimization.stage": [3]},
 )
 
 

@@ -81,39 +81,44 @@ def test_status_json_and_exit_code(write, audit, pin, status, verdict, clear_in,
     assert (facts["status"], found.verdict, facts["clear_in"]) == (status, verdict, clear_in)
     assert found.inferred == (pin in ("==1.3", "==1.9"))
     assert outcome.exit_code == exit_code
-    assert f"\n  {status}:" in outcome.stdout
+    assert f"\n  1 {status}\n" in outcome.stdout
+    assert (facts["can_trigger"], facts["ignored"]) == (None, False)
 
 
 def test_a_finding_gives_the_trigger_the_harm_the_upgrade_and_the_fix(write, audit):
-    assert audit(write("r.txt", "numpy\ndeepspeed==1.2; os_name == 'nt'")).stdout.splitlines() == [
-        'deepspeed==1.2  (r.txt:2; os_name == "nt")',
-        "  affected: deepspeed-8298 (crash) It breaks",
-        "      trigger  An empty parameter.",
-        "      harm     Training never starts.",
-        "      upgrade  1.10 is the lowest later release that is clear; affected again in 2.0",
-        f"      fix      {FIX_LINE}",
-        "      report   https://example.org/1",
+    assert audit(write("r.txt", "numpy\ndeepspeed==1.2; os_name == 'nt'"), "-v").stdout.splitlines() == [
+        "affected  crash  fixed by 1.10  deepspeed-8298: It breaks",
+        "    trigger     An empty parameter.",
+        "    harm        Training never starts.",
+        "    upstream    1.10 is the lowest later release that is clear; affected again in 2.0",
+        f"    our patch   {FIX_LINE}",
+        "    report      https://example.org/1",
         "",
+        'deepspeed==1.2  (r.txt:2; os_name == "nt")',
+        "  1 affected",
+        "",
+        "No cases, so nothing is known of: numpy",
         "2 packages read, 1 with cases: 1 affected",
+        '"Clear" means clear of the known cases, not free of bugs.',
     ]
 
 
 def test_a_fix_is_recommended_only_as_far_as_it_was_proven(write, audit):
-    broken = audit(write("r.txt", "deepspeed==1.4"), "--json", "out.json").stdout
-    assert "the fix is broken on 1.4" in broken
+    broken = audit(write("r.txt", "deepspeed==1.4"), "-v", "--json", "out.json").stdout
+    assert "our patch   it is broken on 1.4" in broken
     assert FIX_LINE not in broken
     assert storage.load(Path("out.json"))[0].extra["audit"]["fix_line"] is None
-    assert f"{FIX_LINE} # not proven" in audit(write("r.txt", "deepspeed==2.0")).stdout
+    assert f"{FIX_LINE} # not proven" in audit(write("r.txt", "deepspeed==2.0"), "-v").stdout
 
 
 def test_a_range_keeps_run_and_inferred_releases_apart(write, audit):
-    text = audit(write("r.txt", "deepspeed<2")).stdout
+    text = audit(write("r.txt", "deepspeed<2"), "-v").stdout
     assert "it allows affected 1.2, 1.4; 1.3 (inferred to be affected, not run)" in text
 
 
 def test_a_case_without_results_is_not_tested_beside_a_clear_one(write, audit):
     outcome = audit(
-        write("r.txt", "deepspeed==1.10"), "--cases", write("own.py", CASE_FILE.format("deepspeed-2"))
+        write("r.txt", "deepspeed==1.10"), "-v", "--cases", write("own.py", CASE_FILE.format("deepspeed-2"))
     )
     assert "  not tested: 1.10 was never run\n      deepspeed-2\n" in outcome.stdout
     assert outcome.exit_code == 0
@@ -122,18 +127,16 @@ def test_a_case_without_results_is_not_tested_beside_a_clear_one(write, audit):
 def test_own_results_count_and_a_sighting_at_any_size_outweighs_a_pass(write, audit):
     own = [result("1.10", verdict="affected", world_size=3), result("1.10", "script", verdict="affected")]
     storage.save(Path("own.json"), own)
-    text = audit(write("r.txt", "deepspeed==1.10"), "--results", "own.json").stdout
-    assert "affected: deepspeed-8298" in text
-    assert (
-        "affected: script\n      seen     boom\n      upgrade  no later release is known to be clear" in text
-    )
+    text = audit(write("r.txt", "deepspeed==1.10"), "-v", "--results", "own.json").stdout
+    assert "affected  crash  fixed in 1.11  deepspeed-8298" in text
+    assert "no known fix   script\n    seen        boom\n    upstream    no later release is known" in text
 
 
 def test_one_upgrade_is_named_for_several_bugs(write, audit):
     later = [result(v, "later", verdict="affected" if v != "1.11" else "not-affected") for v in HISTORY]
     storage.save(Path("own.json"), [*later, result("1.11", "new", verdict="affected")])
     text = audit(write("r.txt", "deepspeed==1.2"), "--results", "own.json").stdout
-    assert "1.11 is clear of 2 of these; it has new" in text
+    assert "1.11 is clear of 2 of these; it also has new" in text
 
 
 def test_files_do_not_narrow_each_other(write, audit):
@@ -144,6 +147,7 @@ def test_a_project_without_covered_packages_has_nothing_to_act_on(write, audit):
     outcome = audit(write("r.txt", "numpy==2.0\n-e ."))
     assert (outcome.exit_code, outcome.stdout) == (
         0,
+        "No cases, so nothing is known of: numpy\n"
         "1 package read, none with cases. The cases cover deepspeed.\n",
     )
 

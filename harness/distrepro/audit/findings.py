@@ -9,6 +9,9 @@ from typing import Literal
 
 from packaging.version import Version
 
+from distrepro.audit.configurations.model import Configuration
+from distrepro.audit.configurations.triggers import Bearing, bearing_on
+from distrepro.audit.ignoring import ignored_for
 from distrepro.audit.pins import read_pins
 from distrepro.audit.pins.combining import effective_pins
 from distrepro.audit.pins.model import Pin
@@ -29,6 +32,7 @@ class Bug:
     id: str
     file: CaseFile | None  # None where only its results are at hand
     releases: Sequence[Release]
+    is_open: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,13 @@ class Finding:
     reason: str = ""
     affected: Sequence[Release] = ()  # the releases that give the status
     result: Result | None = None  # the pinned release's own
+    bearing: Bearing | None = None  # None where no configuration was given
+    ignored_by: str = ""  # the option or the file
+
+    @property
+    def counts(self) -> bool:
+        """Whether it bears on the exit status."""
+        return not self.ignored_by and (self.bearing is None or self.bearing.can_trigger)
 
     @property
     def needs_action(self) -> bool:
@@ -65,6 +76,10 @@ class Finding:
     def fix(self) -> FixOutcome:
         return ranges.fix_outcome([result for release in self.affected for result in release.results])
 
+    @property
+    def workaround(self) -> FixOutcome:
+        return ranges.workaround_outcome([result for release in self.affected for result in release.results])
+
     def to_result(self) -> Result:
         """In the results format, where all that was not looked up exactly is inconclusive."""
         exact = self.pin.exact
@@ -77,6 +92,8 @@ class Finding:
             "fix_line": self.fix_line,
             "when": self.bug.file and self.bug.file.case.when,
             "harm": self.bug.file and self.bug.file.case.harm,
+            "can_trigger": self.bearing and self.bearing.can_trigger,
+            "ignored": bool(self.ignored_by),
         }
         version, detail = str(exact) if exact else None, f"{self.status}: {self.reason}"
         blank = Result(self.bug.id, self.pin.package, version, DEFAULT_RANKS, "inconclusive", "none", detail)
@@ -92,22 +109,45 @@ class Finding:
 @dataclass(frozen=True)
 class Audit:
     findings: Sequence[Finding]
-    packages_read: int
+    packages_read: Sequence[str]
     packages_covered: Sequence[str]
+    configurations: Sequence[Configuration]
+
+    @property
+    def needs_action(self) -> bool:
+        return any(finding.needs_action and finding.counts for finding in self.findings)
+
+    @property
+    def is_undecided(self) -> bool:
+        untested = all(finding.status == "not tested" for finding in self.findings)
+        return untested and any(finding.counts for finding in self.findings)
 
 
-def audit(paths: Iterable[Path], results: Sequence[Result], cases: Mapping[str, CaseFile]) -> Audit:
+def audit(
+    paths: Iterable[Path],
+    results: Sequence[Result],
+    cases: Mapping[str, CaseFile],
+    configurations: Sequence[Configuration] = (),
+    ignore: Sequence[str] = (),
+) -> Audit:
     bugs = _bugs(results, cases)
+    ids = {bug.id for group in bugs.values() for bug in group}
     findings = []
     names: set[str] = set()
     for path in dict.fromkeys(paths):
         pins = read_pins(path)
         names.update(pin.package for pin in pins if pin.package.strip("-"))  # `-e .` has no name
+        ignored = ignored_for(path, ignore, ids)
         for pin in effective_pins(pins, bugs):
-            findings += [look_up(pin, bug) for bug in bugs[pin.package]]
+            for bug in bugs[pin.package]:
+                case = bug.file.case if bug.file else None
+                bearing = bearing_on(case, configurations) if configurations else None
+                findings.append(
+                    replace(look_up(pin, bug), bearing=bearing, ignored_by=ignored.get(bug.id, ""))
+                )
     if not names:
         raise UserError("the files name no package, so there is nothing to look up")
-    return Audit(findings, len(names), sorted(bugs))
+    return Audit(findings, sorted(names), sorted(bugs), configurations)
 
 
 def look_up(pin: Pin, bug: Bug) -> Finding:
@@ -121,12 +161,14 @@ def look_up(pin: Pin, bug: Bug) -> Finding:
 def _bugs(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> dict[str, list[Bug]]:
     known = ranges.versions_by_package(results)
     groups = ranges.by_case(results)
-    for case in cases.values():
-        groups.setdefault((case.package, case.id), [])
+    for file in cases.values():
+        for case in file.on_each_package():
+            groups.setdefault((case.package, case.id), [])
     bugs = defaultdict(list)
     for (package, case_id), group in sorted(groups.items()):
         releases = ranges.releases(group, known[package])
-        bugs[package].append(Bug(case_id, case_file(cases, package, case_id), releases))
+        is_open = ranges.is_open(group, known[package])
+        bugs[package].append(Bug(case_id, case_file(cases, package, case_id), releases, is_open))
     return dict(bugs)
 
 

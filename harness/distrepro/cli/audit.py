@@ -15,6 +15,15 @@ from distrepro.results.recorded import load_recorded
 @click.command("audit")
 @click.argument("files", nargs=-1, required=True, type=options.PATH)
 @click.option(
+    "--config",
+    "config_paths",
+    multiple=True,
+    type=options.PATH,
+    help="A DeepSpeed or accelerate file. Bugs that it cannot trigger do not set the exit status.",
+)
+@click.option("--ignore", multiple=True, metavar="ID", help="Accept this case's bug.")
+@click.option("-v", "--verbose", is_flag=True, help="Show each finding in full.")
+@click.option(
     "--results",
     "results_paths",
     multiple=True,
@@ -24,25 +33,33 @@ from distrepro.results.recorded import load_recorded
 @options.cases
 @options.json_path
 def command(
-    files: Sequence[Path], results_paths: Sequence[Path], case_folders: Sequence[Path], json_path: Path | None
+    files: Sequence[Path],
+    config_paths: Sequence[Path],
+    ignore: Sequence[str],
+    verbose: bool,
+    results_paths: Sequence[Path],
+    case_folders: Sequence[Path],
+    json_path: Path | None,
 ) -> None:
     """Look a project's pins up in the recorded results. Runs nothing, and needs no network.
 
-    FILES are requirements files, the output of pip freeze or pip list, uv.lock, poetry.lock, pylock.toml,
-    pyproject.toml or environment.yml; - is standard input.
+    FILES are requirements files, the output of pip freeze, pip list or conda list, uv.lock, poetry.lock,
+    pdm.lock, pylock.toml, pyproject.toml or environment.yml; - is standard input.
     """
     # Imported here, so that the other commands start without them.
+    from distrepro.audit.configurations.reading import read_configuration
     from distrepro.audit.findings import audit as look_up_files
     from distrepro.reports.audit import print_audit
 
-    refuse_overwriting(json_path, [*files, *results_paths])
+    configurations = [read_configuration(path) for path in dict.fromkeys(config_paths)]
+    nested = [each.nested for each in configurations if each.nested]
+    refuse_overwriting(json_path, [*files, *results_paths, *config_paths, *nested])
     known = merge([*load_recorded(), *merge_files(results_paths, lambda _: None)[0]])
     paths = [Path("/dev/stdin") if path == options.STANDARD_STREAM else path for path in files]
-    outcome = look_up_files(paths, known, options.open_catalog(case_folders).cases)
-    print_audit(outcome)
+    outcome = look_up_files(paths, known, options.open_catalog(case_folders).cases, configurations, ignore)
+    print_audit(outcome, verbose)
     if json_path:
         storage.save(json_path, [finding.to_result() for finding in outcome.findings])
-    if any(finding.needs_action for finding in outcome.findings):
+    if outcome.needs_action:
         sys.exit(ExitStatus.FINDING)
-    untested = {finding.status for finding in outcome.findings} == {"not tested"}
-    sys.exit(ExitStatus.UNDECIDED if untested else ExitStatus.CLEAR)
+    sys.exit(ExitStatus.UNDECIDED if outcome.is_undecided else ExitStatus.CLEAR)

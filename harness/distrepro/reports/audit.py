@@ -1,82 +1,211 @@
-"""An audit's findings for a terminal."""
+"""An audit's findings for a terminal: first the bugs, the worst first, and then each package."""
 
-import itertools
 import textwrap
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from rich.text import Text
 
 from distrepro.audit.findings import Audit, Finding, Status
 from distrepro.audit.pins.model import Pin
+from distrepro.grouping import grouped
 from distrepro.reports.terminal import print_lines, styled
 from distrepro.text import count, one_line
 
+MOST_NAMED = 50  # of the packages without cases, unless all are asked for
 
-def print_audit(audit: Audit) -> None:
-    lines = []
-    for pin, findings in itertools.groupby(audit.findings, lambda finding: finding.pin):
-        lines += [_heading(pin), *_pin_lines(list(findings)), Text()]
-    print_lines([*lines, *map(Text, _summary(audit))])
-
-
-def _heading(pin: Pin) -> Text:
-    place = "; ".join(filter(None, [pin.where, pin.condition]))
-    return Text.assemble((one_line(pin.package + pin.text), "bold"), f"  ({one_line(place, 1000)})")
+_STATUSES = get_args(Status)
+_KINDS = ("silent", "", "hang", "crash")  # a bug of unknown kind may be silent
+_WIDTH = 100
 
 
-def _pin_lines(findings: Sequence[Finding]) -> Iterator[Text]:
-    quiet = defaultdict(list)
-    for finding in sorted(findings, key=lambda finding: get_args(Status).index(finding.status)):
-        if finding.needs_action:
-            yield from _finding_lines(finding)
-        else:
-            quiet[finding.status, finding.reason].append(one_line(finding.bug.id))
-    for (status, reason), names in quiet.items():
-        yield Text.assemble("  ", styled(status), ": " + one_line(reason, 600) if reason else ":")
-        wrapped = textwrap.wrap(", ".join(names), 100, break_long_words=False, break_on_hyphens=False)
-        yield from (Text(f"      {line}") for line in wrapped)
-    if advice := _one_upgrade(findings):
-        yield Text(f"  {advice}")
+@dataclass(frozen=True)
+class _Row:
+    """One bug of one package, however many pins the package has."""
+
+    finding: Finding  # the worst pin's, with the affected releases of all
+    by_pin: Sequence[Finding]
+    names_pins: bool  # the id alone would not say which of the pins is meant
+
+    @property
+    def kind(self) -> str:
+        return self.finding.bug.file.case.kind if self.finding.bug.file else ""
+
+    @property
+    def title(self) -> str:
+        return self.finding.bug.file.case.title if self.finding.bug.file else ""
+
+    @property
+    def is_configured(self) -> bool:
+        return bool(self.finding.bearing and self.finding.bearing.reason)
 
 
-def _finding_lines(finding: Finding) -> Iterator[Text]:
-    case = finding.bug.file.case if finding.bug.file else None
-    title = f" ({case.kind}) {one_line(case.title)}" if case else ""
-    yield Text.assemble("  ", styled(finding.status), ": ", (one_line(finding.bug.id), "bold"), title)
-    facts = {
-        "why": finding.reason,
-        "trigger": case.when if case else "",
-        "harm": case.harm if case else "",
-        "seen": "" if case else finding.affected[-1].results[0].detail,
-        "upgrade": _upgrade(finding),
-        "fix": _fix(finding),
-        "report": case.link if case else "",
-    }
-    yield from (Text(f"      {name:<8} {one_line(text, 1000)}") for name, text in facts.items() if text)
+def print_audit(audit: Audit, verbose: bool = False) -> None:
+    rows = _rows(audit.findings)
+    bugs = sorted(
+        (row for row in rows if row.finding.needs_action),
+        key=lambda row: (_KINDS.index(row.kind), _STATUSES.index(row.finding.status)),
+    )
+    blocks = [list(block) for block in _bug_blocks(audit, bugs, verbose)]
+    for package, own in grouped(rows, lambda row: row.finding.pin.package).items():
+        pins = dict.fromkeys(each.pin for each in audit.findings if each.pin.package == package)
+        blocks.append([*map(_heading, pins), *_package_lines([row.finding for row in own], verbose)])
+    lines = [line for block in blocks if block for line in (*block, Text())]
+    print_lines([*lines, *map(Text, _summary(audit, rows, verbose))])
+
+
+def _rows(findings: Sequence[Finding]) -> list[_Row]:
+    pins_by_id = grouped(findings, lambda finding: finding.bug.id)
+    rows = []
+    for group in grouped(findings, lambda each: (each.pin.package, each.bug.id, each.counts)).values():
+        worst = min(group, key=lambda finding: _STATUSES.index(finding.status))
+        affected = {release.version: release for finding in group for release in finding.affected}
+        joined = replace(worst, affected=[affected[version] for version in sorted(affected)])
+        names_pins = sum(each.status == worst.status for each in group) < len(pins_by_id[worst.bug.id])
+        rows.append(_Row(joined, group, names_pins))
+    return rows
+
+
+def _bug_blocks(audit: Audit, bugs: Sequence[_Row], verbose: bool) -> Iterator[Iterable[Text]]:
+    counted = [row for row in bugs if row.finding.counts]
+    ignored = [row for row in bugs if row.finding.ignored_by]
+    ruled_out = [row for row in bugs if not row.finding.counts and not row.finding.ignored_by]
+    files = one_line(" or ".join(str(each.path) for each in audit.configurations), 1000)
+    if files:
+        configured = [row for row in counted if row.is_configured]
+        others = [row for row in counted if not row.is_configured]
+        yield _block(f"{files} can trigger these:", _listed(configured, in_full=True))
+        yield _block(f"{files} says nothing of these, so they count too:", _listed(others, verbose))
+    else:
+        yield _listed(counted, verbose)
+    reasons = [_aside(row, row.finding.bearing.reason) for row in ruled_out if row.finding.bearing]
+    yield _block(f"{files} cannot trigger these:", reasons)
+    yield _block("Ignored:", [_aside(row, f"by {row.finding.ignored_by}") for row in ignored])
+
+
+def _block(heading: str, lines: Iterable[Text]) -> list[Text]:
+    indented = [Text("  ") + line for line in lines]
+    return [Text(heading, "bold"), *indented] if indented else []
+
+
+def _listed(rows: Sequence[_Row], in_full: bool) -> Iterator[Text]:
+    cells = [(row.finding.status, row.kind, _upstream(row.finding)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row, words in zip(rows, cells, strict=True):
+        padded = [styled(w) + " " * (width - len(w)) for w, width in zip(words, widths, strict=True) if width]
+        yield Text("  ").join([*padded, _named(row)])
+        if in_full:
+            yield from (Text(f"    {name:<10}  {one_line(text, 1000)}") for name, text in _facts(row) if text)
+
+
+def _aside(row: _Row, reason: str) -> Text:
+    kind = f" ({row.kind})" * bool(row.kind)
+    return _named(row) + f"{kind}; {one_line(reason, 1000)}"
+
+
+def _named(row: _Row) -> Text:
+    pins = dict.fromkeys(_written(each.pin) for each in row.by_pin if each.status == row.finding.status)
+    return Text.assemble(
+        (one_line(row.finding.bug.id), "bold"),
+        f": {one_line(row.title)}" * bool(row.title),
+        f" [{one_line(', '.join(pins))}]" * row.names_pins,
+    )
+
+
+def _facts(row: _Row) -> Iterator[tuple[str, str]]:
+    finding, file = row.finding, row.finding.bug.file
+    reasons = {_written(each.pin): each.reason for each in row.by_pin if each.needs_action}
+    yield from (("why", f"{pin}: " * (len(reasons) > 1) + why) for pin, why in reasons.items() if why)
+    if file:
+        yield "trigger", file.case.when
+        yield "settings", finding.bearing.reason if finding.bearing else ""
+        yield "harm", file.case.harm
+    else:
+        yield "seen", finding.affected[-1].results[0].detail
+    yield "upstream", _upgrade(finding)
+    yield "our patch", _patch(finding)
+    if file:
+        yield "workaround", file.case.workaround and f"{file.case.workaround} ({_workaround_run(finding)})"
+        yield "report", file.case.link or file.report_note
+
+
+def _upstream(finding: Finding) -> str:
+    """It says "fixed by" where the release before the clear one is undecided, as the ranges do."""
+    if not (release := finding.upgrade):
+        return "open" if finding.bug.is_open else "no known fix"
+    if release.verdict == "absent":
+        return f"gone in {release.version}"
+    before = finding.bug.releases[finding.bug.releases.index(release) - 1]
+    return f"fixed {'in' if before.affected else 'by'} {release.version}"
 
 
 def _upgrade(finding: Finding) -> str:
+    newest = finding.bug.releases[-1].version
     if not (release := finding.upgrade):
-        return f"no later release is known to be clear; results reach {finding.bug.releases[-1].version}"
+        if finding.bug.is_open:
+            return f"open as of {newest}"
+        return f"no later release is known to be clear; results reach {newest}"
     gone = " (it no longer has the component)" if release.verdict == "absent" else ""
     again = f"; affected again in {finding.comes_back.version}" if finding.comes_back else ""
     return f"{release.version} is the lowest later release that is clear{gone}{again}"
 
 
-def _fix(finding: Finding) -> str:
+def _patch(finding: Finding) -> str:
     if finding.fix == "broken":
         broken = ", ".join(str(release.version) for release in finding.affected if release.fix == "broken")
-        return f"the fix is broken on {broken}"
+        return f"it is broken on {broken}"
     if not finding.fix_line:
         return "none is bundled"
     return finding.fix_line + ("" if finding.fix == "holds" else " # not proven on what you pin")
 
 
+def _workaround_run(finding: Finding) -> str:
+    def where(outcome: str) -> list[str]:
+        return [
+            str(release.version)
+            for release in finding.affected
+            if any(result.workaround == outcome and not result.inferred for result in release.results)
+        ]
+
+    if broken := where("broken"):
+        return f"it was run, and failed on {', '.join(broken)}"
+    held = where("holds")
+    if finding.workaround == "holds":
+        return f"it was run, and holds on {held[0] if len(held) == 1 else count(len(held), 'release')}"
+    return "not run on all that you pin" if held else "not run on what you pin"
+
+
+def _written(pin: Pin) -> str:
+    return one_line(pin.package + pin.text)
+
+
+def _heading(pin: Pin) -> Text:
+    place = "; ".join(filter(None, [pin.where, pin.condition]))
+    return Text.assemble((_written(pin), "bold"), f"  ({one_line(place, 1000)})")
+
+
+def _package_lines(findings: Sequence[Finding], verbose: bool) -> Iterator[Text]:
+    yield Text(f"  {_totals(findings)}")
+    quiet = sorted((each for each in findings if not each.needs_action), key=lambda each: each.status)
+    groups = grouped(quiet, lambda finding: (finding.status, finding.reason))
+    untested = [reason for status, reason in groups if status == "not tested"]
+    if verbose:
+        for (status, reason), group in sorted(groups.items(), key=lambda item: _STATUSES.index(item[0][0])):
+            yield Text.assemble("  ", styled(status), ": " + one_line(reason, 600) if reason else ":")
+            yield from map(Text, _wrapped("", [finding.bug.id for finding in group], "      "))
+    elif untested:
+        others = f" (and {count(len(untested) - 1, 'other reason')})" * (len(untested) > 1)
+        yield Text.assemble("  ", styled("not tested"), f": {one_line(untested[0], 600)}{others}")
+    if advice := _one_upgrade(findings):
+        yield Text(f"  {advice}")
+
+
 def _one_upgrade(findings: Sequence[Finding]) -> str:
     """The lowest release that is clear of every bug that an upgrade can cure, where there are several."""
-    curable = [(finding, finding.upgrade.version) for finding in findings if finding.upgrade]
+    counted = [finding for finding in findings if finding.counts]
+    curable = [(finding, finding.upgrade.version) for finding in counted if finding.upgrade]
     if len(curable) < 2:
         return ""
     clear = [
@@ -87,21 +216,52 @@ def _one_upgrade(findings: Sequence[Finding]) -> str:
         return ""
     target = min(common)
     left = [
-        one_line(finding.bug.id)
-        for finding in findings
+        finding
+        for finding in counted
         if any(release.affected and release.version == target for release in finding.bug.releases)
     ]
-    return f"{target} is clear of {len(curable)} of these" + (f"; it has {', '.join(left)}" if left else "")
+    added = [one_line(finding.bug.id) for finding in left if not finding.needs_action]
+    kept = len(left) - len(added)
+    parts = [f"keeps {kept}"] * bool(kept) + [f"also has {', '.join(added)}"] * bool(added)
+    return f"{target} is clear of {len(curable)} of these" + f"; it {' and '.join(parts)}" * bool(parts)
 
 
-def _summary(audit: Audit) -> Iterator[str]:
-    read = f"{count(audit.packages_read, 'package')} read"
-    if not audit.findings:
-        covered = one_line(", ".join(audit.packages_covered))
-        yield f"{read}, none with cases. The cases cover {covered}."
+def _totals(findings: Sequence[Finding]) -> str:
+    def label(finding: Finding) -> str:
+        if finding.counts or not finding.needs_action:
+            return finding.status
+        return "ignored" if finding.ignored_by else "cannot be triggered"
+
+    totals = Counter(map(label, findings))
+    order = (*_STATUSES[:2], "cannot be triggered", "ignored", *_STATUSES[2:])
+    return ", ".join(f"{totals[name]} {name}" for name in order if totals[name])
+
+
+def _summary(audit: Audit, rows: Sequence[_Row], verbose: bool) -> Iterator[str]:
+    findings = [row.finding for row in rows]
+    with_cases = {finding.pin.package for finding in findings}
+    if without := [name for name in audit.packages_read if name not in with_cases]:
+        named = without if verbose else without[:MOST_NAMED]
+        more = [f"and {len(without) - len(named)} more (-v names them)"] * (len(named) < len(without))
+        yield from _wrapped("No cases, so nothing is known of: ", [*named, *more])
+    read = f"{count(len(audit.packages_read), 'package')} read"
+    if not findings:
+        yield f"{read}, none with cases. The cases cover {one_line(', '.join(audit.packages_covered), 1000)}."
         return
-    statuses = Counter(finding.status for finding in audit.findings)
-    totals = ", ".join(f"{statuses[status]} {status}" for status in get_args(Status) if statuses[status])
-    yield f"{read}, {len({finding.pin.package for finding in audit.findings})} with cases: {totals}"
-    if statuses["not tested"]:
+    yield f"{read}, {len(with_cases)} with cases: {_totals(findings)}"
+    yield '"Clear" means clear of the known cases, not free of bugs.'
+    if any(finding.status == "not tested" for finding in findings):
         yield "Not tested is not clear: `distrepro check` runs the cases on what you have installed."
+    if not verbose and any(r.finding.needs_action and r.finding.counts and not r.is_configured for r in rows):
+        yield "-v adds each bug's trigger, harm, workaround and our patch. `distrepro show ID` describes one."
+
+
+def _wrapped(opening: str, names: Sequence[str], indent: str = "") -> list[str]:
+    return textwrap.wrap(
+        opening + ", ".join(map(one_line, names)),
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent or "  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -1,1 +1,4 @@
-"""DeepSpeed and accelerate files. `reading` says what one holds, and `planning` what to hunt for it."""
+"""DeepSpeed and accelerate files.
+
+`reading` says what one holds, `planning` what to hunt for it, and `triggers` which known bugs it rules out.
+"""

@@ -67,7 +67,8 @@ class Schema:
         if name in self.sections and entry.value in (None, {}):
             return None
         if check := self._check(name):
-            return Setting(name, key, self._value(entry, key, check), True, where, _text(entry.value))
+            value, is_text = self._value(entry, key, check), isinstance(entry.value, str)
+            return Setting(name, key, value, True, where, _text(entry.value), is_text=is_text)
         if name in self.sections:
             raise _wrong(where, name, "a table of settings", entry.value)
         for parent in (replace(entry, keys=entry.keys[:length]).name for length in range(1, len(entry.keys))):

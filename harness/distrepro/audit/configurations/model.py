@@ -22,6 +22,7 @@ class Setting:
     shown: str = ""  # the checked value, as the file has it
     ignored: str = ""  # why the framework itself would not use it
     is_for_deepspeed: bool = False  # of an accelerate file: whether it is passed on
+    is_text: bool = False  # the file has it in quotes, or is YAML
 
 
 @dataclass(frozen=True)
