@@ -1,4 +1,4 @@
-"""The datasets, JAX, MaxText, torchmetrics and torchtitan fixes, on more than their cases ask of them."""
+"""The fixes of packages that have few, on more than their cases ask of them."""
 
 import importlib.util
 import shutil
@@ -68,6 +68,7 @@ def run(case, interpreter, world_size=2):
     [
         ("datasets", "5.0.1", "torch", 2),
         ("jax", "0.8.3", "jax", 2),
+        ("lightning", "2.6.6", "torch", 2),
         ("maxtext", "0.2.3", "jax", 2),
         ("maxtext_affected", "0.2.2", "jax", 2),
         ("torchmetrics", "1.9.0", "torch", 3),
