@@ -12,6 +12,7 @@ def cases(project, write_case):
     fixable = {"imports": "import toy", "trigger": "assert toy.WORKS, 'BUG'"}
     write_case(folder, "affected", **fixable, rest="def fix(): toy.WORKS = True")
     write_case(folder, "badly-fixed", **fixable, rest="def fix(): pass")
+    write_case(folder, "badly-avoided", **fixable, rest="def workaround(): 1 / 0", workaround="Divide.")
     write_case(folder, "clear", "assert dist.get_world_size() == 3")
     write_case(folder, "absent", "1 / 0", component=["toy:Gone"])
     write_case(folder, "undecided", "1 / 0")
@@ -32,6 +33,7 @@ def test_verdicts_as_outcomes(project, cases, toy, arguments):
     assert run.outcomes() == {
         "toy-affected": "xfailed",
         "toy-badly-fixed": "failed",
+        "toy-badly-avoided": "failed",
         "toy-clear": "passed",
         "toy-absent": "skipped",
         "toy-undecided": "failed",
@@ -41,9 +43,9 @@ def test_verdicts_as_outcomes(project, cases, toy, arguments):
     assert "pip install nowhere" in run.tests["toy-uninstalled"].text
     assert "toy_without_symptom.py is not a valid case: it has no symptom" in run.tests["malformed"].text
     row = next(line for line in run.output.splitlines() if line.startswith("toy-affected"))
-    assert re.fullmatch(r"toy-affected +toy 1.5 +affected +holds +rank \d failed: AssertionError: BUG", row)
+    assert re.fullmatch(r"toy-affected +toy 1.5 +affected +holds +none +rank \d failed: .*: BUG", row)
     stored = json.loads((project.folder / "out/found.json").read_text())
-    assert (stored["format"], len(stored["results"])) == (1, 6)
+    assert (stored["format"], len(stored["results"])) == (1, 7)
     expected = {
         "case": "toy-affected",
         "version": "1.5",

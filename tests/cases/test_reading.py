@@ -1,6 +1,7 @@
 import pytest
 
 from distrepro.cases.catalog import load_catalog
+from distrepro.cases.model import case_file
 from distrepro.cases.recognise import is_case_file
 
 
@@ -18,6 +19,9 @@ from distrepro.cases.recognise import is_case_file
         ({"requires": ["torch>=" + "9" * 5000]}, "more than 100 digits"),
         ({"arguments": "rnak"}, "asks for rnak"),
         ({"rest": "def fix(rank): pass"}, "fix takes no arguments"),
+        ({"workaround": True}, "workaround must be text"),
+        ({"workaround": "Do so.", "rest": "def workaround(): pass"}, "workaround is empty"),
+        ({"workaround": "Do so.", "rest": "def workaround(rnak): run()"}, "workaround asks for rnak"),
         ({"check_races": 1}, "check_races must be True or False"),
         ({"check_races": True, "framework": "jax"}, "check_races watches torch"),
         ({"timout": 3}, "Did you mean timeout?"),
@@ -31,6 +35,37 @@ def test_a_malformed_case_is_refused_and_hides_no_other(write_case, tmp_path, ch
     assert refusal.startswith(f"{path} is not a valid case")
     assert problem in refusal
     assert {"toy-good", "accelerate-4359"} <= catalog.cases.keys()
+
+
+@pytest.mark.parametrize(
+    ("component", "by_package"),
+    [
+        (
+            ["lightning.pytorch:Trainer", "pytorch_lightning:Trainer", "lightning:Trainer"],
+            {
+                "pytorch-lightning": ["pytorch_lightning:Trainer"],
+                "lightning": ["lightning.pytorch:Trainer", "lightning:Trainer"],
+            },
+        ),
+        (["pytorch_lightning:Trainer"], {"pytorch-lightning": ["pytorch_lightning:Trainer"]}),
+        (["lightning_fabric:Fabric"], {"pytorch-lightning": ["lightning_fabric:Fabric"]}),
+        ([], {"pytorch-lightning": []}),
+    ],
+)
+def test_a_case_serves_the_other_name_only_with_that_names_code(write_case, tmp_path, component, by_package):
+    write_case(tmp_path, "1", "1 / 0", package="pytorch-lightning", component=component)
+    catalog = load_catalog([tmp_path])
+    assert {file.package: file.case.component for file in catalog.select(["toy-1"])} == by_package
+    for package in by_package:
+        assert catalog.select(["toy-1"], package) == [case_file(catalog.cases, package, "toy-1")]
+    assert bool(case_file(catalog.cases, "lightning", "toy-1")) == ("lightning" in by_package)
+
+
+def test_no_report_found_is_said_only_of_a_bundled_case(write_case, tmp_path):
+    write_case(tmp_path, "1", "1 / 0")
+    cases = load_catalog([tmp_path]).cases
+    ids = "toy-1", "deepspeed-8298", "deepspeed-round-robin-wrong-parameter"
+    assert [cases[each].report_note for each in ids] == ["", "", "no report found"]
 
 
 def test_a_case_without_a_control(write_case, tmp_path):

@@ -184,6 +184,35 @@ def test_a_fix_that_destroys_what_the_control_uses_is_broken(run):
     assert result.fix_detail.startswith("the control failed: rank ")
 
 
+@pytest.mark.parametrize(
+    ("case", "outcome", "detail"),
+    [
+        ({"rest": "def workaround(rank): assert not toy.WORKS", "workaround": "Do so."}, "holds", ""),
+        ({"rest": "def workaround(rank): assert not rank, 'No'", "workaround": "Do so."}, "broken", ": No"),
+        ({"workaround": "Do so."}, "", ""),
+        ({"rest": "def workaround(anything): 1 / 0"}, "", ""),
+        ({"rest": "def workaround(): 1 / 0", "workaround": "Do so.", "trigger": "toy.Part()"}, "", ""),
+        (
+            {"rest": "def workaround(stage): assert stage == 2", "workaround": "Do so.", **STAGES}
+            | {"trigger": "assert stage == 1, 'BUG'"},
+            "holds",
+            "",
+        ),
+    ],
+    ids=["sound", "fails on a rank", "only advice", "only a helper", "no bug", "only affected variants"],
+)
+def test_the_workaround(run, case, outcome, detail):
+    result = run(**{**FIXABLE, **case})
+    assert result.verdict == ("not-affected" if case.get("trigger") == "toy.Part()" else "affected")
+    assert (result.workaround, detail in result.workaround_detail) == (outcome, True)
+
+
+def test_the_workaround_runs_without_the_fix(run):
+    rest = "def fix(): toy.WORKS = True\ndef workaround(): trigger(0)"
+    result = run(**FIXABLE, rest=rest, workaround="Hope.")
+    assert (result.fix, result.workaround) == ("holds", "broken")
+
+
 def test_each_distinct_control_runs_once_with_the_fix(runner, write_case, toy, tmp_path):
     control = "rank or open(__file__ + '.log', 'a').write(f'{stage} {toy.WORKS}\\n')"
     variants = {"stage": [1, 2], "size": [1, 2]}

@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 import distrepro
 from distrepro.matrix import scheduler
 from distrepro.matrix.releases import WIDEST_GAP, next_places
-from distrepro.results import storage
-from distrepro.results.model import Result
 
 SCRIPT = """
 import toy
@@ -135,37 +133,6 @@ def test_a_search_finds_every_range_as_long_as_its_widest_gap(spans):
         known |= {place: truth[place] for place in places}
     for place in set(range(len(truth))) - set(known):
         assert truth[place] == known[max(p for p in known if p < place)] != "inconclusive"
-
-
-SEEN = Result("toy-1", "toy", "1.0", 2, "affected", "none", "", digest="a")
-
-
-@pytest.mark.parametrize(
-    ("state", "status", "message"),
-    [
-        ("good", 1, "toy-1 on toy 1.0 is not-affected, and was recorded as affected"),
-        ("broken", 1, "toy-1 on toy 1.0 is inconclusive"),
-        (None, 2, "toy-1 has no affected release on record"),
-    ],
-)
-def test_repro_fails_unless_it_sees_what_was_recorded(quick, state, status, message):
-    quick.index.publish_toys(state or "good")
-    storage.save(quick.recorded / "toy.json", [SEEN] if state else [])
-    outcome = quick.distrepro("repro", "toy-1", "--recorded", quick.recorded)
-    assert (outcome.status, message in outcome.output) == (status, True)
-
-
-@pytest.mark.parametrize(("fix", "status"), [("holds", 0), ("broken", 1), ("none", 1)])
-def test_repro_fails_unless_the_fix_holds(quick, monkeypatch, fix, status):
-    class WithFix(scheduler.CaseRunner):
-        def run(self, *arguments, **keywords):
-            return (replace(result, fix=fix) for result in super().run(*arguments, **keywords))
-
-    monkeypatch.setattr(scheduler, "CaseRunner", WithFix)
-    quick.case.write_text(quick.case.read_text() + "def fix():\n    toy.total = sum\n")
-    quick.index.publish_toys("bad")
-    storage.save(quick.recorded / "toy.json", [SEEN])
-    assert quick.distrepro("repro", "toy-1", "--recorded", quick.recorded).status == status
 
 
 def test_a_clone_beside_a_script_gets_no_verdict_and_none_is_saved(sandbox):

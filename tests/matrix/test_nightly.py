@@ -121,6 +121,7 @@ HISTORY = [
         (seen("1.1", "affected", "holds"), []),
         (seen("1.1", "affected", "broken"), ["our fix broken"]),
         (seen("1.1", "affected", "none"), ["our fix broken"]),
+        (seen("1.1", "affected", "holds", workaround="broken"), ["our workaround broken"]),
         (seen("1.1", "not-affected"), ["newly fixed"]),
         (seen("1.3", "affected", "broken"), ["regressed", "our fix broken"]),
         (seen("1.3", "absent"), ["newly absent"]),

@@ -26,6 +26,7 @@ UNDECIDED = {"verdict": "inconclusive"}
         ({}, {"environment": OLD_TORCH}, "old new"),
         ({}, UNDECIDED, "old new"),
         ({"fix": "broken"}, {"fix": "holds"}, "old new"),
+        ({"workaround": "broken"}, {"workaround": "holds"}, "old new"),
         ({}, {"digest": "edited", "environment": {"backend": "nccl"}}, "old new"),
         ({}, {"digest": "edited", "world_size": 3}, "old new"),
         ({}, {"detail": "on the other rank"}, "new"),

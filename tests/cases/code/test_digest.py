@@ -107,6 +107,7 @@ def digest(tmp_path):
         ("lazy spare", "edited"),
         ("def unreached", "import json\ndef added(): return json\ndef unreached"),
         ("symptom=", "timeout=60, symptom="),
+        ("symptom=", "found_by='fsdp', workaround='Wait.', symptom="),
     ],
     ids=lambda edit: edit[0],
 )
@@ -137,6 +138,14 @@ def test_what_cannot_change_a_verdict_keeps_the_digest(digest, edit):
 )
 def test_what_can_change_a_verdict_changes_the_digest(digest, edit):
     assert digest(edit) != digest()
+
+
+def test_a_workarounds_step_counts_once_it_is_declared(digest):
+    step = "def spare():", "def workaround():\n    total([])"
+    declared = "symptom=", "workaround='Wait.', symptom="
+    assert digest(step, ("own spare", "edited")) == digest()
+    assert digest(step, declared, ("own spare", "edited")) != digest(step, declared)
+    assert digest(step, declared, ("Wait.", "Rest.")) == digest(step, declared)
 
 
 def test_a_methods_name_in_a_string_is_no_module(digest):

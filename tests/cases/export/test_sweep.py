@@ -10,7 +10,7 @@ import pytest
 from distrepro.cases.catalog import load_catalog
 from distrepro.cases.export.script import export_case
 from distrepro.environments.builder import interpreter_for
-from distrepro.results.ranges import releases
+from distrepro.results.ranges import by_case, releases
 from distrepro.results.recorded import load_recorded
 
 LOCAL_TORCHRUN = Path(__file__).parents[3] / "benchmarks" / "workloads" / "local_torchrun.py"
@@ -25,7 +25,7 @@ pytestmark = [
 
 
 def recorded(case_id):
-    return [result for result in load_recorded() if result.case == case_id]
+    return by_case(load_recorded())[CASES[case_id].package, case_id]
 
 
 def last_affected(case_id):
