@@ -32,21 +32,42 @@ INTRODUCTION = """\
 
 Each case is a real bug, run against its package's releases. *Silent* bugs give wrong results and no error.
 *Absent* means that the release lacks the component, and *inconclusive* that the run decided nothing.
-Releases outside a case's ranges were not run. `distrepro report --format html --output report.html` gives
-every run's evidence and environment."""
+An *inferred* release was not run, and lies between two that gave the same verdict. Releases outside a case's
+ranges were not run. "Fixed" is upstream's doing; *our patch* is [applied in your script](fixes.md).
+`distrepro report --format html --output report.html` gives every run's evidence and environment."""
+
+HUNTED = """\
+## Found by the hunts
+
+[`distrepro hunt`](hunts.md) found these. "No report found" means that a search of upstream's tracker found
+none, which does not prove that the bug is new. `distrepro export ID` writes a script to paste into a report.\
+"""
+
+# For the README: silent, open, and met in ordinary use. One that a release has fixed drops out.
+WORST = ("accelerate-4359",)
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One case on one package."""
+
     file: CaseFile
     history: str
+    is_open: bool
     results: Sequence[Result]
 
     @property
-    def fix(self) -> str:
-        if not self.file.fix_line:
-            return "none"
-        return fix_summary(self.results).removeprefix("the fix ").removeprefix("is ") or "not run"
+    def link(self) -> str:
+        return link(self.file.id, "#" + re.sub(r"[^\w-]", "", self.file.id))
+
+    @property
+    def title(self) -> str:
+        return f"{text(self.file.case.title)} ({self.file.case.kind})"
+
+    @property
+    def report(self) -> str:
+        case = self.file.case
+        return link("the upstream report", case.link) if case.link else self.file.report_note
 
 
 def entries() -> list[Entry]:
@@ -55,45 +76,71 @@ def entries() -> list[Entry]:
         raise catalog.refused[0]
     groups, known = ranges.by_case(recorded), ranges.versions_by_package(recorded)
     found = []
-    for file in sorted(catalog.cases.values(), key=lambda file: (file.package, file.id)):
-        results = groups.get((file.package, file.id), [])
-        found.append(Entry(file, ranges.describe(results, known[file.package]), results))
+    for file in sorted(catalog.select(), key=lambda file: (file.package, file.id)):
+        results, published = groups.get((file.package, file.id), []), known[file.package]
+        history = ranges.describe(results, published)
+        found.append(Entry(file, history, ranges.is_open(results, published), results))
     return found
+
+
+def by_package(found: Sequence[Entry]) -> dict[str, list[Entry]]:
+    return grouped(found, lambda entry: entry.file.package)
 
 
 def catalogue(found: Sequence[Entry]) -> str:
     blocks = [INTRODUCTION]
-    for package, members in grouped(found, lambda entry: entry.file.package).items():
-        blocks += [f"## {text(package)}", coverage(package, members)]
-        blocks += [block for entry in members for block in section(entry)]
+    if hunted := [entry for entry in found if entry.file.case.found_by]:
+        rows = [[e.link, e.title, code(e.file.case.found_by), e.report] for e in hunted]
+        blocks += [HUNTED, table(["case", "bug", "hunt", "report"], rows)]
+    for package, members in by_package(found).items():
+        blocks += [f"## {text(package)}", coverage(members)]
+        for entry in members:
+            if entry.file.id.startswith(package):
+                blocks += section(entry)
+            else:  # it is described under the package's other name
+                blocks.append(f"{entry.link}: {text(entry.history)}.")
     return "\n\n".join(blocks) + "\n"
 
 
-def coverage(package: str, members: Sequence[Entry]) -> str:
+def releases_run(members: Sequence[Entry]) -> str:
     run = [result for entry in members for result in entry.results if not result.inferred]
-    if not (versions := sorted(ranges.versions_by_package(run)[package])):
-        return "No results are recorded."
-    sizes = " and ".join(map(str, sorted({result.world_size for result in run})))
+    if not (versions := sorted(ranges.versions_by_package(run)[members[0].file.package])):
+        return "no release"
     span = f"{versions[0]} to {versions[-1]}" if versions[1:] else versions[0]
-    return f"Run on {count(len(versions), 'release')} ({span}), on {sizes} ranks."
+    return f"{count(len(versions), 'release')} ({span})"
+
+
+def coverage(members: Sequence[Entry]) -> str:
+    sizes = sorted({result.world_size for entry in members for result in entry.results})
+    if not sizes:
+        return "No results are recorded."
+    return f"Run on {releases_run(members)}, on {' and '.join(map(str, sizes))} ranks."
 
 
 def section(entry: Entry) -> Iterator[str]:
     file, case = entry.file, entry.file.case
     affected = [release for release in ranges.releases(entry.results) if release.affected]
-    source = [link(file.path.name, f"../repros/{file.path.name}")]
+    patch = fix_summary(entry.results).removeprefix("our patch ").removeprefix("is ") or "not run"
+    tried = ranges.workaround_outcome(entry.results).replace("none", "not run")
+    source = link(file.path.name, f"../repros/{file.path.name}")
     facts = {
-        "Trigger": text(case.when),
-        "Harm": text(case.harm),
+        "Trigger": prose(case.when),
+        "Harm": prose(case.harm),
         "Releases": text(entry.history),
         "Seen": code(affected[-1].results[0].detail) if affected else "",
-        "Our fix": f"{code(file.fix_line)} ({text(entry.fix)})" if file.fix_line else "none",
-        "Source": ", ".join(source + ([link("the upstream report", case.link)] if case.link else [])),
+        "Our patch": f"{code(file.fix_line)} ({text(patch)})" if file.fix_line else "",
+        "Workaround": case.workaround and f"{prose(case.workaround)} ({tried})",
+        "Source": "; ".join(filter(None, [source, entry.report])),
     }
     yield f"### {file.id}"
     yield f"**{text(case.title)}** ({case.kind})"
     yield file.description  # written with Markdown's backticks
     yield "\n".join(f"- {name}: {fact}" for name, fact in facts.items() if fact)
+
+
+def prose(sentence: str) -> str:
+    """Escaped, but for what the case's author put in backticks."""
+    return re.sub(r"`[^`]+`|[^`\s]+", lambda part: part[0] if "`" in part[0] else text(part[0]), sentence)
 
 
 def filled(path: Path, start: str, text: str) -> str:
@@ -107,16 +154,25 @@ def filled(path: Path, start: str, text: str) -> str:
 
 
 def overview(found: Sequence[Entry]) -> str:
+    """A row a package, and the worst open bugs."""
     rows = [
         [
-            link(entry.file.id, "docs/cases.md#" + re.sub(r"[^\w-]", "", entry.file.id)),
-            f"{text(entry.file.case.title)} ({entry.file.case.kind})",
-            text(entry.history),
-            text(entry.fix),
+            link(package, f"#{package}"),
+            str(len(members)),
+            str(sum(entry.is_open for entry in members)),
+            releases_run(members),
         ]
-        for entry in found
+        for package, members in by_package(found).items()
     ]
-    return table(["case", "bug", "releases", "our fix"], rows)
+    blocks = [
+        f"The [catalogue](docs/cases.md) has {count(len({entry.file.id for entry in found}), 'case')}. "
+        "A bug is *open* if the newest release that was run has it.",
+        table(["package", "cases", "open", "run on"], rows),
+    ]
+    if worst := [entry for entry in found if entry.file.id in WORST and entry.is_open]:
+        blocks.append("Some of the worst open bugs, which all give wrong results and no error:")
+        blocks.append("\n".join(f"- {entry.link}: {text(entry.file.case.title)}." for entry in worst))
+    return "\n\n".join(blocks).replace("](#", "](docs/cases.md#")
 
 
 def main(arguments: Sequence[str], root: Path) -> int:

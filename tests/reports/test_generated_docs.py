@@ -21,15 +21,17 @@ def generate(monkeypatch, history, own_catalog):
     return lambda *arguments: module.main(arguments, Path.cwd())
 
 
-def test_it_writes_the_table_between_the_markers_and_the_catalogue(generate):
+def test_it_writes_a_row_a_package_between_the_markers_and_the_catalogue(generate):
     assert generate() == 0
     assert README.read_text().splitlines() == [
         "before",
         "<!-- recorded:start -->",
-        "| case | bug | releases | our fix |",
+        "The [catalogue](docs/cases.md) has 1 case. "
+        "A bug is *open* if the newest release that was run has it.",
+        "",
+        "| package | cases | open | run on |",
         "| --- | --- | --- | --- |",
-        "| [deepspeed-8298](docs/cases.md#deepspeed-8298) | It cannot start (crash) "
-        "| affected 1.0 to 1.1, fixed in 1.2 | holds |",
+        "| [deepspeed](docs/cases.md#deepspeed) | 1 | 0 | 3 releases (1.0 to 1.2) |",
         "<!-- recorded:end -->",
         "after",
     ]
@@ -37,12 +39,31 @@ def test_it_writes_the_table_between_the_markers_and_the_catalogue(generate):
         assert line in CATALOGUE.read_text().splitlines()
 
 
+@pytest.mark.parametrize(("letters", "is_listed"), [("AA", True), ("AN", False), ("AI", False)])
+def test_a_worst_bug_is_listed_only_while_it_is_open(generate, history, letters, is_listed):
+    sys.modules["generate"].WORST = ("deepspeed-8298",)
+    storage.save(Path("recorded/deepspeed.json"), history(letters))
+    assert generate() == 0
+    line = "- [deepspeed-8298](docs/cases.md#deepspeed-8298): It cannot start."
+    assert (line in README.read_text().splitlines()) == is_listed
+
+
+def test_the_catalogue_says_what_a_hunt_found_and_whether_its_workaround_ran(generate, history):
+    case = Path("a_case.py")
+    case.write_text(case.read_text().replace("link=", 'found_by="fsdp", workaround="Set `a_b` *on*.", link='))
+    for outcome, shown in (("holds", "holds"), ("", "not run")):
+        storage.save(Path("recorded/deepspeed.json"), history("A", workaround=outcome))
+        assert generate() == 0
+        assert rf"- Workaround: Set `a_b` \*on\*. ({shown})" in CATALOGUE.read_text().splitlines()
+    assert "| [deepspeed-8298](#deepspeed-8298) | It cannot start (crash) | `fsdp` |" in CATALOGUE.read_text()
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [
         ("recorded/deepspeed.json", "1.2", "1.3"),
         ("a_case.py", "An empty", "A full"),
-        ("README.md", "holds", "x"),
+        ("README.md", "3 releases", "x"),
         ("pyproject.toml", "torchdata", "x"),
     ],
 )
