@@ -15,12 +15,10 @@ from distrepro.environments.builder import interpreter_for
 pytestmark = pytest.mark.releases
 
 CHECKS = Path(__file__).with_name("accelerate_on_ranks")
-NEWEST = "1.16.0"  # has the four open bugs only
+NEWEST = "1.16.0"  # has the open bugs only
 OLDER = "1.12.0"  # also has 3280, 3952, 4235 and 4245
 BEFORE_3556 = "1.6.0"
-FIXES = [
-    int(name.partition("-")[2]) for name in distrepro_fixes.available() if name.startswith("accelerate-")
-]
+FIXES = [name.partition("-")[2] for name in distrepro_fixes.available() if name.startswith("accelerate-")]
 LAST_STEP, AFTER_THE_LOOP = 4, 5
 
 # A case's ranks are forked, while a script's each import torch.
@@ -130,6 +128,20 @@ def test_state_dict_resumes_a_shuffled_loader_anywhere(run, world_size):
     run("resuming.check_resumes", NEWEST, with_workers + drawn, world_size)
 
 
+def test_a_dispatched_loader_resumes_after_any_step(run):
+    datasets = st.sampled_from(["list", "stream", "stream with state"])
+    drawn = draw(12, datasets, st.integers(0, 8), st.booleans(), st.booleans())
+    with_a_worker = ("stream with state", 0, False, False, 1)
+    run("dispatching.check_resumes_after_any_step", NEWEST, [with_a_worker, *drawn], world_size=3)
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_what_a_sampler_chose_is_gathered_exactly_once(run, world_size):
+    switch = st.booleans()
+    drawn = draw(40, st.integers(1, 20), st.integers(1, 30), st.integers(1, 3), switch, switch, switch)
+    run("sampling.check_the_chosen_samples_are_gathered_once", NEWEST, drawn, world_size)
+
+
 def test_an_order_saved_as_tensors_still_loads(run):
     run("resuming.check_an_order_saved_as_tensors_loads", NEWEST, world_size=1)
 
@@ -204,6 +216,9 @@ class TestWhatWasRightStaysTheSame:
     def test_an_epoch_that_the_script_set_on_its_sampler(self, run):
         examples = [(0, [5, 6]), (0, [0, 0, 1, None]), (7, [None])]
         run("harmless.check_a_sampler_keeps_the_epoch_that_the_script_set", BEFORE_3556, examples)
+
+    def test_samplers_that_do_not_tell_their_padding(self, run):
+        run("sampling.check_other_samplers_are_left_alone", NEWEST)
 
     @pytest.mark.parametrize(
         "check",

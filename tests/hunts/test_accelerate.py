@@ -157,11 +157,14 @@ def test_a_fault_of_the_release_is_found(runner, cause, options):
 
 
 @pytest.mark.parametrize(
-    ("number", "options"),
+    ("name", "options"),
     [
         (3996, {**SEEDABLE, "resume": "save_state", "stop": "between epochs", "stop_epoch": 1}),
         (4165, {"dataset_state": True, "use_stateful_dataloader": True, "resume": "save_state"}),
         (4195, {"order": "shuffle", "resume": "state_dict", "stop_epoch": 1}),
+        ("partial-sampler-metrics", {"order": "subset", "gather_for_metrics": "batch"}),
+        ("split-dispatch-resume", {"split_batches": True, "dispatch_batches": True, "resume": "state_dict"}),
+        ("dispatch-dataset-state", {"dataset": "stream", "dataset_state": True, "resume": "state_dict"}),
         (
             4359,
             {
@@ -173,8 +176,8 @@ def test_a_fault_of_the_release_is_found(runner, cause, options):
         ),
     ],
 )
-def test_an_open_case_is_met_and_goes_away_with_its_fix(runner, cases, number, options):
-    fix = [case for case in cases if case.id == f"accelerate-{number}"]
+def test_an_open_case_is_met_and_goes_away_with_its_fix(runner, cases, name, options):
+    fix = [case for case in cases if case.id == f"accelerate-{name}"]
     assert [runner.run(options, SECONDS, fixes).kind for fixes in ([], fix)] == ["silent", "passed"]
 
 

@@ -14,6 +14,9 @@ from distrepro_repros import (
     accelerate_4235,
     accelerate_4245,
     accelerate_4359,
+    accelerate_dispatch_dataset_state,
+    accelerate_partial_sampler_metrics,
+    accelerate_split_dispatch_resume,
 )
 
 CPU = torch.device("cpu")
@@ -53,6 +56,12 @@ def assert_fixed(case_id):
             assert_resumes(Job(stateful=True, shuffle=False), 0, 2, through_state_dict=True)
         case "4165":
             assert_ranks_keep_their_state()
+        case "dispatch-dataset-state":
+            accelerate_dispatch_dataset_state.trigger(CPU)
+        case "partial-sampler-metrics":
+            accelerate_partial_sampler_metrics.trigger(CPU)
+        case "split-dispatch-resume":
+            accelerate_split_dispatch_resume.trigger(CPU)
         case _:
             raise AssertionError(f"{case_id} has no check here")
 
@@ -60,9 +69,9 @@ def assert_fixed(case_id):
 def check_fixes_stack_and_come_off(applying, undoing):
     start()
     before = callables_of_accelerate()
-    handles = [distrepro_fixes.apply(f"accelerate-{number}") for number in applying]
+    handles = [distrepro_fixes.apply(f"accelerate-{name}") for name in applying]
     for count, index in enumerate(undoing):
-        if count in (0, 8, 12):
+        if count in (0, len(undoing) // 2, 2 * len(undoing) // 3):
             for case_id in sorted({held for handle in handles for held in handle.case_ids}):
                 assert_fixed(case_id)
         handles[index].undo()
