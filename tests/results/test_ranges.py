@@ -14,11 +14,11 @@ PUBLISHED = [Version(f"1.{minor}") for minor in range(20)]
     [
         ("", "not run"),
         ("AAAAAAAAAAANN", "affected 1.0 to 1.10, fixed in 1.11"),
-        ("INAA", "inconclusive 1.0, not affected 1.1, affected 1.2 to 1.3"),
+        ("INAA", "inconclusive 1.0, not affected 1.1, affected 1.2 to 1.3, later releases not run"),
         ("ANAN", "affected 1.0, fixed in 1.1, affected again 1.2, fixed in 1.3"),
         ("AIN", "affected 1.0, inconclusive 1.1, fixed by 1.2"),
         ("A..N", "affected 1.0, not run 1.1 to 1.2, fixed by 1.3"),
-        ("A.A", "affected 1.0, not run 1.1, affected 1.2"),
+        ("A.A", "affected 1.0, not run 1.1, affected 1.2, later releases not run"),
         ("AB", "affected 1.0, absent 1.1"),
         ("AaANnN", "affected 1.0 to 1.2 (1 inferred, not run), fixed in 1.3 (1 later inferred, not run)"),
     ],
@@ -27,9 +27,29 @@ def test_a_history_claims_no_more_than_was_run(history, letters, expected):
     assert ranges.describe(history(letters), PUBLISHED) == expected
 
 
+@pytest.mark.parametrize(
+    ("letters", "later", "is_open"),
+    [
+        ("NAA", [], True),
+        ("ANA", [], True),
+        ("NAA", ["1.2+cpu", "1.3rc1", "1.3+4f2a"], True),
+        ("NAA", ["1.3"], False),
+        ("AAN", [], False),
+        ("AAB", [], False),
+        ("AAI", [], False),
+        ("AAa", [], False),
+        ("", [], False),
+    ],
+)
+def test_a_bug_is_open_only_if_a_run_showed_it_on_the_newest_release(history, letters, later, is_open):
+    given, published = history(letters, fix="holds"), [*PUBLISHED[:3], *map(Version, later)]
+    assert ranges.is_open(given, published) is is_open
+    assert ranges.describe(given, iter(published)).endswith(", open as of 1.2") is is_open
+
+
 def test_a_commit_is_not_the_release_that_it_calls_itself(result):
     given = [result("1.0"), result("1.1", "not-affected", commit="abcdef0123456")]
-    assert ranges.describe(given) == "affected 1.0; not affected at commit abcdef0123"
+    assert ranges.describe(given) == "affected 1.0, open as of 1.0; not affected at commit abcdef0123"
 
 
 @pytest.mark.parametrize(

@@ -116,8 +116,8 @@ def releases(results: Iterable[Result], published: Iterable[Version] = ()) -> li
     groups = {version: group for version, group in grouped(results, release_version).items() if version}
     if groups:
         oldest, newest = min(groups), max(groups)
-        for version in filter(None, (parse_release(str(each)) for each in published)):
-            if oldest < version < newest and not (version.is_prerelease or version.local):
+        for version in _final_releases(published):
+            if oldest < version < newest:
                 groups.setdefault(version, [])
     return [Release(deciding_first(groups[version]), version) for version in sorted(groups)]
 
@@ -131,15 +131,32 @@ def ranges(results: Iterable[Result], published: Iterable[Version] = ()) -> list
     return [Range(verdict, tuple(members)) for verdict, members in spans]
 
 
+def is_open(results: Iterable[Result], published: Iterable[Version] = ()) -> bool:
+    """A run showed the bug on the case's newest release, and `published` has no later one."""
+    if not (found := releases(results)):
+        return False
+    return found[-1].affected and all(each <= found[-1].version for each in _final_releases(published))
+
+
 def describe(results: Iterable[Result], published: Iterable[Version] = ()) -> str:
     """One case's history, such as "affected 0.14.4 to 0.19.5, fixed in 0.19.6".
 
     Where the releases just before the first good one are undecided, it is "fixed by" that one.
+    "Fixed" is always upstream's doing: how our patch did is no part of the history.
     """
-    given = list(results)
+    given, listed = list(results), list(published)
     others = [result for result in given if release_version(result) is None]
-    parts = [", ".join(_history(ranges(given, published))), *_beside_releases(others)]
-    return "; ".join(filter(None, parts)) or "not run"
+    found = ranges(given, listed)
+    history = _history(found)
+    if found and found[-1].verdict == "affected":
+        newest = found[-1].releases[-1].version
+        history.append(f"open as of {newest}" if is_open(given, listed) else "later releases not run")
+    return "; ".join(filter(None, [", ".join(history), *_beside_releases(others)])) or "not run"
+
+
+def _final_releases(published: Iterable[Version]) -> list[Version]:
+    versions = filter(None, (parse_release(str(each)) for each in published))
+    return [version for version in versions if not (version.is_prerelease or version.local)]
 
 
 def _history(found: Sequence[Range]) -> list[str]:
