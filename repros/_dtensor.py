@@ -46,7 +46,7 @@ def gathered(tensor: torch.Tensor | None) -> torch.Tensor:
 def same(got: torch.Tensor, other: torch.Tensor) -> bool:
     if (got.shape, got.dtype) != (other.shape, other.dtype):
         return False
-    return torch.allclose(got, other) if got.is_floating_point() else torch.equal(got, other)
+    return bool(torch.allclose(got, other) if got.is_floating_point() else torch.equal(got, other))
 
 
 def assert_right(got: torch.Tensor, expected: torch.Tensor, wrong: torch.Tensor, fault: str) -> None:
