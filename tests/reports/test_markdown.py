@@ -19,7 +19,7 @@ def test_the_report_gives_ranges_evidence_and_commands(report, history):
     assert "4 runs of 1 case: 3 affected, 1 not affected. 1 more inferred, not run." in lines
     assert (
         "| deepspeed-8298 | It cannot start | affected 1.0 to 1.3 (1 inferred, not run), fixed in 1.4 "
-        "| the fix holds |"
+        "| our patch holds |"
     ) in lines
     start = lines.index("- **affected**: 1.0 to 1.1")
     assert lines[start + 1 : start + 4] == [
@@ -35,20 +35,49 @@ def test_a_range_does_not_cover_a_release_that_only_other_cases_ran(report, hist
     assert "**affected**: 1.0 to" not in text
 
 
+def test_a_bug_is_not_called_open_where_later_releases_are_on_record(report, history, record):
+    given = history("AA", fix="holds")
+    assert (
+        "| affected 1.0 to 1.1, open as of 1.1 | our patch holds |" in report(given, "markdown").read_text()
+    )
+    record(history("AAN"))
+    assert (
+        "| affected 1.0 to 1.1, later releases not run | our patch" in report(given, "markdown").read_text()
+    )
+
+
+def test_a_workaround_is_shown_with_its_outcome(report, result, add_case):
+    add_case("deepspeed-1", workaround="Use *less*.")
+    given = [
+        result(case="deepspeed-1", workaround="holds"),
+        result("1.1", case="deepspeed-1", workaround="broken", workaround_detail="still wrong"),
+    ]
+    text = report(given, "markdown").read_text()
+    assert "| the workaround is broken on 1.1 |" in text
+    assert {
+        "2 runs of 1 case: 2 affected. A workaround is broken in 1 run.",
+        "**Upstream:** no report found",
+        "**Workaround:** Use \\*less\\*.",
+        "- **affected, workaround broken**: 1.1",
+        "  - With the workaround: `still wrong`",
+    } <= set(text.splitlines())
+
+
 def test_a_bisect_names_its_commit(report, result):
     text = report([result(commit="a" * 40)], "markdown", first_changed=["a" * 40]).read_text()
     assert f"The verdict first changes at `{'a' * 40}`." in text
 
 
 def test_names_and_errors_stay_text(report, result):
-    fields = dict.fromkeys(("case", "package", "detail", "fix_detail"), HOSTILE)
+    fields = dict.fromkeys(("case", "package", "detail", "fix_detail", "workaround_detail"), HOSTILE)
+    fields["workaround"] = "broken"
     text = report([result(HOSTILE, fix="broken", **fields)], "markdown", first_changed=[HOSTILE]).read_text()
     tokens = PARSER.parse(text)
     assert [token.tag for token in tokens if token.type == "heading_open"] == ["h1", "h2", "h3"]
     assert {kind for kind, _ in inline(text)} == {"text", "code_inline", "strong_open", "strong_close"}
     cells = [tokens[place + 1] for place, token in enumerate(tokens) if token.type == "td_open"]
     assert cells[0].children[0].content == HOSTILE.replace("\n", " ")
-    assert cells[3].content.startswith("the fix is broken on")
+    assert cells[3].content.startswith("our patch is broken on")
 
 
 @settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -48,6 +48,21 @@ def test_a_record_says_what_was_run(report, history):
     }
 
 
+def test_the_details_keep_upstream_apart_from_our_remedies(report, history, add_case, record):
+    def details():
+        [path] = report(history("AA", case="deepspeed-1", workaround="holds"), "osv").iterdir()
+        return json.loads(path.read_text())["details"].split("\n\n")[2:]
+
+    add_case("deepspeed-1", workaround="Use less.")
+    assert details() == [
+        "Workaround: Use less.",
+        "Upstream: no report found",
+        "deepspeed: affected 1.0 to 1.1, open as of 1.1; the workaround holds.",
+    ]
+    record(history("AAA"))
+    assert "1.1, later releases not run;" in details()[-1]
+
+
 @settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.text("ANBIan.", max_size=13))
 def test_a_scanner_flags_exactly_the_releases_that_ran_affected(history, letters):

@@ -13,6 +13,7 @@ from distrepro.results.model import Result
 
 CASE_FILE = '''
     """What goes `wrong`."""
+    from distrepro.cases import Case
     CASE = Case(id="deepspeed-8298", package="deepspeed", title="It cannot start", kind="crash",
                 when="An empty parameter.", harm="Training never starts.", symptom="boom",
                 link="https://example.org/1")

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from packaging.version import Version
+
 from distrepro.cases.model import Case, CaseFile, case_file
 from distrepro.errors import UserError
 from distrepro.grouping import grouped
-from distrepro.reports.terminal import fix_summary
+from distrepro.reports.terminal import remedies_summary
 from distrepro.results import ranges
 from distrepro.results.model import Result, Verdict
+from distrepro.results.recorded import load_recorded
 from distrepro.results.setups import backend_of
 from distrepro.text import count
 
@@ -24,8 +27,13 @@ class Cell(ranges.Runs):
 
     @property
     def label(self) -> str:
-        inferred = " (inferred, not run)" if self.inferred else ""
-        return self.verdict.replace("-", " ") + inferred + (", fix broken" if self.fix == "broken" else "")
+        verdict = self.verdict.replace("-", " ") + (" (inferred, not run)" if self.inferred else "")
+        return ", ".join([verdict, *(f"{name} broken" for name in self.broken)])
+
+    @property
+    def broken(self) -> list[str]:
+        outcomes = {"our patch": self.fix, "workaround": ranges.workaround_outcome(self.results)}
+        return [name for name, outcome in outcomes.items() if outcome == "broken"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,8 @@ class Row:
     id: str
     file: CaseFile | None  # None for a script, or a case that is not at hand
     history: str
-    fix: str
+    is_open: bool
+    remedies: str  # how our patch and the workaround did
     cells: Sequence[Cell]
 
     @property
@@ -53,7 +62,15 @@ def grids(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> list[Grid
     sizes = [len({r.case for r in group}) * len(set(map(_place, group))) for group in packages.values()]
     if sum(sizes) > MAX_CELLS:
         raise UserError(f"the report would pass the limit of {MAX_CELLS} cells; report on fewer results")
-    return [_grid(package, packages[package], cases) for package in sorted(packages)]
+    later = later_releases(results)
+    return [_grid(package, packages[package], cases, later[package]) for package in sorted(packages)]
+
+
+def later_releases(results: Sequence[Result]) -> dict[str, set[Version]]:
+    """Each package's recorded releases beyond these results. Where there are any, no bug is called open."""
+    own, recorded = ranges.versions_by_package(results), ranges.versions_by_package(load_recorded())
+    newest = {result.package: Version("0") for result in results} | {name: max(own[name]) for name in own}
+    return {name: {version for version in recorded[name] if version > newest[name]} for name in newest}
 
 
 def repeat_command(result: Result) -> str:
@@ -78,7 +95,9 @@ def totals(results: Sequence[Result]) -> str:
     if inferred := len(results) - len(run):
         sentences.append(f"{inferred} more inferred, not run")
     if broken := sum(result.fix == "broken" for result in run):
-        sentences.append(f"A fix is broken in {count(broken, 'run')}")
+        sentences.append(f"Our patch is broken in {count(broken, 'run')}")
+    if broken := sum(result.workaround == "broken" for result in run):
+        sentences.append(f"A workaround is broken in {count(broken, 'run')}")
     return ". ".join(sentences) + "."
 
 
@@ -87,18 +106,21 @@ def first_changed(fields: Mapping[str, Any]) -> list[str]:
     return [str(commit) for commit in commits] if isinstance(commits, list) else []
 
 
-def _grid(package: str, results: Sequence[Result], cases: Mapping[str, CaseFile]) -> Grid:
+def _grid(
+    package: str, results: Sequence[Result], cases: Mapping[str, CaseFile], later: set[Version]
+) -> Grid:
     released = sorted(ranges.versions_by_package(results)[package])
     labels: dict[object, str] = {version: str(version) for version in released}
     for result in results:
         unordered = f"@{result.commit[:10]}" if result.commit else result.version or "no version"
         labels.setdefault(_place(result), unordered)
-    rows = []
+    rows, known = [], [*released, *later]
     for (_, case_id), group in ranges.by_case(results).items():
         places = grouped(group, _place)
         cells = [Cell(ranges.deciding_first(places.get(place, ())), label) for place, label in labels.items()]
-        history, fix = ranges.describe(group, released), fix_summary(group)
-        rows.append(Row(case_id, case_file(cases, package, case_id), history, fix, cells))
+        file = case_file(cases, package, case_id)
+        history, is_open = ranges.describe(group, known), ranges.is_open(group, known)
+        rows.append(Row(case_id, file, history, is_open, remedies_summary(group), cells))
     return Grid(package, list(labels.values()), rows)
 
 

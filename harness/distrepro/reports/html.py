@@ -2,19 +2,23 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import jinja2
+from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
-from distrepro.cases.model import CaseFile
-from distrepro.reports.grid import first_changed, grids, repeat_command, totals
+from distrepro.cases.model import Case, CaseFile
+from distrepro.reports.answers import answers
+from distrepro.reports.grid import Grid, first_changed, grids, repeat_command, totals
 from distrepro.results.model import Result
-from distrepro.text import printable
+from distrepro.text import count, printable
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_SCRIPTS = ("dom.js", "question.js", "answers.js", "grid.js", "panel.js", "filters.js")
 _SYMBOLS = {"affected": "\u2715", "not-affected": "\u2713", "absent": "\u2013", "inconclusive": "?"}
 
 
@@ -27,18 +31,60 @@ def render(results: Sequence[Result], cases: Mapping[str, CaseFile], fields: Map
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    style, script = ((_TEMPLATES / name).read_text("utf-8") for name in ("report.css", "report.js"))
+    environment.globals.update(
+        anchor=_anchor,
+        code_spans=re.compile("`([^`]+)`").split,
+        facts=_facts,
+        repeat_command=repeat_command,
+        run_heading=_run_heading,
+    )
+    style = (_TEMPLATES / "report.css").read_text("utf-8")
+    script = "\n".join((_TEMPLATES / name).read_text("utf-8") for name in _SCRIPTS)
+    arranged = grids(results, cases)
     return environment.get_template("report.html").render(
-        grids=grids(results, cases),
+        grids=arranged,
+        answers=htmlsafe_json_dumps(answers(results, cases, arranged), separators=(",", ":")),
+        example=_example(arranged),
+        kinds=get_args(get_type_hints(Case)["kind"]),
         totals=totals(results),
         first_changed=first_changed(fields),
         symbols=_SYMBOLS,
-        anchor=_anchor,
-        repeat_command=repeat_command,
         style=Markup(style),
         script=Markup(script),
         # Beside the escaping: the browser runs nothing but these two, and loads nothing.
         policy=f"default-src 'none'; style-src {_hash_source(style)}; script-src {_hash_source(script)}",
+    )
+
+
+def _example(arranged: Sequence[Grid]) -> str:
+    """A release to type, from the package with the most cases."""
+    grid = max(arranged, key=lambda grid: len(grid.rows), default=None)
+    releases = [column for column in grid.columns if column[:1].isdigit()] if grid else []
+    return f"{grid.package}=={releases[-1]}" if grid and releases else "package==1.2.3"
+
+
+def _run_heading(result: Result, file: CaseFile | None) -> str:
+    heading = f"{result.verdict.replace('-', ' ')} on {count(result.world_size, 'rank')}"
+    if result.inferred:
+        return f"{heading}: inferred from its neighbours, not run"
+    parts = [heading]
+    if (result.verdict, result.fix) == ("not-affected", "holds"):
+        parts.append("our patch is not needed, and does no harm")
+    for name, outcome, exists in (
+        ("our patch", "" if parts[1:] else result.fix, file and file.fix),
+        ("the workaround", result.workaround, file and file.case.workaround),
+    ):
+        if outcome in ("holds", "broken"):
+            parts.append(f"{name} {'holds' if outcome == 'holds' else 'is broken'}")
+        elif exists and result.verdict == "affected":
+            parts.append(f"{name} was not run")
+    return "; ".join(parts)
+
+
+def _facts(result: Result) -> str:
+    environment = [f"{name} {value}" for name, value in result.environment.items()]
+    return " \u00b7 ".join(
+        filter(None, [result.date, result.commit and f"commit {result.commit}", *environment])
     )
 
 

@@ -47,21 +47,25 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _package(grid: Grid) -> Iterator[str]:
     yield f"## {text(grid.package)}"
-    rows = [
-        [text(row.id), text(row.case.title) if row.case else "", text(row.history), text(row.fix)]
-        for row in grid.rows
-    ]
-    yield table(["case", "bug", "releases", "fix"], rows)
+    yield table(["case", "bug", "upstream's releases", "patch or workaround"], map(_overview, grid.rows))
     for row in grid.rows:
         yield from _case(row)
 
 
+def _overview(row: Row) -> list[str]:
+    return [text(row.id), text(row.case.title) if row.case else "", text(row.history), text(row.remedies)]
+
+
 def _case(row: Row) -> Iterator[str]:
     yield f"### {link(row.id, row.case.link if row.case else '')}"
+    if row.file and row.file.report_note:
+        yield f"**Upstream:** {row.file.report_note}"
     if row.case:
         yield f"**Trigger:** {text(row.case.when)} **Harm:** {text(row.case.harm)}"
     if row.file and row.file.fix_line:
-        yield f"**Fix:** {code(row.file.fix_line)}"
+        yield f"**Our patch:** {code(row.file.fix_line)}"
+    if row.case and row.case.workaround:
+        yield f"**Workaround:** {text(row.case.workaround)}"
     spans = [list(cells) for _, cells in itertools.groupby(row.cells, _span_key)]
     yield "\n".join(line for span in spans if span[0].results for line in _span(span))
 
@@ -80,6 +84,8 @@ def _span(cells: Sequence[Cell]) -> Iterator[str]:
     if result.detail and result.verdict != "not-affected":
         yield f"  - On {text(last.column)}: {code(one_line(result.detail, 600))}"
     if broken := next((r for r in last.results if r.fix == "broken" and r.fix_detail), None):
-        yield f"  - With the fix: {code(one_line(broken.fix_detail, 600))}"
+        yield f"  - With our patch: {code(one_line(broken.fix_detail, 600))}"
+    if broken := next((r for r in last.results if r.workaround == "broken" and r.workaround_detail), None):
+        yield f"  - With the workaround: {code(one_line(broken.workaround_detail, 600))}"
     if command := repeat_command(result):
         yield f"  - {'Run' if result.inferred else 'Repeat'}: {code(command)}"

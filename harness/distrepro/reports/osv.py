@@ -19,6 +19,8 @@ from distrepro.cases.model import CaseFile, case_file
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.reports import markdown
+from distrepro.reports.grid import later_releases
+from distrepro.reports.terminal import remedies_summary
 from distrepro.results import ranges
 from distrepro.results.model import Result
 from distrepro.results.ranges import Release
@@ -37,13 +39,13 @@ def write(folder: Path, results: Sequence[Result], cases: Mapping[str, CaseFile]
 
 
 def records(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> Iterator[dict[str, Any]]:
-    known = ranges.versions_by_package(results)
+    known, later = ranges.versions_by_package(results), later_releases(results)
     by_id: dict[str, dict[str, list[Result]]] = defaultdict(dict)
     for (package, case_id), group in ranges.by_case(results).items():
         by_id[case_id][package] = group
     for case_id, packages in by_id.items():
         file = next(filter(None, (case_file(cases, package, case_id) for package in packages)), None)
-        histories = [f"{name}: {ranges.describe(group, known[name])}." for name, group in packages.items()]
+        histories = [_history(name, group, known[name] | later[name]) for name, group in packages.items()]
         record = {
             "schema_version": SCHEMA_VERSION,
             "id": _record_id(case_id),
@@ -79,8 +81,19 @@ def _modified(results: Iterable[Result]) -> str:
 def _description(file: CaseFile | None) -> list[str]:
     if not file:
         return []
-    fix = [f"Fix: {markdown.code(file.fix_line)}"] if file.fix_line else []
-    return [f"Trigger: {markdown.text(file.case.when)}", f"Harm: {markdown.text(file.case.harm)}", *fix]
+    facts = {
+        "Trigger": markdown.text(file.case.when),
+        "Harm": markdown.text(file.case.harm),
+        "Our patch": markdown.code(file.fix_line or ""),
+        "Workaround": markdown.text(file.case.workaround),
+        "Upstream": file.report_note,
+    }
+    return [f"{name}: {fact}" for name, fact in facts.items() if fact]
+
+
+def _history(package: str, results: Sequence[Result], known: Iterable[Version]) -> str:
+    parts = [ranges.describe(results, known), remedies_summary(results)]
+    return f"{package}: {'; '.join(filter(None, parts))}."
 
 
 def _affected(package: str, results: Sequence[Result], known: Iterable[Version]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import shutil
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import get_args
 
 from packaging.version import Version
@@ -18,7 +18,6 @@ from distrepro.results import ranges
 from distrepro.results.model import Result, Verdict
 from distrepro.text import count, one_line
 
-_HEADINGS = ("case", "package", "verdict", "fix", "evidence")
 _GAP = "  "
 _INDENT = "    "
 _LEAST_EVIDENCE = 50  # with less room than this, the evidence goes under its row
@@ -62,7 +61,7 @@ def print_ranges(results: Iterable[Result], published: Iterable[Version] = ()) -
         lines.append(Text.assemble((set_cell_size(one_line(case), width), "bold"), _GAP, history))
         run = sum(not release.inferred for release in ranges.releases(group))
         facts = [f"{count(run, 'release')} of {one_line(package)} run"] if run else []
-        if line := "; ".join(filter(None, [*facts, fix_summary(group)])):
+        if line := "; ".join(filter(None, [*facts, remedies_summary(group)])):
             lines.append(Text(" " * width + _GAP + line))
     print_lines(lines or [Text("no results")])
 
@@ -89,15 +88,25 @@ def version_label(result: Result) -> str:
 
 
 def fix_summary(results: Sequence[Result]) -> str:
-    """How one case's fix did; empty where it never ran on an affected version."""
+    """How one case's fix did. It is called our patch, since "fixed" is what upstream does."""
+    return _remedy_summary("our patch", results, lambda result: result.fix)
+
+
+def remedies_summary(results: Sequence[Result]) -> str:
+    workaround = _remedy_summary("the workaround", results, lambda result: result.workaround)
+    return "; ".join(filter(None, [fix_summary(results), workaround]))
+
+
+def _remedy_summary(name: str, results: Sequence[Result], outcome: Callable[[Result], str]) -> str:
+    """Empty where it never ran on an affected version."""
     run = [result for result in results if not result.inferred]
-    if broken := dict.fromkeys(version_label(result) for result in run if result.fix == "broken"):
-        return f"the fix is broken on {', '.join(broken)}"
+    if broken := dict.fromkeys(version_label(result) for result in run if outcome(result) == "broken"):
+        return f"{name} is broken on {', '.join(broken)}"
     affected = [result for result in run if result.verdict == "affected"]
-    held = sum(result.fix == "holds" for result in affected)
+    held = sum(outcome(result) == "holds" for result in affected)
     if not held:
         return ""
-    return "the fix holds" + ("" if held == len(affected) else f" in {held} of {len(affected)} affected runs")
+    return f"{name} holds" + ("" if held == len(affected) else f" in {held} of {len(affected)} affected runs")
 
 
 def _print(console: Console, lines: Iterable[Text]) -> None:
@@ -111,11 +120,9 @@ def _print(console: Console, lines: Iterable[Text]) -> None:
 def _table(results: Sequence[Result], width: int) -> list[Text]:
     if not results:
         return [Text("no results")]
-    several_sizes = len({result.world_size for result in results}) > 1
-    rows = [_cells(result, several_sizes) for result in results]
-    headings = [Text(heading) for heading in _HEADINGS]
-    if several_sizes:
-        headings.insert(2, Text("ranks"))
+    columns = _columns(results)
+    rows = [[cell(result) for cell in columns.values()] for result in results]
+    headings = [Text(heading) for heading in [*columns, "evidence"]]
     widths = [max(cell.cell_len for cell in column) for column in zip(headings[:-1], *rows, strict=True)]
     room = width - sum(widths) - len(_GAP) * len(widths)
     beside = room >= _LEAST_EVIDENCE
@@ -131,19 +138,29 @@ def _table(results: Sequence[Result], width: int) -> list[Text]:
         else:
             lines.append(_row(cells, widths))
             lines += _under(whole if result.verdict == "inconclusive" else one_line(whole, below), below)
-        if result.fix != "holds" and result.fix_detail:
-            lines += _under(f"with the fix: {one_line(result.fix_detail.splitlines()[0], 600)}", below)
+        for name, outcome, why in (
+            ("our patch", result.fix, result.fix_detail),
+            ("the workaround", result.workaround, result.workaround_detail),
+        ):
+            if outcome != "holds" and why:
+                lines += _under(f"with {name}: {one_line(why.splitlines()[0], 600)}", below)
     return [*lines, Text(_totals(results))]
 
 
-def _cells(result: Result, with_size: bool) -> list[Text]:
-    return [
-        Text(one_line(result.case)),
-        Text(f"{one_line(result.package)} {version_label(result)}"),
-        *([Text(str(result.world_size))] if with_size else []),
-        styled(result.verdict) + (" (inferred)" if result.inferred else ""),
-        styled(result.fix),
-    ]
+def _columns(results: Sequence[Result]) -> dict[str, Callable[[Result], Text]]:
+    columns: dict[str, Callable[[Result], Text]] = {
+        "case": lambda result: Text(one_line(result.case)),
+        "package": lambda result: Text(f"{one_line(result.package)} {version_label(result)}"),
+        "ranks": lambda result: Text(str(result.world_size)),
+        "verdict": lambda result: styled(result.verdict) + (" (inferred)" if result.inferred else ""),
+        "patch": lambda result: styled(result.fix),
+        "workaround": lambda result: styled(one_line(result.workaround, 20) or "none"),
+    }
+    if len({result.world_size for result in results}) == 1:
+        del columns["ranks"]
+    if not any(result.workaround for result in results):
+        del columns["workaround"]
+    return columns
 
 
 def _row(cells: Sequence[Text], widths: Sequence[int]) -> Text:
@@ -163,7 +180,9 @@ def _totals(results: Sequence[Result]) -> str:
     verdicts = Counter(result.verdict for result in run)
     parts = [f"{verdicts[verdict]} {verdict}" for verdict in get_args(Verdict) if verdicts[verdict]]
     if broken := sum(result.fix == "broken" for result in run):
-        parts.append(f"{broken} with a broken fix")
+        parts.append(f"{broken} with a broken patch")
+    if broken := sum(result.workaround == "broken" for result in run):
+        parts.append(f"{broken} with a broken workaround")
     if inferred := len(results) - len(run):
         parts.append(f"{inferred} inferred, not run")
     return ", ".join(parts)

@@ -1,0 +1,121 @@
+// Shows what `distrepro audit` says of a release. It judges nothing, and whatever it lacks is not tested.
+
+const paragraph = (...children) => element("p", {}, ...children);
+const tagOf = (status) => element("span", { className: `tag status-${status.replaceAll(" ", "-")}` }, status);
+const command = (words) => element("code", {}, words);
+const notClear = () =>
+  paragraph("Not tested is not clear: ", command("distrepro check"), " runs the cases on your installation.");
+const joined = (nodes) => nodes.flatMap((node, place) => (place ? [", ", node] : [node]));
+
+function card(status, heading, ...children) {
+  const top = element("h2", {}, tagOf(status), " ", heading);
+  return element("section", { className: "answer" }, top, ...children);
+}
+
+function releaseLink(name, version) {
+  const href = "?" + new URLSearchParams({ release: `${name}==${version}` });
+  return element("a", { href, className: "ask" }, version);
+}
+
+function caseLink(name, id, version) {
+  const cell = cellOf(name, id, version);
+  return element(cell ? "a" : "span", { className: "id", ...(cell && { href: cell.hash }) }, id);
+}
+
+function bugItem(name, version, bug, finding) {
+  const facts = finding.facts.map(([label, text]) => paragraph(element("b", {}, `${label}: `), text));
+  const kind = bug.kind && element("span", { className: "kind" }, bug.kind);
+  const link = caseLink(name, bug.id, version);
+  const open = bug.isOpen && element("span", { className: "tag open" }, "open");
+  const top = element("div", {}, tagOf(finding.status), " ", link, " ", open, " ", kind, " ", bug.title);
+  return element("li", {}, top, element("div", { className: "advice" }, ...facts));
+}
+
+function fullAnswer(known, version, answer) {
+  const bugs = [];
+  const quiet = new Map(); // the cases that need no action, by status and reason
+  for (const [bug, finding] of answer.findings.map(([bug, at]) => [known.bugs[bug], known.findings[at]])) {
+    if (finding.facts.length) {
+      bugs.push(bugItem(known.name, version, bug, finding));
+      continue;
+    }
+    const key = finding.status + finding.reason;
+    if (!quiet.has(key)) quiet.set(key, { ...finding, links: [] });
+    quiet.get(key).links.push(caseLink(known.name, bug.id, version));
+  }
+  const others = [...quiet.values()].map(({ status, reason, links }) => {
+    const reworded = reason.split(known.never.version).join(version);
+    const why = reason && element("div", { className: "advice" }, reworded);
+    return element("li", {}, element("div", {}, tagOf(status), " ", ...joined(links)), why);
+  });
+  const statuses = [...quiet.values()].map((group) => group.status);
+  return card(
+    answer.status,
+    `${known.name} ${version}: ${answer.totals}`,
+    answer.upgrade && paragraph(element("b", {}, "Upgrade: "), answer.upgrade),
+    element("ul", {}, ...bugs, ...others),
+    statuses.includes("not tested") && notClear(),
+    statuses.includes("clear") && paragraph("Clear means clear of the known cases, not free of bugs."),
+  );
+}
+
+function seriesAnswer(known, ask, answers) {
+  const items = answers.map(({ version, status, totals }) =>
+    element("li", {}, releaseLink(known.name, version), " ", tagOf(status), " ", totals),
+  );
+  return element(
+    "section",
+    { className: "answer" },
+    element("h2", {}, `${known.name} ${ask.version}.x`),
+    element("ul", { className: "series" }, ...items.reverse()),
+    paragraph("Choose a release for its bugs. One that is not listed was never run, and is not tested."),
+  );
+}
+
+function neverRun(known, ask) {
+  const unlabelled = { version: ask.version.split("+")[0] };
+  const release = known.releases.find((each) => isExactly(unlabelled, each.version));
+  if (release) {
+    const link = releaseLink(known.name, release.version);
+    return leftToAudit(`${known.name} ${ask.version}`, "This build may be other code than ", link, ". ");
+  }
+  const made = fullAnswer(known, ask.version, known.never);
+  const ends = [...new Set([known.releases.at(0), known.releases.at(-1)])].filter(Boolean);
+  const [oldest, newest] = ends.map((each) => releaseLink(known.name, each.version));
+  if (oldest) made.append(paragraph("The results here are for ", oldest, newest && " to ", newest, "."));
+  return made;
+}
+
+function leftToAudit(heading, ...why) {
+  const advice = paragraph(...why, command("distrepro audit"), " judges such a pin in a requirements file.");
+  return card("not looked up", heading, advice);
+}
+
+function answersTo(ask) {
+  if (ask.isRange) {
+    return [leftToAudit(ask.name + ask.operator + ask.version, "This page looks up releases, not ranges. ")];
+  }
+  const cards = [];
+  const without = [];
+  for (const known of AUDIT.packages.filter((each) => isAbout(ask, each.name))) {
+    const found = known.releases.filter((each) => takesIn(ask, each.version));
+    const own = found.find((each) => each.version === ask.version);
+    const single = own ?? (found.length === 1 && isExactly(ask, found[0].version) && found[0]);
+    if (single) cards.push(fullAnswer(known, single.version, single));
+    if (found.length > (single ? 1 : 0)) cards.push(seriesAnswer(known, ask, found));
+    if (!found.length && ask.name) cards.push(neverRun(known, ask));
+    if (!found.length && !ask.name) without.push(known.name);
+  }
+  if (!cards.length) {
+    const why = ask.name ? `This report has no cases for ${ask.name}.` : "Nothing was run on such a release.";
+    return [card("not tested", `${ask.name} ${ask.version}`.trim(), paragraph(why), notClear())];
+  }
+  if (!without.length) return cards;
+  return [...cards, paragraph(`Never run on ${ask.version}, and so not tested: ${without.join(", ")}.`)];
+}
+
+// The other filters narrow the grid only: a part of an answer could look clean.
+function showAnswers(asked) {
+  byId("answers").replaceChildren(...asked.flatMap(answersTo));
+  show(byId("answers"), asked.length > 0);
+}

@@ -1,0 +1,72 @@
+// Reads what was typed, and finds the releases that it names. What is said of a release comes from Python.
+
+const AUDIT = JSON.parse(byId("answers").dataset.answers);
+const OPERATOR = /^[=<>~!^]+$/;
+
+const canonical = (name) => name.toLowerCase().replace(/[-_.]+/g, "-");
+const packageNamed = (word) => AUDIT.packages.find((each) => canonical(each.name) === canonical(word));
+
+// Equal for the spellings of one release, such as 2.13 and 2.13.0+cpu.
+function releaseKey(version) {
+  const [, numbers, rest, label] = version.toLowerCase().match(/^(\d+(?:\.\d+)*)?([^+]*)(.*)$/s);
+  const words = label.match(/[a-z]+/g);
+  const isBuild = words?.every((word) => AUDIT.hardwareWords.includes(word));
+  const release = (numbers ?? "").replace(/\b0+(?=\d)/g, "").replace(/(\.0)+$/, "");
+  return [release, rest.replace(/[-_.]/g, ""), isBuild ? "" : label].join(" ");
+}
+
+function tokensOf(text) {
+  return text
+    .toLowerCase()
+    .replace(/\[[\w\s,.-]*\]\s*(?=[=<>~!])/g, "") // a requirement's extras
+    .replace(/([a-z])-(?=v?\d+\.\d)/g, "$1 ") // as pip lists what it installed
+    .replace(/[=<>~!^]+/g, " $& ")
+    .split(/[\s,;"']+/)
+    .filter(Boolean);
+}
+
+// The words to look for, and each release asked about. Among words, a number without a dot is a word.
+function parse(text, isReleaseField) {
+  const words = [];
+  const asked = [];
+  let operator = "";
+  for (const token of tokensOf(text)) {
+    const isPin = operator.startsWith("==");
+    if (OPERATOR.test(token)) {
+      operator = token;
+    } else if (/^v?\d+\./.test(token) || (/^v?\d/.test(token) && (isReleaseField || isPin))) {
+      const before = words.at(-1);
+      const name = before && (operator || packageNamed(before) || !isInSomeRow(before)) ? words.pop() : "";
+      const isRange = /[^=]/.test(operator);
+      const isSeries = !isPin || /\.[*x]$/.test(token);
+      asked.push({ name, version: token.replace(/^v|\.[*x]?$/g, ""), operator, isRange, isSeries });
+      operator = "";
+    } else {
+      words.push(token);
+      operator = "";
+    }
+  }
+  return { words, asked };
+}
+
+function readQuestion(wordsText, releaseText) {
+  const filter = parse(wordsText, false);
+  let release = parse(releaseText, true);
+  const beginsName = (word) => AUDIT.packages.some(({ name }) => canonical(name).startsWith(canonical(word)));
+  if (release.asked.length) {
+    // Here a word beside a version is a package, even one that the report lacks.
+    for (const ask of release.asked) ask.name ||= release.words.pop() ?? "";
+  } else if (!release.words.every(beginsName)) {
+    release = { words: [], asked: [{ name: "", version: releaseText.trim() }] }; // such as a commit's column
+  }
+  const words = [...filter.words, ...release.words];
+  const asked = [...filter.asked, ...release.asked];
+  const named = asked.find((ask) => ask.name)?.name ?? words.find(packageNamed) ?? "";
+  return { words, asked: asked.map((ask) => ({ ...ask, name: ask.name || named })) };
+}
+
+const isAbout = (ask, name) => !ask.name || canonical(ask.name) === canonical(name);
+const isExactly = (ask, version) => releaseKey(version) === releaseKey(ask.version);
+// 1.1 means 1.1 and 1.1.x, not 1.10.
+const takesIn = (ask, version) =>
+  isExactly(ask, version) || (ask.isSeries && version.startsWith(ask.version + "."));
