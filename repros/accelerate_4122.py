@@ -22,6 +22,7 @@ CASE = Case(
     harm="On those ranks a mean over len(loader) is too small, and a test for the last step never holds.",
     symptom=r"len\(loader\) is 3, but only 2 batches came",
     workaround="Pass drop_last=True to the DataLoader, if the samples of the short batch can be spared.",
+    settings={},
 )
 
 

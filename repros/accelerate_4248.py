@@ -22,6 +22,7 @@ CASE = Case(
     variants={"dispatch_batches": [False, True]},
     workaround="Call `end()` on the loader whose loop you left.",
     found_by="accelerate",
+    settings={},
 )
 
 

@@ -24,6 +24,7 @@ CASE = Case(
     component=["accelerate.data_loader:DataLoaderShard.set_epoch"],
     workaround="Keep a reference to the batch sampler, and call its `set_epoch` yourself before each epoch.",
     found_by="accelerate",
+    settings={},
 )
 
 SAMPLES = list(range(24))  # no padding at 2, 3 or 4 ranks

@@ -25,6 +25,7 @@ CASE = Case(
     requires=["torchdata>=0.8"],
     workaround="Turn use_stateful_dataloader off, save the number of steps, and use skip_first_batches.",
     found_by="accelerate",
+    settings={},
 )
 
 STEPS, DONE = 5, 2

@@ -22,6 +22,7 @@ CASE = Case(
     symptom=r"skipped \d+ single batches, not \d+ steps",
     component=["accelerate:Accelerator.skip_first_batches"],
     workaround="Leave dispatch_batches off for a map-style dataset.",
+    settings={},
 )
 
 BATCH_SIZE, STEPS = 2, 6

@@ -22,6 +22,7 @@ CASE = Case(
     component=["accelerate:Accelerator.gather_for_metrics"],
     workaround="Choose the samples with `torch.utils.data.Subset`, not with a sampler.",
     found_by="accelerate",
+    settings={},
 )
 
 BATCH_SIZE = 2

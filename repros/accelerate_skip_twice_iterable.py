@@ -23,6 +23,7 @@ CASE = Case(
     component=["accelerate:Accelerator.skip_first_batches"],
     variants={"dispatch_batches": [False, True]},
     workaround="Call skip_first_batches once, on the original loader, with the sum of the counts.",
+    settings={},
 )
 
 STEPS, FIRST, SECOND = 5, 2, 1

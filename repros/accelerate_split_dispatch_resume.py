@@ -23,6 +23,7 @@ CASE = Case(
     symptom=r"the resumed loader repeats \d+ of the finished steps",
     requires=["torchdata>=0.8"],
     workaround="Turn use_stateful_dataloader off, save the number of steps, and use skip_first_batches.",
+    settings={},
 )
 
 STEPS, DONE = 6, 4
