@@ -96,6 +96,12 @@ def test_a_package_in_several_extras_is_listed_once(write, audit):
     ]
 
 
+def test_untested_cases_share_a_line_until_the_detail_is_asked_for(write, audit):
+    pins = write("r.txt", "torch==9")
+    assert "  2 not tested\n  not tested: 9 was never run (2 cases)\n\n" in audit(pins).stdout
+    assert "  not tested: 9 was never run\n      torch-1, torch-2\n" in audit(pins, "-v").stdout
+
+
 def test_packages_without_cases_are_named_up_to_a_limit(write, audit):
     names = [f"p{number:03}" for number in range(MOST_NAMED + 7)]
     pins = write("r.txt", "\n".join([*names, "torch==2.0"]))

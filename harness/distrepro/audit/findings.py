@@ -132,6 +132,12 @@ def audit(
 ) -> Audit:
     bugs = _bugs(results, cases)
     ids = {bug.id for group in bugs.values() for bug in group}
+    bearings = {
+        (package, bug.id): bearing_on(bug.file.case if bug.file else None, configurations)
+        for package, group in bugs.items()
+        for bug in group
+        if configurations
+    }
     findings = []
     names: set[str] = set()
     for path in dict.fromkeys(paths):
@@ -139,12 +145,14 @@ def audit(
         names.update(pin.package for pin in pins if pin.package.strip("-"))  # `-e .` has no name
         ignored = ignored_for(path, ignore, ids)
         for pin in effective_pins(pins, bugs):
-            for bug in bugs[pin.package]:
-                case = bug.file.case if bug.file else None
-                bearing = bearing_on(case, configurations) if configurations else None
-                findings.append(
-                    replace(look_up(pin, bug), bearing=bearing, ignored_by=ignored.get(bug.id, ""))
+            findings += [
+                replace(
+                    look_up(pin, bug),
+                    bearing=bearings.get((pin.package, bug.id)),
+                    ignored_by=ignored.get(bug.id, ""),
                 )
+                for bug in bugs[pin.package]
+            ]
     if not names:
         raise UserError("the files name no package, so there is nothing to look up")
     return Audit(findings, sorted(names), sorted(bugs), configurations)

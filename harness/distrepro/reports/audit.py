@@ -196,8 +196,9 @@ def _package_lines(findings: Sequence[Finding], verbose: bool) -> Iterator[Text]
             yield Text.assemble("  ", styled(status), ": " + one_line(reason, 600) if reason else ":")
             yield from map(Text, _wrapped("", [finding.bug.id for finding in group], "      "))
     elif untested:
-        others = f" (and {count(len(untested) - 1, 'other reason')})" * (len(untested) > 1)
-        yield Text.assemble("  ", styled("not tested"), f": {one_line(untested[0], 600)}{others}")
+        cases = count(len(groups["not tested", untested[0]]), "case")
+        others = "; -v gives the others' reasons" * (len(untested) > 1)
+        yield Text.assemble("  ", styled("not tested"), f": {one_line(untested[0], 600)} ({cases}){others}")
     if advice := _one_upgrade(findings):
         yield Text(f"  {advice}")
 

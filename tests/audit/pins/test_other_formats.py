@@ -253,6 +253,7 @@ def test_yaml_aliases_do_not_multiply_the_work(write):
         ("poetry.lock", POETRY.partition("{")[0], "is cut short"),
         ("pdm.lock", PDM.replace("4.5.0", "5.0.0"), "lock format 5.0.0"),
         ("explicit.txt", "@EXPLICIT\nhttps://example.org/deepspeed-0.19", "explicit.txt:2: cannot read"),
+        ("r.txt", "numpy=2.0=h_0\n-r more.txt", "r.txt:2: cannot read"),
         ("r.txt", "deepspeed=0.19.6", "r.txt:1: cannot read"),
         ("pylock.toml", 'lock-version = "2.0"', "lock format 2.0"),
         ("pyproject.toml", '[project]\ndependencies = "deepspeed"', "project.dependencies must be a list"),

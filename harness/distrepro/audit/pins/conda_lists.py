@@ -38,6 +38,8 @@ def _line_pins(path: Path, text: str) -> Iterator[Pin]:
 
 
 def _pin(line: str, where: str) -> Pin:
+    if line.startswith("-"):  # pip's `-r FILE` would pass for a package
+        raise unreadable(where, line, "a conda package, as in the rest of this file")
     if "/" in line.split()[0] and "::" not in line:
         filename = unquote(line.partition("#")[0].rpartition("/")[2])
         if not (archive := _ARCHIVE.fullmatch(filename)):
