@@ -25,6 +25,7 @@ CASE = Case(
     symptom=r"AssertionError: the frozen parameter was left out",
     workaround='Take the missing entries from "module" in the checkpoint\'s mp_rank_00_model_states.pt.',
     found_by="deepspeed",
+    settings={"zero_optimization.stage": [1]},
 )
 
 FROZEN, TRAINED = {"weight0": [1.0, 2.0]}, {"weight1": [3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0]}

@@ -18,6 +18,10 @@ CASE = Case(
     when="ZeRO-2 with optimizer offload and several backward passes a step.",
     harm="The gradients of earlier backward passes are lost, so part of the data is never learned.",
     symptom=r"AssertionError: only the last backward pass counted",
+    settings={
+        "zero_optimization.stage": [1, 2],
+        "zero_optimization.offload_optimizer.device": ["cpu", "nvme"],
+    },
 )
 
 SIZE = 24

@@ -24,6 +24,8 @@ CASE = Case(
         "In a copy of the checkpoint, set zero_stage to 1 in the optimizer_state_dict of each "
         "*_optim_states.pt file, and convert the copy."
     ),
+    # Without ZeRO the engine can choose this optimizer too, whether or not grad_accum_dtype is set.
+    settings={"zero_optimization.stage": [0, 1], "bf16.enabled": [True]},
 )
 
 WEIGHTS = {"weight0": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0], "weight1": [8.0, 9.0, 10.0, 11.0, 12.0, 13.0]}

@@ -21,6 +21,7 @@ CASE = Case(
     harm="load_checkpoint fails on an assertion, so the run cannot be resumed with its optimizer's state.",
     symptom=r"AssertionError.*\nin _restore_step_from_elastic_checkpoint\b",
     workaround="Set elastic_checkpoint to false before saving.",
+    settings={"zero_optimization.stage": [1, 2], "zero_optimization.elastic_checkpoint": [True]},
 )
 
 

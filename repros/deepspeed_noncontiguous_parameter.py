@@ -18,6 +18,7 @@ CASE = Case(
     harm="deepspeed.initialize raises a RuntimeError, so training never starts.",
     symptom=r"RuntimeError: self\.stride\(-1\) must be 1 to view Float as Byte.*\nin .*\b_broadcast_model\b",
     workaround="Make every parameter contiguous before deepspeed.initialize: p.data = p.data.contiguous().",
+    settings={},
 )
 
 

@@ -20,6 +20,7 @@ CASE = Case(
     symptom=r"AssertionError: the parameters were read in round-robin order",
     variants={"stage": [1, 2]},
     workaround="Set round_robin_gradients to false.",
+    settings={"zero_optimization.stage": [1, 2], "zero_optimization.round_robin_gradients": [True]},
 )
 
 SIZE = 8

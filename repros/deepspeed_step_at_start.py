@@ -21,6 +21,7 @@ CASE = Case(
     symptom=r"AssertionError: the optimizer first took a step with zero gradients",
     workaround="Use ZeRO stage 1, which takes no such step.",
     found_by="deepspeed",
+    settings={"zero_optimization.stage": [0]},
 )
 
 SIZE = 24

@@ -25,6 +25,7 @@ CASE = Case(
     component=["deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3._load_universal_checkpoint"],
     workaround="After load_checkpoint, set each parameter group's lr, weight_decay and other settings again.",
     found_by="deepspeed",
+    settings={"zero_optimization.stage": [3]},
 )
 
 Groups = list[dict[str, float]]

@@ -29,6 +29,7 @@ CASE = Case(
         "export of the original ZeRO-2 or ZeRO-3 checkpoint."
     ),
     found_by="deepspeed",
+    settings={},
 )
 
 SIZE = 24

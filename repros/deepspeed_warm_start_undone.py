@@ -24,6 +24,7 @@ CASE = Case(
     symptom=r"AssertionError: the step brought back the weights from before the load",
     workaround="Also pass load_module_only=True, which leaves out the scheduler and the step count too.",
     found_by="deepspeed",
+    settings={"zero_optimization.stage": [0]},
 )
 
 SIZE = 24

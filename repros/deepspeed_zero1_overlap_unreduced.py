@@ -19,6 +19,7 @@ CASE = Case(
     harm="That parameter learns from one rank's data only.",
     symptom=r"AssertionError: the branch got only the last rank's gradient",
     workaround="Set overlap_comm to false.",
+    settings={"zero_optimization.stage": [1], "zero_optimization.overlap_comm": [True]},
 )
 
 

@@ -22,6 +22,7 @@ CASE = Case(
     symptom=r"RuntimeError: The size of tensor a \(0\) must match .* b \(12\).*\nin .*\bbackward\b",
     component=["deepspeed.utils:set_z3_leaf_modules"],
     workaround="Call requires_grad_() on the leaf module's input, such as the frozen embedding's output.",
+    settings={"zero_optimization.stage": [3]},
 )
 
 SIZE = 12
