@@ -8,11 +8,11 @@ WIDTH = 4  # up to four ranks each hold a part of a weight
 
 
 class Scale(torch.nn.Module):
-    """Multiplies by its weight, so the weight's gradient under a sum is the input."""
+    """Multiplies by a weight of ones, so the weight's gradient under a sum is the input."""
 
-    def __init__(self, value: float = 1.0) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.full((WIDTH,), value))
+        self.weight = torch.nn.Parameter(torch.ones(WIDTH))
 
     def forward(self, x: Any) -> Any:
         return x * self.weight

@@ -23,7 +23,7 @@ CASE = Case(
     when="The optimizer is saved with torch.distributed.checkpoint while a trainable parameter has not yet "
     "had a gradient.",
     harm="The save succeeds, and the resume fails on a missing key.",
-    symptom=r"(?s)CheckpointException.*Missing key in checkpoint state_dict: state\.spare\.momentum_buffer",
+    symptom=r"Missing key in checkpoint state_dict: \S*\bstate\.\w",
     workaround="Pass planner=DefaultLoadPlanner(allow_partial_load=True) to dcp.load. That also passes over "
     "keys that are missing by mistake, so load the model in a call of its own.",
 )

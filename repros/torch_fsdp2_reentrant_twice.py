@@ -1,9 +1,8 @@
 """A module under `fully_shard` runs twice in a forward pass, each time in a reentrant `checkpoint`, as a
-block with shared weights does. The first recomputation leaves the module's state at `PRE_BACKWARD`. For the
-second, `FSDPState._pre_forward` therefore only unshards the parameters, and sets no post-backward hook. The
-backward pass's final callback then skips the module, which has had its post-backward once. That call's
-gradient is never reduced, and the module stays unsharded, so the next forward pass misses the optimizer's
-step.
+block with shared weights does. The backward pass of the first recomputation leaves the module's state at
+`PRE_BACKWARD`. For the second, `FSDPState._pre_forward` therefore only unshards the parameters, and sets no
+post-backward hook. The final callback then skips the module, which has had its post-backward once. That
+call's gradient is not reduced for this step, and the module is left unsharded.
 """
 
 from typing import Any

@@ -24,7 +24,7 @@ CASE = Case(
     "full_state_dict=True.",
     harm="The resume fails with AssertionError.",
     # In older releases the assertion has no message.
-    symptom=r"AssertionError(: Expected device to be set|:? ?)\n\s*in _load_optim_state_dict <",
+    symptom=r"AssertionError(: Expected device to be set|\n\s*in _load_optim_state_dict <)",
     workaround="Give every rank the state dict of such an optimizer, and set it without full_state_dict.",
 )
 
