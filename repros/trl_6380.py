@@ -40,13 +40,15 @@ BIASES = [[[TOKENS["stop"], TOKENS["end"]], 200.0], [[TOKENS["end"]], -100.0], [
 def tokenizer() -> Any:
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(TOKENS, "pad"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
+    names = {"pad_token": "pad", "eos_token": "end", "model_input_names": ["input_ids", "attention_mask"]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **names)
 
 
 def check(folder: Path, device: torch.device, first_prompt: str, lengths: set[int]) -> None:
     """Each rank completes one prompt twice."""
     world_size = torch.distributed.get_world_size()
     model, entropies = tiny_model("LlamaForCausalLM"), []
+    model.get_input_embeddings().weight.data[TOKENS["stop"]] = 0  # its entropy is then the largest possible
 
     def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
         for prompt, completion in zip(prompts, completion_ids, strict=True):
@@ -83,4 +85,4 @@ def control(shared_tmp_path: Path, rank_device: torch.device) -> None:
 
 
 def trigger(shared_tmp_path: Path, rank_device: torch.device) -> None:
-    check(shared_tmp_path, rank_device, "a stop", lengths={1, 6})
+    check(shared_tmp_path, rank_device, "stop stop", lengths={1, 6})
