@@ -243,7 +243,11 @@ def test_a_sampler_left_to_the_loader_follows_its_count(run):
 
 @pytest.mark.parametrize(
     ("version", "needless", "not_applied"),
-    [(NEWEST, [3280, 3556, 4245], []), (BEFORE_3556, [], []), ("0.25.0", [], [3952, 4165, 4195, 4245])],
+    [
+        (NEWEST, [3280, 3556, 4245], []),
+        (BEFORE_3556, [], []),
+        ("0.25.0", [], [3952, 4165, 4195, 4245, "dispatch-dataset-state", "split-dispatch-resume"]),
+    ],
 )
 def test_a_fix_says_whether_it_is_needless_or_lost(run, version, needless, not_applied):
     run("harmless.check_what_the_fixes_say", version, [(needless, not_applied)])

@@ -206,6 +206,6 @@ def check_what_the_fixes_say(needless, not_applied):
     for case_id in distrepro_fixes.available():
         if case_id.startswith("accelerate-"):
             distrepro_fixes.apply(case_id)
-    for words, numbers in (("needs none", needless), ("was not applied", not_applied)):
-        found = [int(record.args[0][-4:]) for record in log.buffer if words in record.getMessage()]
-        assert found == numbers, f"{words}: {found}"
+    for words, names in (("needs none", needless), ("was not applied", not_applied)):
+        found = [record.args[0] for record in log.buffer if words in record.getMessage()]
+        assert found == [f"accelerate-{name}" for name in names], f"{words}: {found}"
