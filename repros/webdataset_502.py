@@ -34,8 +34,8 @@ def write_shards(folder: Path, rank: int, world_size: int) -> list[str]:
     return paths
 
 
-def shuffled(shards: list[str], **options: Any) -> Any:
-    return webdataset.WebDataset(shards, shardshuffle=100, nodesplitter=webdataset.split_by_node, **options)
+def shuffled(shards: list[str]) -> Any:
+    return webdataset.WebDataset(shards, shardshuffle=100, nodesplitter=webdataset.split_by_node)
 
 
 def check(epochs: Iterable[Any], rank: int, world_size: int) -> None:
@@ -50,8 +50,8 @@ def check(epochs: Iterable[Any], rank: int, world_size: int) -> None:
 
 
 def control(rank: int, world_size: int, shared_tmp_path: Path) -> None:
-    dataset = shuffled(write_shards(shared_tmp_path, rank, world_size), detshuffle=True)
-    check([dataset] * EPOCHS, rank, world_size)
+    shards = write_shards(shared_tmp_path, rank, world_size)
+    check((shuffled(shards) for _ in range(EPOCHS)), rank, world_size)
 
 
 def trigger(rank: int, world_size: int, shared_tmp_path: Path) -> None:
