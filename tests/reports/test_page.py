@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from distrepro.reports import answers, grid
+from distrepro.reports import answers, grid, html
 from distrepro.results import storage
 
 HOSTILE = "</noscript></pre></script><img src=x onerror=alert(1)>\"' {{ 7 * 7 }} &amp;"
@@ -203,11 +203,15 @@ def test_ninety_releases_scroll_beside_the_case_and_start_at_the_newest(visit, h
     assert texts(page, "aside h2") == ["deepspeed-8298 on deepspeed 1.0"]
 
 
-@pytest.mark.parametrize("width", [390, 1280])
-def test_the_headings_and_the_focused_cell_stay_in_view(visit, history, width):
+@pytest.mark.parametrize(("width", "is_large"), [(390, False), (1280, False), (390, True)])
+def test_the_headings_and_the_focused_cell_stay_in_view(visit, history, monkeypatch, width, is_large):
+    if is_large:
+        monkeypatch.setattr(html, "MANY_CELLS", 0)
     given = [run for n in range(14) for run in history("A" * 40, case=f"{n:02}-".ljust(45, "x"))]
     page = visit(given, viewport={"width": width, "height": 400})
-    page.get_by_role("link", name="on 1.39: affected").last.focus()
+    newest = page.get_by_role("link", name="on 1.39: affected").last
+    assert newest.evaluate("node => node.checkVisibility({contentVisibilityAuto: true})") != is_large
+    newest.focus()
     for key, presses in (("ArrowLeft", 35), ("ArrowUp", 9), ("ArrowRight", 3), ("ArrowDown", 6)):
         for _ in range(presses):
             page.keyboard.press(key)
@@ -218,7 +222,11 @@ def test_the_headings_and_the_focused_cell_stay_in_view(visit, history, width):
     assert page.get_by_role("columnheader", name="1.7", exact=True).evaluate(IN_VIEW)
     page.keyboard.press("Enter")
     page.locator("aside").wait_for()
-    assert page.locator(".chosen").evaluate(IN_VIEW)
+    page.wait_for_function(IN_VIEW, arg=page.locator(".chosen").element_handle())
+    link = page.url
+    page.goto("about:blank")
+    page.goto(link)
+    page.wait_for_function(IN_VIEW, arg=page.locator(".chosen").element_handle())
     assert page.evaluate("document.documentElement.scrollWidth") == width
 
 

@@ -17,6 +17,8 @@ from distrepro.reports.grid import Grid, first_changed, grids, repeat_command, t
 from distrepro.results.model import Result
 from distrepro.text import count, printable
 
+MANY_CELLS = 5000  # beyond these, the browser lays out only the rows near the window
+
 _TEMPLATES = Path(__file__).with_name("templates")
 _SCRIPTS = ("dom.js", "question.js", "answers.js", "grid.js", "panel.js", "filters.js")
 _SYMBOLS = {"affected": "\u2715", "not-affected": "\u2713", "absent": "\u2013", "inconclusive": "?"}
@@ -44,6 +46,7 @@ def render(results: Sequence[Result], cases: Mapping[str, CaseFile], fields: Map
     return environment.get_template("report.html").render(
         grids=arranged,
         answers=htmlsafe_json_dumps(answers(results, cases, arranged), separators=(",", ":")),
+        is_large=sum(len(grid.rows) * len(grid.columns) for grid in arranged) > MANY_CELLS,
         example=_example(arranged),
         kinds=get_args(get_type_hints(Case)["kind"]),
         totals=totals(results),

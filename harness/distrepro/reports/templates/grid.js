@@ -12,6 +12,7 @@ const GRIDS = all(".package").map((section) => ({
     cells: [...row.cells].slice(1),
   })),
 }));
+let nextReveal = 0;
 
 const shownCells = (row) => all("td:not([hidden]) > a.cell", row);
 const isInSomeRow = (word) => GRIDS.some((grid) => grid.rows.some((row) => row.words.includes(word)));
@@ -43,6 +44,7 @@ function narrow(grid, { words, asked }, { verdict, kind, open }) {
   for (const entry of grid.rows) show(entry.row, kept.has(entry));
   for (const { cells } of left) cells.forEach((cell, place) => show(cell, wanted[place]));
   grid.columns.forEach(({ heading }, place) => show(heading, wanted[place]));
+  grid.body.style.setProperty("--columns", wanted.filter(Boolean).length);
   const first = left.find(({ row }) => shownCells(row).length);
   if (first) makeTabStop(shownCells(first.row).at(-1));
   return left.length;
@@ -79,7 +81,7 @@ function makeTabStop(cell) {
 }
 
 // The browser takes a cell to be in view even where the case, the headings or the panel cover it.
-function reveal(cell) {
+function uncover(cell) {
   const gap = 6;
   const body = cell.closest("tbody");
   const nodes = [cell, cell.closest("tr").cells[0], body, body.previousElementSibling];
@@ -88,7 +90,15 @@ function reveal(cell) {
   const floor = document.querySelector("body > .evidence")?.getBoundingClientRect().top ?? innerHeight;
   const shift = (start, end, from, to) => Math.min(start - from - gap, 0) || Math.max(end - to + gap, 0);
   body.scrollLeft += shift(box.left, box.right, title.right, frame.right);
+  body.previousElementSibling.scrollLeft = body.scrollLeft; // or an earlier scroll of theirs would undo this
   scrollBy(0, shift(box.top, box.bottom, head.height, floor));
+}
+
+// In a large page, the rows around the cell get their true heights only in the frames that follow.
+function reveal(cell, frames = 3) {
+  uncover(cell);
+  cancelAnimationFrame(nextReveal);
+  if (frames && cell.closest(".large")) nextReveal = requestAnimationFrame(() => reveal(cell, frames - 1));
 }
 
 function focusCell(cell) {
