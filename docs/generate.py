@@ -44,7 +44,15 @@ none, which does not prove that the bug is new. `distrepro export ID` writes a s
 """
 
 # For the README: silent, open, and met in ordinary use. One that a release has fixed drops out.
-WORST = ("accelerate-4359",)
+WORST = (
+    "accelerate-4359",
+    "accelerate-dispatch-dataset-state",
+    "deepspeed-warm-start-undone",
+    "torch-139735",
+    "torch-dtensor-mean-loss-gradient",
+    "transformers-47688",
+    "transformers-48805",
+)
 
 
 @dataclass(frozen=True)
