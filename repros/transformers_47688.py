@@ -1,8 +1,8 @@
 """`Trainer` takes a `forward` with `**kwargs` for one that divides its loss by `num_items_in_batch`, the
 label count of the whole step. It then multiplies the loss by the number of ranks to undo DDP's averaging, and
 does not divide it by the accumulation steps. Many heads, such as these classifiers, take `**kwargs`, ignore
-the count and return one batch's mean. The report is about accumulation; this case shows the same with ranks
-alone.
+the count and return one batch's mean. The report is about accumulation. The verdicts are for ranks alone,
+since some releases also scale accumulated gradients wrongly for another reason.
 """
 
 from pathlib import Path
@@ -28,7 +28,7 @@ CASE = Case(
     link="https://github.com/huggingface/transformers/issues/47688",
     kind="silent",
     when="A head that ignores num_items_in_batch, such as a classifier, trains on several ranks with "
-    "average_tokens_across_devices, or accumulates gradients.",
+    "average_tokens_across_devices.",
     harm="The logged loss and the gradient are several times too large, so clipping sets in too early.",
     symptom=r"the classifier's gradient is \d+ times the right one",
     requires=["accelerate"],
