@@ -157,6 +157,12 @@ def test_the_filters_narrow_rows_and_columns(visit, history):
     assert texts(page, "output") == ["No case matches"]
 
 
+def test_a_case_that_serves_two_packages_is_counted_once(visit, history):
+    page = visit(history("A") + history("A", package="other-name"))
+    assert texts(page, "output") == ["1 of 1 cases"]
+    assert texts(page, "header p")[0].startswith("2 runs of 1 case:")
+
+
 def test_the_keyboard_reaches_a_cell_and_copies_its_command(visit, history):
     given = history("AAN") + history("NNN", case="other")
     page = visit(given, permissions=["clipboard-read", "clipboard-write"])

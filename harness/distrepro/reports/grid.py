@@ -90,7 +90,7 @@ def totals(results: Sequence[Result]) -> str:
     run = [result for result in results if not result.inferred]
     verdicts = Counter(result.verdict for result in run)
     counts = ", ".join(f"{verdicts[v]} {v.replace('-', ' ')}" for v in get_args(Verdict) if verdicts[v])
-    cases = count(len({(result.package, result.case) for result in results}), "case")
+    cases = count(len({result.case for result in results}), "case")  # one may serve two packages
     sentences = [f"{count(len(run), 'run')} of {cases}" + (f": {counts}" if counts else "")]
     if inferred := len(results) - len(run):
         sentences.append(f"{inferred} more inferred, not run")

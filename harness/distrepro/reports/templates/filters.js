@@ -11,8 +11,8 @@ function applyFilters() {
   applied = JSON.stringify(chosen);
   const question = readQuestion(chosen.words, chosen.release);
   const asks = question.asked.length > 0;
-  const left = GRIDS.reduce((sum, grid) => sum + narrow(grid, question, chosen), 0);
-  const total = GRIDS.reduce((sum, grid) => sum + grid.rows.length, 0);
+  const left = new Set(GRIDS.flatMap((grid) => narrow(grid, question, chosen))).size;
+  const total = new Set(GRIDS.flatMap((grid) => grid.rows.map(({ row }) => row.dataset.case))).size;
   const narrowsRows = chosen.verdict || chosen.kind || chosen.open || !question.words.every(packageNamed);
   const whyNone = asks && !narrowsRows ? "Not tested" : "No case matches";
   byId("shown").textContent = left ? `${left} of ${total} cases` : whyNone;

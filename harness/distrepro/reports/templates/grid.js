@@ -23,7 +23,7 @@ function cellOf(name, id, version) {
   return grid?.rows.find(({ row }) => row.dataset.case === id)?.cells[place]?.querySelector("a");
 }
 
-// Returns how many rows are left. Nothing here asks for a size, which would lay the page out for each grid.
+// Returns the cases that are left. Nothing here asks for a size, which would lay the page out for each grid.
 function narrow(grid, { words, asked }, { verdict, kind, open }) {
   const asks = asked.filter((ask) => isAbout(ask, grid.name));
   const wanted = grid.columns.map(
@@ -39,7 +39,7 @@ function narrow(grid, { words, asked }, { verdict, kind, open }) {
       hasCell(cells),
   );
   show(grid.section, left.length > 0);
-  if (!left.length) return 0;
+  if (!left.length) return [];
   const kept = new Set(left);
   for (const entry of grid.rows) show(entry.row, kept.has(entry));
   for (const { cells } of left) cells.forEach((cell, place) => show(cell, wanted[place]));
@@ -47,7 +47,7 @@ function narrow(grid, { words, asked }, { verdict, kind, open }) {
   grid.body.style.setProperty("--columns", wanted.filter(Boolean).length);
   const first = left.find(({ row }) => shownCells(row).length);
   if (first) makeTabStop(shownCells(first.row).at(-1));
-  return left.length;
+  return left.map(({ row }) => row.dataset.case);
 }
 
 function scrollToNewest() {
