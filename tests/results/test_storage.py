@@ -136,4 +136,4 @@ def test_spellings_of_one_package_merge(result):
 def test_builds_of_one_release_merge_and_share_a_column(result, report):
     run = result("1.0+cpu", "not-affected")
     assert merge([result("1.0", inferred=True), run]) == [run]
-    assert "| affected 1.0 |" in report([run, result("1.0")], "markdown").read_text()
+    assert "| affected 1.0, open as of 1.0 |" in report([run, result("1.0")], "markdown").read_text()
