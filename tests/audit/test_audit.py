@@ -40,7 +40,7 @@ def result(version, case="deepspeed-8298", **fields):
 
 @pytest.fixture(autouse=True)
 def _known_results(write, monkeypatch):
-    monkeypatch.setattr(catalog, "BUNDLED", write("cases/a.py", CASE_FILE.format("deepspeed-8298")))
+    monkeypatch.setattr(catalog, "BUNDLED", write("cases/a.py", CASE_FILE.format("deepspeed-8298")).parent)
     monkeypatch.setattr(recorded, "RECORDED", Path("recorded"))
     storage.save(Path("recorded/deepspeed.json"), [result(v, **fields) for v, fields in HISTORY.items()])
 

@@ -1,3 +1,6 @@
+import ast
+from unittest import mock
+
 import pytest
 
 from distrepro.cases.catalog import load_catalog
@@ -72,6 +75,13 @@ def test_a_case_without_a_control(write_case, tmp_path):
     path = write_case(tmp_path, "1", "1 / 0")
     path.write_text(path.read_text().replace("def control", "def other"))
     assert "it has no control" in str(load_catalog([tmp_path]).refused[0])
+
+
+def test_each_bundled_case_is_parsed_once_and_is_one_that_pytest_collects():
+    with mock.patch("ast.parse", wraps=ast.parse) as parse:
+        paths = [file.path for file in load_catalog().cases.values()]
+    assert parse.call_count == len(paths)
+    assert paths == sorted(filter(is_case_file, paths[0].parent.iterdir()))
 
 
 def test_a_case_inside_a_string_is_none(write_case, tmp_path):

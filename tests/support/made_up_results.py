@@ -28,7 +28,7 @@ def own_catalog(tmp_path, monkeypatch):
     """One made-up case and no recorded results. Only its id is real, so that it has a bundled fix."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a_case.py").write_text(textwrap.dedent(CASE_FILE))
-    monkeypatch.setattr(catalog, "BUNDLED", tmp_path / "a_case.py")
+    monkeypatch.setattr(catalog, "BUNDLED", tmp_path)
     monkeypatch.setattr(recorded, "RECORDED", tmp_path / "recorded")
 
 

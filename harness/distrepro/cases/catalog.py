@@ -54,12 +54,13 @@ class Catalog:
 def load_catalog(folders: Iterable[Path] = ()) -> Catalog:
     """The bundled cases, and those in `folders`, each a folder or one file."""
     catalog = Catalog()
-    for folder in (BUNDLED, *folders):
-        for path in _case_files(folder):
-            try:
-                catalog.add(path)
-            except UserError as error:
-                catalog.refused.append(error)
+    # Telling a case from other files costs more than reading it, and ours are told by their names.
+    bundled = sorted(BUNDLED.glob("[!_.]*.py"))
+    for path in [*bundled, *(path for folder in folders for path in _case_files(folder))]:
+        try:
+            catalog.add(path)
+        except UserError as error:
+            catalog.refused.append(error)
     return catalog
 
 

@@ -27,6 +27,8 @@ MAX_CASE_BYTES = 2**20
 ID_PATTERN = re.compile(r"[a-z0-9][a-z0-9_.]*(-[a-z0-9_.]+)+")
 PLACEHOLDER = "TODO"
 
+_ids_with_fixes = functools.cache(distrepro_fixes.available)  # it lists a folder
+
 
 class MalformedCase(UserError):
     def __init__(self, path: Path, problems: list[str]) -> None:
@@ -49,7 +51,7 @@ def read_case(path: Path) -> CaseFile:
     if problems:
         raise MalformedCase(path, problems)
     case = Case(**{**values, "package": canonicalize_name(values["package"])})
-    bundled = "fix" not in functions and case.id in distrepro_fixes.available()
+    bundled = "fix" not in functions and case.id in _ids_with_fixes()
     fix_module = f"distrepro_fixes.{case.id.replace('-', '_')}" if bundled else None
     own, *twins = _by_package(case)
     return CaseFile(
