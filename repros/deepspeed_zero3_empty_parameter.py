@@ -1,6 +1,5 @@
 """ZeRO-3 fetches a module's parameters with one all-gather, and joins each from the pieces that the ranks
-sent. A parameter with no elements has no pieces, and `torch.cat` refuses an empty list. No upstream report
-of this is known.
+sent. A parameter with no elements has no pieces, and `torch.cat` refuses an empty list.
 """
 
 from distrepro.cases import Case
@@ -10,6 +9,7 @@ CASE = Case(
     id="deepspeed-zero3-empty-parameter",
     package="deepspeed",
     title="ZeRO-3 cannot fetch a parameter with no elements",
+    link="https://github.com/deepspeedai/DeepSpeed/pull/8375",
     kind="crash",
     when="With ZeRO-3, a module has a parameter with no elements beside others.",
     harm="The first training step raises an error from torch.cat.",
