@@ -13,8 +13,8 @@ _OVERLONG = re.compile(rf"(?<!\d)\d{{{MAX_DIGITS + 1}}}")
 
 # A label such as +cu121 names a build of the release. Any other, such as a commit's hash, is other code:
 # DeepSpeed's main calls itself 0.19.6+<hash> before 0.19.6 is out.
-_HARDWARE_WORDS = {"cpu", "cu", "cuda", "cudnn", "rocm", "xpu", "tpu", "torch", "pt", "cxx", "abi"}
-_HARDWARE_WORDS |= {"with", "pypi"}  # torch 2.1.0+cu121.with.pypi.cudnn
+HARDWARE_WORDS = {"cpu", "cu", "cuda", "cudnn", "rocm", "xpu", "tpu", "torch", "pt", "cxx", "abi"}
+HARDWARE_WORDS |= {"with", "pypi"}  # torch 2.1.0+cu121.with.pypi.cudnn
 
 
 def has_overlong_number(text: str) -> bool:
@@ -38,7 +38,7 @@ def checked_version(text: str) -> Version:
 def release_of(build: Version) -> Version:
     """2.13.0 for 2.13.0+cpu. A version whose label names no hardware is a release of its own."""
     words = re.findall("[a-z]+", build.local or "")
-    return Version(build.public) if words and _HARDWARE_WORDS.issuperset(words) else build
+    return Version(build.public) if words and HARDWARE_WORDS.issuperset(words) else build
 
 
 def parse_version(text: str | None) -> Version | None:

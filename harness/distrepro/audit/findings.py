@@ -130,7 +130,7 @@ def audit(
     configurations: Sequence[Configuration] = (),
     ignore: Sequence[str] = (),
 ) -> Audit:
-    bugs = _bugs(results, cases)
+    bugs = bugs_by_package(results, cases)
     ids = {bug.id for group in bugs.values() for bug in group}
     bearings = {
         (package, bug.id): bearing_on(bug.file.case if bug.file else None, configurations)
@@ -166,7 +166,7 @@ def look_up(pin: Pin, bug: Bug) -> Finding:
     return _look_up_range(pin, bug)
 
 
-def _bugs(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> dict[str, list[Bug]]:
+def bugs_by_package(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> dict[str, list[Bug]]:
     known = ranges.versions_by_package(results)
     groups = ranges.by_case(results)
     for file in cases.values():

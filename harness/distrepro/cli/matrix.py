@@ -96,9 +96,7 @@ def _check_recordable(selection: Selection, location: str | None, folder: Path |
 def _show(found: Sequence[Result], published: Sequence[Version]) -> None:
     """Every result where they are few; else the ones that need a look."""
     few = len({(result.version, result.commit) for result in found}) <= 3
-    if rows := [
-        r for r in found if few or r.verdict == "inconclusive" or "broken" in (r.fix, r.workaround)
-    ]:
+    if rows := [r for r in found if few or r.verdict == "inconclusive" or "broken" in (r.fix, r.workaround)]:
         terminal.print_results(rows)
         click.echo()
     terminal.print_ranges(found, published)

@@ -17,10 +17,11 @@ from distrepro.text import one_line, printable
 def command(case_id: str, case_folders: Sequence[Path]) -> None:
     """Describe a case, and say which releases have its bug."""
     file = options.open_catalog(case_folders).get(case_id)
-    case, recorded = file.case, ranges.by_case(load_recorded())
-    own = {each.package: recorded.get((each.package, case_id), []) for each in file.on_each_package()}
+    case, recorded = file.case, load_recorded()
+    by_case, published = ranges.by_case(recorded), ranges.versions_by_package(recorded)
+    own = {each.package: by_case.get((each.package, case_id), []) for each in file.on_each_package()}
     histories = [
-        (f"{package}: " if file.twins else "") + ranges.describe(results)
+        (f"{package}: " if file.twins else "") + ranges.describe(results, published[package])
         for package, results in own.items()
         if results
     ]
@@ -36,7 +37,7 @@ def command(case_id: str, case_folders: Sequence[Path]) -> None:
         "symptom": case.symptom,
         "needs": ", ".join([case.package, *case.requires]),
         "releases": "; ".join(histories) or "none recorded; `distrepro matrix` finds them",
-        "our fix": fixes[file.fix],
+        "our patch": fixes[file.fix],
         "workaround": case.workaround,
         "found by": case.found_by and f"distrepro hunt {case.found_by}",
         "report": case.link or file.report_note,

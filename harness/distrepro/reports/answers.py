@@ -8,16 +8,16 @@ from typing import Any, get_args
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from distrepro.audit.findings import Bug, Finding, Status, _bugs, look_up
+from distrepro.audit.findings import Bug, Finding, Status, bugs_by_package, look_up
 from distrepro.audit.pins.model import Pin
 from distrepro.cases.model import CaseFile
 from distrepro.errors import UserError
-from distrepro.reports.audit import _one_upgrade, _upgrade
+from distrepro.reports.audit import common_upgrade, upgrade_advice
 from distrepro.reports.grid import Grid
 from distrepro.results import ranges
 from distrepro.results.model import Result
 from distrepro.text import one_line, printable
-from distrepro.versions import _HARDWARE_WORDS
+from distrepro.versions import HARDWARE_WORDS
 
 MAX_RELEASES = 1000  # of one package: each look-up reads them all
 _STATUSES = get_args(Status)
@@ -43,9 +43,9 @@ def answers(
     still_open = {(grid.package, row.id) for grid in grids for row in grid.rows if row.is_open}
     packages = [
         _package(name, [replace(bug, is_open=(name, bug.id) in still_open) for bug in bugs], known[name])
-        for name, bugs in _bugs(results, cases).items()
+        for name, bugs in bugs_by_package(results, cases).items()
     ]
-    return {"packages": packages, "hardwareWords": sorted(_HARDWARE_WORDS)}
+    return {"packages": packages, "hardwareWords": sorted(HARDWARE_WORDS)}
 
 
 def _package(name: str, bugs: Sequence[Bug], versions: Iterable[Version]) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def _package(name: str, bugs: Sequence[Bug], versions: Iterable[Version]) -> dic
             "version": str(version),
             "status": next(iter(counts)),
             "totals": ", ".join(f"{number} {status}" for status, number in counts.items()),
-            "upgrade": _one_upgrade(findings),
+            "upgrade": common_upgrade(findings),
             "findings": [(bug, told.setdefault(_tell(finding), len(told))) for bug, finding in worst_first],
         }
 
@@ -87,7 +87,7 @@ def _tell(finding: Finding) -> _Told:
         return _Told(finding.status, finding.reason, ())
     facts = {
         "Why": finding.reason,
-        "Upstream": _upgrade(finding),
+        "Upstream": upgrade_advice(finding),
         "Our patch": _patch(finding),
         "Workaround": _workaround(finding),
     }

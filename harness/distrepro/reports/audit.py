@@ -124,7 +124,7 @@ def _facts(row: _Row) -> Iterator[tuple[str, str]]:
         yield "harm", file.case.harm
     else:
         yield "seen", finding.affected[-1].results[0].detail
-    yield "upstream", _upgrade(finding)
+    yield "upstream", upgrade_advice(finding)
     yield "our patch", _patch(finding)
     if file:
         yield "workaround", file.case.workaround and f"{file.case.workaround} ({_workaround_run(finding)})"
@@ -141,7 +141,7 @@ def _upstream(finding: Finding) -> str:
     return f"fixed {'in' if before.affected else 'by'} {release.version}"
 
 
-def _upgrade(finding: Finding) -> str:
+def upgrade_advice(finding: Finding) -> str:
     newest = finding.bug.releases[-1].version
     if not (release := finding.upgrade):
         if finding.bug.is_open:
@@ -199,11 +199,11 @@ def _package_lines(findings: Sequence[Finding], verbose: bool) -> Iterator[Text]
         cases = count(len(groups["not tested", untested[0]]), "case")
         others = "; -v gives the others' reasons" * (len(untested) > 1)
         yield Text.assemble("  ", styled("not tested"), f": {one_line(untested[0], 600)} ({cases}){others}")
-    if advice := _one_upgrade(findings):
+    if advice := common_upgrade(findings):
         yield Text(f"  {advice}")
 
 
-def _one_upgrade(findings: Sequence[Finding]) -> str:
+def common_upgrade(findings: Sequence[Finding]) -> str:
     """The lowest release that is clear of every bug that an upgrade can cure, where there are several."""
     counted = [finding for finding in findings if finding.counts]
     curable = [(finding, finding.upgrade.version) for finding in counted if finding.upgrade]
