@@ -3,10 +3,11 @@
 import pytest
 
 from distrepro.cases.catalog import load_catalog
-from distrepro.results.ranges import releases_of
+from distrepro.results.ranges import by_case, fix_outcome, is_open, releases, workaround_outcome
 from distrepro.results.recorded import load_recorded
+from distrepro_hunts import HUNTS
 
-RECORDED = load_recorded()
+RECORDED = by_case(load_recorded())
 CASES = load_catalog().cases
 # case: releases with the bug, and releases without it
 KNOWN = {
@@ -22,7 +23,7 @@ KNOWN = {
     "datasets-8568": ("5.0.1", "5.1.0"),
     "deepspeed-7786": ("0.18.4", "0.18.5"),
     "deepspeed-7837": ("0.18.5", "0.18.6"),
-    "deepspeed-7981": ("0.18.5", "0.19.0"),
+    "deepspeed-7981": ("0.18.5 0.18.7 0.18.8 0.18.9", "0.19.0"),
     "deepspeed-7985": ("0.18.9", "0.19.0"),
     "deepspeed-8158": ("0.19.3", "0.19.4"),
     "deepspeed-8279": ("0.19.5", "0.19.6"),
@@ -30,27 +31,60 @@ KNOWN = {
     "deepspeed-8303": ("0.19.5", "0.19.6"),
     "deepspeed-8312": ("0.14.4 0.19.6", "0.19.7"),
     "deepspeed-zero3-empty-parameter": ("0.20.3", ""),
+    "grain-1178": ("0.2.15", "0.2.16"),
     "jax-24576": ("0.4.34 0.4.38", "0.7.0"),
     "jax-34249": ("0.8.1", "0.7.0 0.9.2"),
     "maxtext-4122": ("0.1.0 0.2.0 0.2.1 0.2.2", "0.2.3 0.2.7"),
+    "pytorch-ignite-2803": ("0.4.10", "0.4.11"),
+    "pytorch-lightning-21251": ("2.5.6", "2.6.0"),
+    "pytorch-lightning-21838": ("2.6.5 2.6.6", ""),
+    "torch-172288": ("2.13.0", "2.14.1"),
+    "torch-185167": ("2.13.0", "2.14.0"),
+    "torchdata-1437": ("0.10.1", "0.11.0"),
+    "torchdata-1513": ("0.11.0", ""),
     "torchmetrics-3336": ("1.9.0", ""),
     "torchtitan-4288": ("0.1.0 0.2.0 0.2.1 0.2.2 0.3.0", ""),
+    "transformers-39659": ("4.54.1", "4.55.0"),
+    "transformers-40691": ("4.57.6", "5.0.0"),
+    "transformers-46731": ("5.14.1", "5.15.0"),
+    "transformers-48690": ("5.27.1", ""),
+    "trl-6380": ("1.8.0", "1.9.0"),
+    "webdataset-502": ("1.0.2", ""),
 }
+
+
+def on_each_package(case):
+    return [RECORDED[file.package, case] for file in CASES[case].on_each_package()]
 
 
 @pytest.mark.parametrize("case", KNOWN)
 def test_boundaries(case):
-    verdicts = {
-        str(release.version): release.verdict for release in releases_of(RECORDED, CASES[case].package, case)
-    }
-    for versions, verdict in zip(KNOWN[case], ("affected", "not-affected"), strict=True):
-        assert [verdicts[version] for version in versions.split()] == [verdict] * len(versions.split())
+    for results in on_each_package(case):
+        verdicts = {str(each.version): each.verdict for each in releases(results) if not each.inferred}
+        for versions, verdict in zip(KNOWN[case], ("affected", "not-affected"), strict=True):
+            assert [verdicts[version] for version in versions.split()] == [verdict] * len(versions.split())
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_case_is_proven_from_both_sides_by_its_present_code(case):
-    results = [result for result in RECORDED if result.case == case]
-    assert {result.digest for result in results} == {CASES[case].digest}, "record it again"
-    assert any(result.verdict == "affected" for result in results)
-    assert any(result.verdict == "not-affected" or result.fix == "holds" for result in results)
-    assert not any(result.fix == "broken" or result.inferred for result in results)
+    for results in on_each_package(case):
+        assert {result.digest for result in results} == {CASES[case].digest}, "record it again"
+        run = [result for result in results if not result.inferred]
+        assert any(result.verdict == "affected" for result in run)
+        assert any(each.verdict == "not-affected" or "holds" in (each.fix, each.workaround) for each in run)
+        assert not any("broken" in (result.fix, result.workaround) for result in run)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_open_bug_has_a_remedy_and_all_advice_has_been_run(case):
+    for results in on_each_package(case):
+        if CASES[case].case.workaround:
+            assert workaround_outcome(results) == "holds"
+        elif is_open(results):
+            assert fix_outcome(results) == "holds"
+
+
+def test_a_case_is_found_by_a_hunt_of_its_own_package():
+    hunts = {(hunt.name, hunt.package) for hunt in HUNTS}
+    found = {(file.case.found_by, file.package) for file in CASES.values() if file.case.found_by}
+    assert found == hunts
