@@ -14,13 +14,33 @@ from distrepro.cases.catalog import load_catalog
 from distrepro.cli import main
 
 CASE_IDS = {
-    "accelerate": "3280 3556 3952 3996 4165 4195 4235 4245 4359",
+    "accelerate": "3280 3556 3952 3996 4122 4165 4195 4235 4245 4248 4359 batch-sampler-epoch "
+    "dispatch-dataset-state dispatch-skip-first-batches partial-sampler-metrics "
+    "skip-twice-iterable split-dispatch-resume",
     "datasets": "8568",
-    "deepspeed": "7786 7837 7981 7985 8158 8279 8298 8303 8312 zero3-empty-parameter",
+    "deepspeed": "5439 7786 7837 7981 7985 8158 8279 8298 8303 8312 bf16-optimizer-zero-to-fp32 "
+    "elastic-checkpoint-step noncontiguous-parameter round-robin-wrong-parameter "
+    "step-at-start universal-first-group universal-frozen-weights warm-start-undone "
+    "zero1-overlap-unreduced zero3-empty-parameter zero3-leaf-input-without-grad",
+    "grain": "1178",
     "jax": "24576 34249",
     "maxtext": "4122",
+    "pytorch-ignite": "2803",
+    "pytorch-lightning": "21251 21838",
+    "torch": "139735 143580 144657 164929 172288 185167 190626 192202 192920 196996 "
+    "dcp-unused-parameter dtensor-adaptive-pool-unbatched dtensor-any-counts-ranks "
+    "dtensor-conv-no-halo dtensor-cumsum-negative-dim dtensor-embedding-transposed "
+    "dtensor-gather-smaller-index dtensor-index-add-lost dtensor-inf-norm-of-max "
+    "dtensor-mean-loss-gradient dtensor-shift-returns-input dtensor-threshold-of-max "
+    "dtensor-view-dtype-partial fsdp2-divided-twice fsdp2-reentrant-twice "
+    "full-state-dict-stateless-optimizer hsdp-unused-last-micro-batch "
+    "set-state-dict-rank0-hang",
+    "torchdata": "1437 1513",
     "torchmetrics": "3336",
     "torchtitan": "4288",
+    "transformers": "39659 40691 46731 47688 48690 48805 eval-loss-padding predict-order",
+    "trl": "6380",
+    "webdataset": "502",
 }
 RUNNING = "--case --cases --json --nproc --backend --repeat"
 RELEASES = f"{RUNNING} --git --with --script --symptom --timeout --jobs --rerun"
@@ -28,13 +48,13 @@ COMMANDS = {
     "check": f"{RUNNING} --python -v",
     "matrix": f"{RELEASES} --versions --search --shard --record --recorded",
     "bisect": f"{RELEASES} --from --to",
-    "audit": "--json --results --cases",
+    "audit": "--json --results --cases --config --ignore --verbose -v",
     "report": "--format --output --cases",
     "list": "--cases",
     "show": "--cases",
     "new": "--cases",
     "export": "--cases --results --output -o",
-    "repro": "--cases --json --nproc --backend --repeat --timeout --jobs --recorded",
+    "repro": "--cases --json --nproc --backend --repeat --timeout --jobs --recorded --all",
     "nightly": f"{RUNNING} --timeout --jobs --rerun --shard --recorded --source --summary --hunt-seconds",
     "hunt": "--python --versions --git --with --config --seconds --examples --seed --example --guard-fixes "
     "--cases --jobs --json --write-cases",
@@ -44,7 +64,10 @@ COMMANDS = {
 ARGUMENTS = {"check": 0, "list": 0, "envs list": 0, "envs prune": 0}
 ARGUMENTS |= dict.fromkeys(["matrix", "bisect", "show", "new", "export"], 1)
 ARGUMENTS |= dict.fromkeys(["audit", "report", "repro", "nightly", "hunt"], -1)
-EXTRAS = "accelerate datasets deepspeed jax maxtext torch torchmetrics torchtitan transformers xdist"
+EXTRAS = (
+    "accelerate datasets deepspeed grain jax lightning maxtext pytorch-ignite pytorch-lightning torch "
+    "torchdata torchmetrics torchtitan transformers trl webdataset xdist"
+)
 SETTINGS = (
     "nproc ranks_backend ranks_timeout ranks_start ranks_all ranks_no_collective_check repro_json "
     "repro_repeat fail_on_affected ranks_adopt ranks_check_races ranks_framework"
@@ -68,7 +91,7 @@ PARAMETERS = [
     (
         distrepro.cases.Case,
         "id package title kind when harm symptom link requires component variants world_sizes framework "
-        "devices timeout repeat check_races",
+        "devices timeout repeat check_races workaround settings found_by",
     ),
 ]
 
