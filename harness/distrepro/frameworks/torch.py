@@ -37,7 +37,7 @@ def _tcp_store(distributed: Any, config: RankConfig) -> Any:
 
 
 def store_on_socket(store_class: Any, *arguments: Any, **keywords: Any) -> Any:
-    """torch 2.6's usual server refuses a `master_listen_fd`, which its older one takes."""
+    """The usual server of torch 2.6 and 2.7 refuses a `master_listen_fd`, which the older one takes."""
     try:
         return store_class(*arguments, **keywords)
     except NotImplementedError:
