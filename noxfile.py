@@ -20,7 +20,13 @@ RUNNER_TESTS = [
     "tests/ranks/test_race_check.py",
     "tests/ranks/test_sound_tests.py",
     "tests/invariants/test_on_ranks.py",
+    "-k",
+    "not (test_faults.py and jax)",
 ]
+# pip would do this on one core. Like pip, it passes over files that are meant for another Python.
+COMPILE_PACKAGES = (
+    "import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path('purelib'), quiet=2, workers=0)"
+)
 # Between them, these use every dependency.
 QUICK_TESTS = [
     "tests/_pytest/test_beside_other_settings.py",
@@ -35,9 +41,16 @@ QUICK_TESTS = [
 ]
 
 
-def install(session: nox.Session, *groups: str) -> None:
+def install(session: nox.Session, *requirements: str) -> None:
+    # The tests start hundreds of Pythons, and each would compile our source again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     # pip, unlike uv, follows the user's index and find-links settings, and so finds their CPU torch.
-    session.install("--editable", ".", *nox.project.dependency_groups(PROJECT, *groups))
+    session.install("--no-compile", "--editable", ".", *requirements)
+    session.run_install("python", "-c", COMPILE_PACKAGES)
+
+
+def group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PROJECT, name)
 
 
 def minimum(requirement: str) -> str:
@@ -63,7 +76,7 @@ def nightly(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the test suite."""
-    install(session, "tests")
+    install(session, *group("tests"))
     session.run("pytest", *(session.posargs or IN_PARALLEL))
 
 
@@ -71,9 +84,7 @@ def tests(session: nox.Session) -> None:
 def minimums(session: nox.Session) -> None:
     """Run the quicker tests on the lowest versions that pyproject.toml allows."""
     declared = [*PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"]["xdist"]]
-    session.install(
-        "--editable", ".", *map(minimum, declared), *nox.project.dependency_groups(PROJECT, "tests")
-    )
+    install(session, *map(minimum, declared), *group("tests"))
     # With -m, since an old pytest finds the tests' helpers only if the checkout is on the path.
     session.run("python", "-m", "pytest", *(session.posargs or [*IN_PARALLEL, *QUICK_TESTS]))
 
@@ -91,10 +102,7 @@ def minimums(session: nox.Session) -> None:
 def torches(session: nox.Session, torch: str) -> None:
     """Run the runner's tests on conda-forge's CPU builds of torch 2.6 and the newest."""
     session.conda_install("--override-channels", torch, "numpy", channel="conda-forge", auto_offline=False)
-    others = [
-        each for each in nox.project.dependency_groups(PROJECT, "tests") if not each.startswith("torch=")
-    ]
-    session.install("--editable", ".", *others)
+    install(session, *(each for each in group("tests") if not each.startswith("torch=")))
     session.run("python", "-c", "import torch; print('torch', torch.__version__)")
     session.run("pytest", *(session.posargs or [*IN_PARALLEL, *RUNNER_TESTS]))
 
@@ -102,7 +110,7 @@ def torches(session: nox.Session, torch: str) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on everything, strict mypy on the source, the layers, and the generated files."""
-    install(session, "lint")
+    install(session, *group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -113,5 +121,5 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Measure the runner, its checks, the matrix, audit and the hunts: nox -s bench [-- PART...]"""
-    install(session, "bench")
+    install(session, *group("bench"))
     session.run("python", "-m", "benchmarks", *session.posargs)

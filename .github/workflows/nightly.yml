@@ -66,6 +66,22 @@ jobs:
           name: results-${{ env.NAME }}
           path: results
 
+  runner-on-newest-torch:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v3
+        with:
+          init-shell: none
+      - run: pip install nox
+      - run: nox -s "torches(newest)"
+
   gpu:
     needs: plan
     if: inputs.gpu || vars.NIGHTLY_GPU == 'true'

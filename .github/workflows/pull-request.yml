@@ -30,7 +30,7 @@ jobs:
           python-version: |
             3.12
             3.11
-      - name: Install micromamba, for the tests on other releases of torch
+      - name: Install micromamba, for the tests on torch 2.6
         uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none

@@ -61,6 +61,7 @@ def streaks(new_project):
     return {name[5:-1]: test for name, test in run.tests.items()}, lines
 
 
+@pytest.mark.xdist_group("streaks")
 def test_each_fault_is_laid_to_its_own_test(streaks):
     tests, _ = streaks
     assert len(tests) == 6 * len(ODD_ONES)
@@ -71,12 +72,14 @@ def test_each_fault_is_laid_to_its_own_test(streaks):
     assert "in hang" in tests["hang"].text
 
 
+@pytest.mark.xdist_group("streaks")
 def test_each_test_runs_once_on_each_rank(streaks):
     tests, lines = streaks
     for rank in "01":
         assert [name for name, where, _ in lines if where == rank and name != "torn-down"] == list(tests)
 
 
+@pytest.mark.xdist_group("streaks")
 def test_output_stays_with_its_test(streaks):
     tests, _ = streaks
     for name, test in tests.items():
@@ -90,6 +93,7 @@ def test_output_stays_with_its_test(streaks):
             assert logged.endswith(f"log of {name}")
 
 
+@pytest.mark.xdist_group("streaks")
 def test_ranks_are_replaced_only_after_what_spoils_them(streaks):
     _, lines = streaks
     pids = {name: pid for name, rank, pid in lines if rank == "0"}
@@ -97,6 +101,7 @@ def test_ranks_are_replaced_only_after_what_spoils_them(streaks):
     assert kept == {"skip", "part_of_the_ranks", "flood"}
 
 
+@pytest.mark.xdist_group("streaks")
 def test_a_rank_that_waits_for_its_peer_still_tears_down(streaks):
     _, lines = streaks
     teardowns = Counter(pid for name, _, pid in lines if name == "torn-down")

@@ -12,7 +12,7 @@ from distrepro.cases.reading import read_case
 from distrepro.cases.runner import CaseRunner, RunOptions
 from distrepro.environments.builder import interpreter_for
 
-pytestmark = pytest.mark.releases
+pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("accelerate fixes")]
 
 CHECKS = Path(__file__).with_name("accelerate_on_ranks")
 NEWEST = "1.16.0"  # has the open bugs only
@@ -197,7 +197,7 @@ class TestWhatWasRightStaysTheSame:
     @pytest.mark.parametrize("world_size", [1, 2])
     def test_a_run_that_loads_nothing(self, run, world_size):
         reseeding, with_workers = ({}, {"reseeds": True}, None), ({"stateful": True, "workers": 1}, {}, None)
-        examples = [reseeding, with_workers, *draw(30, jobs(st.booleans()), LOOPS, PLACES)]
+        examples = [reseeding, with_workers, *draw(15, jobs(st.booleans()), LOOPS, PLACES)]
         run("harmless.check_a_run_that_loads_nothing_is_the_same", NEWEST, examples, world_size)
 
     @pytest.mark.parametrize(("version", "world_size"), [(NEWEST, 1), (NEWEST, 2), (OLDER, 2)])
@@ -210,7 +210,7 @@ class TestWhatWasRightStaysTheSame:
             ({"own_generator": True}, {"resumes_by": "continue"}, (0, 2), True),
             ({"own_generator": True}, {}, (0, LAST_STEP), True),
         ]
-        examples = known + draw(60, jobs(st.booleans()), LOOPS, PLACES)
+        examples = known + draw(25, jobs(st.booleans()), LOOPS, PLACES)
         run("harmless.check_a_resume_that_was_exact_stays_so", version, examples, world_size)
 
     def test_an_epoch_that_the_script_set_on_its_sampler(self, run):

@@ -11,7 +11,7 @@ from distrepro.cases.runner import CaseRunner, RunOptions
 from distrepro.cases.script import Script
 from distrepro.environments.builder import interpreter_for
 
-pytestmark = pytest.mark.releases
+pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("deepspeed fixes")]
 
 CHECKS = Path(__file__).with_name("deepspeed_checks.py")
 PRIVATE_CASE = """\
