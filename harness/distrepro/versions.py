@@ -1,5 +1,6 @@
 """Which versions can be compared, and which are builds of one release."""
 
+import functools
 import re
 
 from packaging.version import Version
@@ -49,5 +50,6 @@ def parse_version(text: str | None) -> Version | None:
         return None
 
 
+@functools.lru_cache(maxsize=4096)  # the record names each release once for every case
 def parse_release(text: str | None) -> Version | None:
     return release_of(version) if (version := parse_version(text)) else None
