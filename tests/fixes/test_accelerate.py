@@ -209,6 +209,7 @@ class TestWhatWasRightStaysTheSame:
             (from_the_global_generator, {"reseeds": True}, (1, 2), True),
             ({"own_generator": True}, {"resumes_by": "continue"}, (0, 2), True),
             ({"own_generator": True}, {}, (0, LAST_STEP), True),
+            ({"dispatch": True, "stateful": True, "seedable": True}, {"sets_epoch": True}, (1, 1), True),
         ]
         examples = known + draw(25, jobs(st.booleans()), LOOPS, PLACES)
         run("harmless.check_a_resume_that_was_exact_stays_so", version, examples, world_size)

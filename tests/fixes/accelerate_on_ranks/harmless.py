@@ -83,8 +83,11 @@ def check_a_run_that_loads_nothing_is_the_same(job, loop, save_at):
 
 
 def check_a_resume_that_was_exact_stays_so(job, loop, place, must_be_exact=False):
+    # All ranks write one file, and a dispatched loader's state is right on rank 0 alone: exact only by luck.
+    against_the_race = [4165] if job.get("stateful") and job.get("dispatch") else []
+
     def is_exact():
-        with shared_folder() as folder:
+        with fixes(*against_the_race), shared_folder() as folder:
             training = Loop(Job(**job), **loop)
             return training.run(folder, save_at=place)[0] == training.run(folder, resume_at=place)[0]
 
