@@ -3,7 +3,6 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -14,13 +13,12 @@ from distrepro.errors import UserError
 from distrepro.text import redacted
 
 
-def test_releases_share_a_python_and_a_torch_and_are_compiled(sandbox, evaluate):
+def test_releases_share_a_python_and_a_torch(sandbox, evaluate):
     sandbox.index.publish("helper", "1.0")
     for version, requires in (("1.0", ["torch>=2"]), ("1.1", ["torch"]), ("1.2", ["helper"])):
         sandbox.index.publish("toy", version, f"VERSION = {version}", requires=requires)
     first, second, third = (interpreter_for("Toy", version) for version in ("1.0", "1.1", "1.2"))
     assert first.python == second.python != third.python
-    assert list(Path(first.paths[0]).glob("__pycache__/toy.*.pyc"))
     assert [evaluate(each, "toy.VERSION") for each in (first, second, third)] == ["1.0", "1.1", "1.2"]
     assert len(list(sandbox.cache.glob("torch/*.json"))) == 1
 

@@ -97,8 +97,8 @@ class Installer:
         variables: Mapping[str, str] | None = None,
         refresh: str = "",
     ) -> None:
-        """Exactly `pins`, byte-compiled: without .pyc files, importing torch takes several times as long."""
-        options = ["--python", python, "--compile-bytecode"]
+        """Exactly `pins`."""
+        options = ["--python", python]
         options += ["--target", str(target)] if target else []
         # uv would take a wheel rebuilt in a find-links folder for the one that it has cached.
         options += [f"--refresh-package={refresh}"] if refresh else []

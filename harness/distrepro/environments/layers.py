@@ -12,7 +12,7 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from distrepro.environments import downloads, requirements
+from distrepro.environments import bytecode, downloads, requirements
 from distrepro.environments.cache import Cache, Layer, key_of, read_json
 from distrepro.environments.cpu_torch import CpuTorch
 from distrepro.environments.index import Index
@@ -87,6 +87,7 @@ class Layers:
                 installer = self.installer_beside(torch)
                 self._announce(f"installing {len(pins)} dependencies", installer, python, pins)
                 installer.install_in_venv(folder, packages, pins.values())
+                bytecode.compile_packages(self._cache, python.path, packages)
             if torch:
                 # addsitedir, since torch's dependencies have .pth files of their own.
                 line = f"import site; site.addsitedir({str(torch.folder)!a})\n"
@@ -111,6 +112,7 @@ class Layers:
             installed = _installed(target, folder)
             if not _is(target, installed):
                 raise UserError(f"uv installed other code in its place, of version {installed.version}")
+            bytecode.compile_packages(self._cache, python.path, folder)
             facts = {"version": installed.version, "requires": installed.requires or []}
             return {"label": str(target), "python": python.version, **facts}
 
@@ -130,6 +132,7 @@ class Layers:
             text = f"installing {label} for Python {python.version}, once for all releases"
             self._announce(text, installer, python, pins)
             installer.install(python.path, pins.values(), folder)
+            bytecode.compile_packages(self._cache, python.path, folder)
             facts = {"pins": {name: redacted(pin) for name, pin in pins.items()}, "stamps": stamps or None}
             return {"label": label, "python": python.version, "cpu": cpu, **facts}
 

@@ -3,7 +3,7 @@
 import shutil
 import time
 
-from distrepro.environments import failures
+from distrepro.environments import bytecode, failures
 from distrepro.environments.cache import KINDS, Cache, read_json, size_of
 
 _DAY = 24 * 60 * 60
@@ -27,5 +27,6 @@ def prune(cache: Cache, days: float) -> tuple[int, int]:
             if (read_json(marker) or {}).get("folder", folder.name) == folder.name:
                 marker.unlink(missing_ok=True)
             shutil.rmtree(folder)
+        bytecode.forget_unused(cache)
         failures.forget_all(cache)
         return len(doomed), freed

@@ -1,9 +1,10 @@
-"""Runs uv and git, and keeps credentials out of what they say."""
+"""Runs uv, git and the byte-compiler, and keeps credentials out of what they say."""
 
 import re
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from distrepro.errors import UserError
@@ -56,6 +57,15 @@ def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = N
         failure = CommandStopped if process.returncode in _STOPPED else CommandFailed
         raise failure(redacted(errors.strip()) or silent)
     return output
+
+
+def run_side_by_side(command: Sequence[str], environment: Mapping[str, str], inputs: Sequence[str]) -> None:
+    with ThreadPoolExecutor(len(inputs)) as threads:
+        try:
+            list(threads.map(lambda stdin: run(command, environment, stdin), inputs))
+        except (KeyboardInterrupt, SystemExit):
+            end_running()
+            raise
 
 
 def end_running() -> None:

@@ -71,6 +71,7 @@ class Package:
     # By release, a comma-separated list that replaces the declared dependencies. It is for a package that
     # declares gigabytes that no case uses (libtpu, cuDNN), or leaves out what it imports.
     short_requirements: Mapping[str, str] = field(default_factory=dict)
+    seldom_imported: Sequence[str] = ()  # patterns of large folders that are not worth byte-compiling
 
     # What the nightly run tries.
     repository: str = ""

@@ -9,5 +9,6 @@ PACKAGE = Package(
         *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "llama", "mixtral")),
     ],
     extra=["transformers", "accelerate", "torch"],
+    seldom_imported=[r"transformers/models/(?!auto$).+"],  # hundreds of models, of which a case uses one
     repository="https://github.com/huggingface/transformers",
 )

@@ -1,9 +1,9 @@
 """How many jobs this machine can run side by side."""
 
-import os
 import resource
 
 from distrepro.errors import UserError
+from distrepro.machine import cores
 from distrepro.text import count
 
 # Open files: for the installers, for a job's zygotes, and for each of its ranks.
@@ -12,16 +12,12 @@ _SHARED, _PER_JOB, _PER_RANK = 24, 20, 10
 
 def default_width(world_size: int) -> int:
     """Imports keep one core busy, not one a rank, so even two cores take two jobs."""
-    return min(_cores(), max(2, _cores() // world_size), 8)
+    return min(cores(), max(2, cores() // world_size), 8)
 
 
 def default_hunt_width() -> int:
     """An example's ranks mostly wait for each other, so that they keep less than one core busy."""
-    return min(_cores() + 1, 16)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores() + 1, 16)
 
 
 def reserve_open_files(world_size: int, width: int = 1) -> int:
