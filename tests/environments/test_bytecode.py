@@ -59,11 +59,12 @@ def test_a_file_in_two_releases_is_compiled_once_and_runs_as_each_ones_own(relea
         assert seen == f"{version} {folder / 'shared.py'}"
 
 
-def test_an_import_takes_the_shared_bytecode(releases):
+def test_an_import_finds_the_bytecode_of_shared_and_changed_files(releases):
     interpreter, folder = releases[1]
     command = [interpreter.python, "-v", "-c", "import toy"]
     said = subprocess.run(command, cwd=folder.parent, capture_output=True, text=True, check=True).stderr
-    assert f"code object from '{compiled(folder / 'shared.py')}'" in said
+    for name in ("shared.py", "__init__.py"):
+        assert f"code object from '{compiled(folder / name)}'" in said
 
 
 def test_an_edit_in_one_release_is_seen_there_alone(releases, evaluate, monkeypatch):
@@ -99,6 +100,16 @@ def test_every_file_is_compiled_when_they_are_shared_out(compile_files, monkeypa
     monkeypatch.setattr(bytecode, "cores", lambda: 3)
     files = {f"m{number}.py": f"x = {number % 50}" for number in range(301)}
     assert compile_files(files) == list(files)
+
+
+def test_a_second_time_compiles_only_what_has_changed(sandbox, compile_files):
+    def inodes():
+        return [compiled(sandbox.folder / "layer" / name).stat().st_ino for name in ("a.py", "b.py")]
+
+    compile_files({"a.py": "x = 1", "b.py": "x = 2"})
+    before = inodes()
+    compile_files({"a.py": "x = 1", "b.py": "x = 3"})
+    assert [old == new for old, new in zip(before, inodes(), strict=True)] == [True, False]
 
 
 def test_bytecode_that_cannot_be_written_fails_the_build(compile_files):

@@ -16,6 +16,8 @@ from distrepro.environments.settings import uv_settings
 from distrepro.machine import cores
 
 _FILES_WORTH_A_PROCESS = 100
+_SELDOM_IMPORTED = [pattern for package in frameworks.known_packages() for pattern in package.seldom_imported]
+_LEFT_OUT = re.compile("|".join([r"(.+/)?tests", *_SELDOM_IMPORTED]))
 
 
 def compile_packages(cache: Cache, python: str, packages: Path) -> None:
@@ -41,10 +43,8 @@ def _store(cache: Cache) -> Path:
 
 
 def _sources(packages: Path) -> Iterator[str]:
-    patterns = [pattern for package in frameworks.known_packages() for pattern in package.seldom_imported]
-    left_out = re.compile("|".join([r"(.+/)?tests", *patterns]))
     for folder, subfolders, names in os.walk(packages):
-        if left_out.fullmatch(os.path.relpath(folder, packages)):
+        if _LEFT_OUT.fullmatch(os.path.relpath(folder, packages)):
             subfolders.clear()
         else:
             yield from (os.path.join(folder, name) for name in names if name.endswith(".py"))

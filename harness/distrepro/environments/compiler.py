@@ -9,12 +9,16 @@ import py_compile
 import sys
 from pathlib import Path
 
+_SOURCE_HASH = slice(8, 16)  # in a .pyc file, by PEP 552
+
 
 def compile_once(source: Path, store: Path) -> None:
     """On import, Python checks such bytecode against the source's hash, and gives it the source's path."""
-    compiled = Path(importlib.util.cache_from_source(str(source)))
+    content, compiled = source.read_bytes(), Path(importlib.util.cache_from_source(str(source)))
+    if compiled.is_file() and compiled.read_bytes()[_SOURCE_HASH] == importlib.util.source_hash(content):
+        return
     compiler = f"{sys.version} {sys.flags.optimize}\n".encode()
-    stored = store / hashlib.sha256(compiler + source.read_bytes()).hexdigest()
+    stored = store / hashlib.sha256(compiler + content).hexdigest()
     compiled.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):  # it is not stored yet, or this disk has no hard links
         os.link(stored, compiled)
