@@ -23,10 +23,6 @@ RUNNER_TESTS = [
     "-k",
     "not (test_faults.py and jax)",
 ]
-# pip would do this on one core. Like pip, it passes over files that are meant for another Python.
-COMPILE_PACKAGES = (
-    "import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path('purelib'), quiet=2, workers=0)"
-)
 # Between them, these use every dependency.
 QUICK_TESTS = [
     "tests/_pytest/test_beside_other_settings.py",
@@ -46,7 +42,7 @@ def install(session: nox.Session, *requirements: str) -> None:
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     # pip, unlike uv, follows the user's index and find-links settings, and so finds their CPU torch.
     session.install("--no-compile", "--editable", ".", *requirements)
-    session.run_install("python", "-c", COMPILE_PACKAGES)
+    session.run_install("python", "tools/compile_installed.py")
 
 
 def group(name: str) -> tuple[str, ...]:
