@@ -20,6 +20,8 @@ settings.load_profile("seeded")
 
 # The samples use CPU tensors, which NCCL refuses, so the ranks must not find GPUs.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# torch's idle threads would spin, and take a core from the other tests.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # A shell's background job ignores SIGINT, and so would every process that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
