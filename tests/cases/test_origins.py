@@ -1,10 +1,12 @@
 """A verdict is about the code whose version the result names."""
 
+import importlib.util
 import json
 import sys
 
 import pytest
 
+from distrepro.cases.origins import OriginWatch
 from distrepro.cases.reading import read_case
 from distrepro.cases.runner import CaseRunner, RunOptions
 from distrepro.cases.script import Script
@@ -87,6 +89,34 @@ def test_a_script_that_runs_a_clone_is_inconclusive_however_it_ends(run_script, 
     result = run_script(code, toy)
     assert result.verdict == "inconclusive"
     assert f"comes from {clone}/toy/" in result.detail
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "is_other_code"),
+    [
+        ("toy", "site/toy/__init__.py", False),
+        ("toy.part", "site/toy/inner/../part.py", False),
+        ("toy.part", "site/toy/../clone/part.py", True),
+        ("toy.part", "site/toy_clone/part.py", True),
+        ("toys.part", "clone/toys/part.py", False),
+        ("space.game.part", "site/space/game/part.py", False),
+        ("space.game.part", "clone/space/game/part.py", True),
+        ("space.games", "clone/space/games.py", False),
+    ],
+)
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_modules_that_are_there_already(monkeypatch, tmp_path, name, file, is_other_code, is_lazy):
+    # The file does not exist, so loading the lazy module would fail.
+    spec = importlib.util.spec_from_file_location(name, tmp_path / file)
+    module = importlib.util.module_from_spec(spec)
+    if is_lazy:
+        importlib.util.LazyLoader(spec.loader).exec_module(module)
+    monkeypatch.setitem(sys.modules, name, module)
+    places, told = {"toy": [f"{tmp_path}/site/toy"], "space.game": [f"{tmp_path}/site/space/game"]}, []
+    OriginWatch(places, told.append).check_imported()
+    assert [note.reason.partition(",")[0] for note in told] == [
+        f"{name} comes from {spec.origin}"
+    ] * is_other_code
 
 
 def test_a_module_beside_a_script_counts_though_only_a_subprocess_would_import_it(run_script, toy, tmp_path):

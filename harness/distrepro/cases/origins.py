@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 
 from distrepro.ranks.worker.messages import Note
 
@@ -21,26 +22,34 @@ class OriginWatch:
 
     def __init__(self, places: Places, tell: Callable[[OtherCode], None]) -> None:
         self._places, self._tell = places, tell
+        self._prefixes = tuple(f"{root}." for root in places)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> None:
-        if self._root_of(name):
+        if self._is_watched(name):
             self._check(name, PathFinder.find_spec(name, path))
 
     def check_imported(self) -> None:
-        """For what was imported before the watch began, or without the finders."""
+        """For what was imported before the watch began, or without the finders.
+
+        Every step does this twice for thousands of modules, which is why its helpers have short cuts.
+        """
         for name, module in list(sys.modules.items()):
-            # Statically, since any attribute of a lazy module would load it.
-            spec = inspect.getattr_static(module, "__spec__", None) if self._root_of(name) else None
+            spec = _spec_of(module) if self._is_watched(name) else None
             # A package may list another's module under a name of its own.
             if isinstance(spec, ModuleSpec) and (spec.name == name or name in self._places):
                 self._check(name, spec)
 
-    def _root_of(self, name: str) -> str | None:
-        return next((root for root in _parents_first(name) if root in self._places), None)
+    def _is_watched(self, name: str) -> bool:
+        return name in self._places or name.startswith(self._prefixes)
+
+    def _root_of(self, name: str) -> str:
+        top = name.partition(".")[0]
+        return top if top in self._places else next(filter(self._places.__contains__, _parents_first(name)))
 
     def _check(self, name: str, spec: ModuleSpec | None) -> None:
-        if not (spec and spec.has_location and spec.origin and (root := self._root_of(name))):
+        if not (spec and spec.has_location and spec.origin):
             return
+        root = self._root_of(name)
         places = self._places[root]
         if not any(is_at(spec.origin, place) for place in places):
             self._tell(
@@ -53,6 +62,8 @@ class OriginWatch:
 
 def is_at(file: str, place: str) -> bool:
     """Whether `file` is in the package at `place`, or is the module there."""
+    if file.startswith(place + os.sep) and os.pardir not in file and os.path.isabs(file):
+        return True
 
     def matches(path: str, stem: str) -> bool:
         is_module = os.path.dirname(path) == os.path.dirname(stem) and path.startswith(f"{stem}.")
@@ -63,6 +74,13 @@ def is_at(file: str, place: str) -> bool:
     # Only folders are resolved: an installer may link each file to its own cache.
     folder, name = os.path.split(file)
     return matches(os.path.join(os.path.realpath(folder), name), os.path.realpath(place))
+
+
+def _spec_of(module: object) -> object:
+    """Statically, since any attribute of a lazy module would load it."""
+    if type(module) is ModuleType:
+        return vars(module).get("__spec__")
+    return inspect.getattr_static(module, "__spec__", None)
 
 
 def _parents_first(name: str) -> Iterator[str]:
