@@ -30,7 +30,9 @@ SAMPLES = Path(__file__).parent / "support" / "samples"
 # Each is imported by both pytest and its zygote, so a run that does not name it goes without.
 SLOW_PLUGINS = {"hypothesispytest": None, "pytest_cov": "--cov", "xdist": "-n", "xdist.looponfail": "-n"}
 REPORT_LOG = """
-import json, os
+import atexit, gc, json, os
+
+atexit.register(gc.freeze)  # or Python's last collection would spend half a second on torch's objects
 
 def pytest_runtest_logreport(report):
     if "PYTEST_XDIST_WORKER" not in os.environ:
