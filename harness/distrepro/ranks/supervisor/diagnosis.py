@@ -26,6 +26,9 @@ class Cause:
     phase: str = "call"
     is_import_error: bool = False
     rank: int | None = None  # the one that failed or died
+    # A file and a line: of a race's call, of a dead rank's last frame, or of the error behind a mismatch.
+    site: str = ""
+    exit_code: int | None = None  # of the rank that died
 
     @property
     def text(self) -> str:
@@ -62,7 +65,8 @@ def observations(transcript: Transcript, expired: float | None) -> list[Cause]:
 
 
 def _races(transcript: Transcript) -> list[Cause]:
-    return [_described("race", headline, lines) for headline, lines in described_races(transcript)]
+    races = described_races(transcript)
+    return [replace(_described("race", headline, lines), site=site) for headline, lines, site in races]
 
 
 def _other_causes(transcript: Transcript, expired: float | None, on_mismatch: MismatchPolicy) -> list[Cause]:
@@ -114,7 +118,9 @@ def _fault(rank: RankTranscript) -> Cause:
         if last := rank.streams[stream].last_lines():
             lines += [f"Its last {stream}:", *(f"  {line}" for line in last)]
     cause = _described("died", f"rank {rank.number} died: {ending(rank.exit_code)}{early}", lines)
-    return replace(cause, phase="call" if rank.started else "start", rank=rank.number)
+    site = f"{frames[-1].file}:{frames[-1].line}" if frames else ""
+    phase = "call" if rank.started else "start"
+    return replace(cause, phase=phase, rank=rank.number, site=site, exit_code=rank.exit_code)
 
 
 def _hang(transcript: Transcript, seconds: float) -> Cause:
@@ -171,7 +177,8 @@ def _mismatch(transcript: Transcript, mismatch: Mismatch) -> Cause:
         if is_clean_up(call):
             first, *rest = f"rank {number} failed: {call.handling}".splitlines()
             note = ["", "Its clean-up then called a collective that the others did not:", headline, ""]
-            return _described("mismatch", first, [*rest, *note, *lines])
+            site = "{}:{}".format(*call.handled_at) if call.handled_at else call.line
+            return replace(_described("mismatch", first, [*rest, *note, *lines]), site=site)
     for number, call in sorted(mismatch.calls.items()):
         if call.handling:
             lines += ["", f"Rank {number} made its call while handling {call.handling.splitlines()[0]}"]

@@ -7,8 +7,8 @@ from distrepro.ranks.supervisor.transcript import Transcript
 from distrepro.ranks.worker.messages import Place, Raced
 
 
-def described_races(transcript: Transcript) -> Iterator[tuple[str, list[str]]]:
-    """The headline of each, and the lines that follow it."""
+def described_races(transcript: Transcript) -> Iterator[tuple[str, list[str], str]]:
+    """The headline of each, the lines that follow it, and where its call was made."""
     if transcript.checks_races and all(rank.outcome == "passed" for rank in transcript.ranks):
         for waiting in transcript.calls.waiting():
             if waiting.is_transfer and len(waiting.calls) == 1:
@@ -17,10 +17,10 @@ def described_races(transcript: Transcript) -> Iterator[tuple[str, list[str]]]:
                 missing = (
                     f"rank {receiver} never received" if number == sender else f"rank {sender} never sent"
                 )
-                yield f"race: rank {number} called {call.text} at {call.line}, which {missing}", []
+                yield f"race: rank {number} called {call.text} at {call.line}, which {missing}", [], call.line
     for rank in transcript.ranks:
         if rank.race:
-            yield _described(rank.number, rank.race, rank.hidden_folders)
+            yield *_described(rank.number, rank.race, rank.hidden_folders), rank.race.call.line
 
 
 def _described(number: int, race: Raced, hidden_folders: Sequence[str]) -> tuple[str, list[str]]:
