@@ -17,6 +17,8 @@ def join(config: RankConfig) -> None:
 
     if config.backend == "nccl":
         torch.cuda.set_device(config.local_rank)
+    if distributed.is_initialized():  # by an import, from the same variables
+        return
     path, size = config.store_path, config.world_size
     store = distributed.FileStore(path) if path else _tcp_store(distributed, config)
     distributed.init_process_group(config.backend, store=store, rank=config.rank, world_size=size)

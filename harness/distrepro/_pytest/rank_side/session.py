@@ -11,8 +11,10 @@ from distrepro._pytest.addresses import AddressBook
 from distrepro._pytest.messages import Settings
 from distrepro._pytest.rank_side.runner import RankTestRunner, warm_up
 from distrepro._pytest.silence import silence
+from distrepro.frameworks import accelerate
 from distrepro.ranks.worker import fork_safety, rank_variables
 from distrepro.ranks.worker.channel import Channel
+from distrepro.ranks.worker.import_hooks import when_imported
 from distrepro.ranks.worker.rank import RankProcess
 from distrepro.ranks.worker.zygote import serve
 
@@ -59,6 +61,7 @@ def _run_pytest(channel: Channel, become_rank: Callable[[], RankProcess]) -> int
     if not (settings := channel.receive(Settings)):
         return 1
     os.environ["DISTREPRO_RANK_SIDE"] = "1"
+    when_imported(accelerate.STATE_MODULE, accelerate.join_ranks_on_cpu)
     sys.path[:] = settings.sys_path
     sys.argv = ["pytest", *settings.arguments]
     try:
