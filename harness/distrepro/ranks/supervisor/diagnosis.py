@@ -19,7 +19,7 @@ MismatchPolicy = Literal["fail", "explain"]
 
 @dataclass(frozen=True)
 class Cause:
-    kind: Literal["failed", "died", "hang", "mismatch", "race", "disagreement", "lost"]
+    kind: Literal["failed", "died", "hang", "slow", "mismatch", "race", "disagreement", "lost"]
     headline: str
     body: str = ""
     facts: str = ""  # what happened, without source lines, for callers that search it
@@ -40,7 +40,7 @@ def diagnose(
 ) -> list[Cause]:
     """The causes of failure, the first one first; none when the task went well on every rank.
 
-    `expired` is the time limit, if it ran out.
+    `expired` is how long the supervisor waited, if it gave up.
     """
     if transcript.lost:
         headline, _, body = transcript.lost.partition("\n\n")
@@ -72,7 +72,8 @@ def _races(transcript: Transcript) -> list[Cause]:
 def _other_causes(transcript: Transcript, expired: float | None, on_mismatch: MismatchPolicy) -> list[Cause]:
     faults = _faults(transcript, transcript.culprits())
     mismatch = transcript.calls.mismatch()
-    stuck_or_dead = expired is not None or (faults and faults[0].kind == "died")
+    is_stuck = expired is not None and not transcript.was_progressing
+    stuck_or_dead = is_stuck or (faults and faults[0].kind == "died")
     if mismatch and on_mismatch == "fail":
         return [_mismatch(transcript, mismatch), *faults]
     if mismatch and stuck_or_dead:
@@ -128,9 +129,22 @@ def _hang(transcript: Transcript, seconds: float) -> Cause:
     if not all(rank.started for rank in transcript.ranks):
         headline = f"hang: {name_ranks(stuck)} did not start within {START_TIMEOUT:g} s"
         return replace(_described("hang", headline, _whereabouts(transcript)), phase="start")
+    if transcript.was_progressing:
+        headline = f"too slow: the ranks were still completing collectives after {seconds:.3g} s"
+        return _described("slow", f"{headline}. Allow more time", _whereabouts(transcript))
     headline = f"hang: {name_ranks(stuck)} did not finish within {seconds:.3g} s"
+    if transcript.deadlock:
+        headline = f"hang: {_who_waits_for_whom(transcript)}"
     cause = _described("hang", headline, _whereabouts(transcript))
     return replace(cause, is_import_error="<frozen importlib" in cause.body)
+
+
+def _who_waits_for_whom(transcript: Transcript) -> str:
+    awaited = set().union(*transcript.deadlock.values())
+    if finished := [number for number in awaited if transcript.ranks[number].done]:
+        verb = "has" if len(finished) == 1 else "have"
+        return f"{name_ranks(transcript.deadlock)} cannot go on, since {name_ranks(finished)} {verb} finished"
+    return f"{name_ranks(transcript.deadlock)} wait for each other in different calls"
 
 
 def _whereabouts(transcript: Transcript) -> list[str]:
@@ -196,7 +210,7 @@ def _disagreement(transcript: Transcript) -> Cause:
 
 
 def _described(
-    kind: Literal["died", "hang", "mismatch", "race", "disagreement"], headline: str, lines: list[str]
+    kind: Literal["died", "hang", "slow", "mismatch", "race", "disagreement"], headline: str, lines: list[str]
 ) -> Cause:
     facts = [line for line in lines if not line.startswith(SOURCE_INDENT)]
     return Cause(kind, headline, "\n".join(lines).rstrip(), facts="\n".join([headline, *facts]))

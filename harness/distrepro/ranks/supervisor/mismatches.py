@@ -29,6 +29,13 @@ class Mismatch:
     is_transfer: bool
 
 
+class Pending(NamedTuple):
+    """A rank's latest call in a group, which cannot end before some peers have made theirs."""
+
+    call: Called
+    awaited: frozenset[int]
+
+
 class CallLedger:
     """Keeps only calls that wait for their partners."""
 
@@ -38,15 +45,19 @@ class CallLedger:
         self._paired: Counter[_Group] = Counter()
         self._left_out: set[str] = set()
         self.gaps: dict[str, None] = {}  # what went unchecked, and why
+        self.completed = 0  # calls that every partner has made too, or whose partners are not known
 
     def add(self, rank: int, call: Called) -> None:
         group = _Group(call.group, tuple(call.members), call.is_transfer)
         if not call.must_match or not self._is_checked(group):
+            self.completed += 1
             return
         queues = self._unpaired.setdefault(group, {member: deque() for member in group.members})
         if rank not in queues:
+            self.completed += 1
             return
         queues[rank].append(call)
+        self.completed += all(len(queue) >= len(queues[rank]) for queue in queues.values())
         if len(queues[rank]) > MAX_UNPAIRED_CALLS:
             queues.clear()
             self.gaps[
@@ -82,6 +93,20 @@ class CallLedger:
     def unpaired(self) -> list[Mismatch]:
         """The collectives among those. A rank may well have posted a transfer and gone on."""
         return [each for each in self.waiting() if not each.is_transfer]
+
+    def pending(self, rank: int) -> list[Pending]:
+        found = []
+        for queues in self._unpaired.values():
+            if own := queues.get(rank):
+                place = len(own) - 1
+                awaited = frozenset(
+                    member
+                    for member, queue in queues.items()
+                    if len(queue) <= place or _differ([own[place], queue[place]])
+                )
+                if awaited:
+                    found.append(Pending(own[place], awaited))
+        return found
 
     def mismatch(self) -> Mismatch | None:
         return next((each for each in self.waiting() if _differ(each.calls.values())), None)

@@ -64,11 +64,11 @@ class Onlooker(Supervision):
                 rank.killed = rank.number not in self._running
 
     def wait(self, until: Callable[[], object], seconds: float | None = None) -> bool:
-        """False if the task's time ran out first, which ends the ranks. Only time spent here counts."""
+        """False after a hang, which ends the ranks. Only time spent here counts."""
         deadline = time.monotonic() + (math.inf if seconds is None else seconds)
         with self._changed:
             left = self._timeout() - self._now
-            in_time = self._wait(
+            in_time = self._wait_for_task(
                 lambda: bool(self.is_over or until() or time.monotonic() >= deadline), lambda: left
             )
         if not in_time:

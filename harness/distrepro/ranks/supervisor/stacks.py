@@ -24,8 +24,15 @@ def frames_of(dump: str, hidden_folders: Sequence[str], crashed: bool = False) -
     threads = _THREAD.split(dump)[1:]
     current = [thread for thread in threads if crashed and thread.startswith("Current")]
     chosen = (current or threads or [""])[-1]  # the oldest thread comes last
-    frames = [Frame(file, int(line), function) for file, line, function in _FRAME.findall(chosen)]
-    return shown(frames[::-1], hidden_folders)
+    return shown(_parsed(chosen)[::-1], hidden_folders)
+
+
+def frames_of_other_threads(dump: str) -> list[Frame]:
+    return [frame for thread in _THREAD.split(dump)[1:-1] for frame in _parsed(thread)]
+
+
+def _parsed(thread: str) -> list[Frame]:
+    return [Frame(file, int(line), function) for file, line, function in _FRAME.findall(thread)]
 
 
 def shown(frames: Sequence[Frame], hidden_folders: Sequence[str]) -> tuple[Frame, ...]:

@@ -1,20 +1,22 @@
 """Watches one task on a world, and decides when to stop waiting."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from distrepro.ranks.limits import DEFAULT_TIMEOUT, MAX_RESTARTS, START_TIMEOUT
+from distrepro.ranks.supervisor import deadlocks
 from distrepro.ranks.supervisor.diagnosis import Cause, MismatchPolicy, diagnose
 from distrepro.ranks.supervisor.transcript import RankTranscript, Transcript
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.worker.channel import Message
-from distrepro.ranks.worker.messages import Importing, Leave, Restarting
+from distrepro.ranks.worker.messages import Importing, Leave, Output, Restarting
 
 _TICK = 0.05
 _CAUSE_WAIT = 5.0  # ranks have lost a peer, which has yet to say why
 _TEARDOWN_WAIT = 10.0
 _STACK_WAIT = 3.0
+_QUIET_BEFORE_DEADLOCK = 2.0  # how long the ranks must have said nothing, before we look for one
 _LONGEST_IMPORT_STEP = 0.5
 
 Clock = Callable[[], float]
@@ -91,12 +93,15 @@ class Supervision:
         self._ranks = self._transcript.ranks
         self._now = 0.0  # stands still while a rank imports, or is in the debugger
         self._importing_until = 0.0
+        self._heard_at = 0.0  # when a rank last said something
+        self._patience = _QUIET_BEFORE_DEADLOCK  # how long after that to look for a deadlock
+        self._completed_at: float | None = None  # when the ranks last completed a collective
 
     def run(self) -> Outcome:
         expired = None
         if not self._wait(lambda: self._all("started") or self._troubled(), lambda: START_TIMEOUT):
             expired = START_TIMEOUT
-        elif not self._wait(lambda: self._all("settled") or self._troubled(), self._timeout):
+        elif not self._wait_for_task(lambda: self._all("settled") or self._troubled(), self._timeout):
             expired = self._timeout()
         elif self._rules.must_exit and not self._troubled():
             expired = self._see_ranks_exit()
@@ -123,7 +128,37 @@ class Supervision:
         self._world.send(Leave())
         for rank in self._ranks:
             rank.done = rank.done if rank.exit_code is not None else None
-        return None if self._wait(lambda: self._all("settled"), self._timeout) else self._timeout()
+        return None if self._wait_for_task(lambda: self._all("settled"), self._timeout) else self._timeout()
+
+    def _wait_for_task(self, is_over: Callable[[], bool], seconds: Callable[[], float]) -> bool:
+        """False if time ran out, or if waiting longer could not help."""
+        if self._wait(lambda: is_over() or self._finds_deadlock(), seconds):
+            return not self._transcript.deadlock
+        self._note_progress(self._timeout())
+        return False
+
+    def _note_progress(self, waited: float) -> None:
+        """However far apart regular collectives are, the last one falls in the second half of the time."""
+        if self._completed_at is not None:
+            self._transcript.was_progressing = self._now - self._completed_at < waited / 2
+
+    def _finds_deadlock(self) -> bool:
+        transcript = self._transcript
+        if self._now - self._heard_at < self._patience:
+            return False
+        self._patience *= 2
+        suspects = deadlocks.suspects(transcript)
+        if not suspects:
+            return False
+        heard_at = self._heard_at
+        self._ask_for_stacks(set(suspects).union(*suspects.values()))
+        if self._heard_at == heard_at:
+            must_pair = self._rules.on_mismatch == "fail"
+            transcript.deadlock = deadlocks.deadlocked(transcript, self._timeout(), must_pair)
+        for rank in self._ranks:
+            if rank.exit_code is None:  # or it is the stack of a crash
+                rank.streams.pop("stack", None)
+        return bool(transcript.deadlock)
 
     def _wind_down(self) -> None:
         transcript, rules = self._transcript, self._rules
@@ -156,12 +191,17 @@ class Supervision:
                 handle.kill()
 
     def _collect_stacks(self) -> None:
+        unsettled = [rank for rank in self._ranks if not rank.settled]
+        for rank in unsettled:
+            rank.killed = True  # the signal may wake it, and what it does then is not the task's doing
+        self._ask_for_stacks([rank.number for rank in unsettled])
+
+    def _ask_for_stacks(self, numbers: Collection[int]) -> None:
         asked = []
-        for rank, handle in zip(self._ranks, self._world.handles, strict=True):
-            if not rank.settled:
-                rank.killed = True  # the signal may wake it, and what it does then is not the task's doing
-                handle.ask_for_stack()
-                asked.append(rank.streams["stack"])
+        for number in numbers:
+            if self._ranks[number].exit_code is None:
+                self._world.handles[number].ask_for_stack()
+                asked.append(self._ranks[number].streams["stack"])
         # A dump comes in small pieces, and the main thread's ends with the script that started the rank.
         self._wait(lambda: all(_is_whole(stack.text()) for stack in asked), lambda: _STACK_WAIT)
 
@@ -190,7 +230,12 @@ class Supervision:
         if isinstance(message, Importing):
             self._importing_until = self._clock() + _LONGEST_IMPORT_STEP
         else:
+            completed = self._transcript.calls.completed
             self._transcript.add(number, message)
+            if self._transcript.calls.completed > completed:
+                self._completed_at = self._now
+        if not isinstance(message, Output):
+            self._heard_at, self._patience = self._now, _QUIET_BEFORE_DEADLOCK
         self._watcher.see(self._world, number, message)
 
 

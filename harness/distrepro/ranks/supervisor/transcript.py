@@ -80,6 +80,9 @@ class Transcript:
         self.faulty: list[int] = []  # ranks that failed or died, in the order that it became known
         self.lost: str | None = None  # why the ranks can no longer be reached
         self.limit: float | None = None  # a time limit that the ranks asked for
+        # What the supervisor knew when it stopped waiting.
+        self.deadlock: dict[int, set[int]] = {}  # by rank, the peers that it waits for in vain
+        self.was_progressing = False  # the ranks were still completing collectives
         self._must_exit = must_exit
 
     def add(self, number: int, message: Message) -> None:

@@ -132,14 +132,24 @@ def _describe(name: str, given: dict[str, Any]) -> list[Message]:
         return [Unchecked("a group was made without torch.distributed's functions", "partial"), Called(*seen)]
     elif (known.default_pg.rank(), known.default_pg.size()) != (_recorder.rank, _recorder.world_size):
         return [Unchecked("a test started a world that numbers the ranks anew", "partial"), Called(*seen)]
+    timeout = _timeout(group, given)
     if not is_transfer:
-        return [Called(*seen, group.group_name, members, repr((title, options, layout)), reduction)]
+        must_match = repr((title, options, layout))
+        return [Called(*seen, group.group_name, members, must_match, reduction, timeout=timeout)]
     if not peers and len(members) > 2:
         return [Unchecked("a receive names no sender", "transfers"), Called(*seen)]
     peer = members[next(iter(peers.values()), 1 - group.rank())]
     ends = [_recorder.rank, peer] if title == "send" else [peer, _recorder.rank]
     tag = 0 if tensors[0].is_cuda and "nccl" in backend else given["tag"]  # NCCL ignores it
-    return [Called(*seen, f"{group.group_name} {tag}", ends, repr(layout), is_transfer=True)]
+    return [Called(*seen, f"{group.group_name} {tag}", ends, repr(layout), is_transfer=True, timeout=timeout)]
+
+
+def _timeout(group: Any, given: dict[str, Any]) -> float:
+    if (milliseconds := given.get("timeout", -1)) > 0:
+        return float(milliseconds / 1000)
+    with Real.suppress(AttributeError, IndexError, RuntimeError):  # not every backend tells
+        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+    return 0.0
 
 
 def _reduction(boxed: Any) -> str:
