@@ -42,14 +42,67 @@ def told(project):
     return [line.split()[1:] for line in sorted((project.folder / "told").read_text().splitlines())]
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_rank_0_has_its_own_hash_seed_and_draws(project, run, start, monkeypatch):
+def count_distinct(project):
+    """How many hash seeds the ranks told of, and how many draws."""
+    return [len(set(column)) for column in zip(*told(project), strict=True)]
+
+
+@pytest.fixture(autouse=True)
+def _no_fixed_hash_seed(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    run(TELLING, "--nproc=3", f"--ranks-start={start}")
-    first, *others = told(project)
-    assert [ours != theirs for other in others for ours, theirs in zip(first, other, strict=True)] == [
-        True
-    ] * 4
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_each_rank_has_its_own_hash_seed_and_draws(project, run, start):
+    run(TELLING, "--nproc=4", f"--ranks-start={start}")
+    assert count_distinct(project) == [4, 4]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_restarted_ranks_differ_from_all_before_them_and_later_tests_need_no_import(project, run, shared):
+    finished, imports = run(f"""
+        import random
+        from distrepro.ranks.worker.current_task import next_restart
+
+        DRAWN = random.Random().random()
+
+        @pytest.mark.ranks(shared={shared})
+        @pytest.mark.parametrize("again", range(2))
+        def test_it(rank, again):
+            with open("told", "a") as file:
+                print(rank, hash("text"), DRAWN, file=file)
+            for size in (None, 3):
+                if (restart := next_restart()).stage == "before":
+                    restart.now(size)
+    """)
+    assert (set(finished.outcomes().values()), len(told(project))) == ({"passed"}, 2 * 7)
+    assert (count_distinct(project), imports) == ([7, 7], 7)
+
+
+def test_adopted_launches_differ_from_each_other_and_from_a_lasting_fixtures(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest, random, torch
+
+        DRAWN = random.Random().random()
+
+        def tell(rank):
+            with open("told", "a") as file:
+                print(rank, hash("text"), DRAWN, file=file)
+
+        @pytest.fixture(scope="module")
+        def saved(): torch.multiprocessing.spawn(tell)
+
+        def test_first(saved): pass
+
+        def test_second(saved):
+            torch.multiprocessing.spawn(tell)
+            torch.multiprocessing.spawn(tell, nprocs=2)
+        """,
+    )
+    assert "adopted 2 tests" in project.run("--ranks-adopt").output
+    assert count_distinct(project) == [4, 4]
 
 
 def test_a_hash_seed_that_the_user_set_holds(project, run):
@@ -66,7 +119,7 @@ def test_each_rank_of_each_test_reads_a_file_from_where_the_import_left_it(run):
         @pytest.mark.ranks([2, 4])
         def test_it(): assert DATA.read(6) == b"import"
     """)
-    assert (Counter(finished.outcomes().values()), imports) == ({"passed": 2}, 2)
+    assert (Counter(finished.outcomes().values()), imports) == ({"passed": 2}, 4)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +127,7 @@ def test_each_rank_of_each_test_reads_a_file_from_where_the_import_left_it(run):
     [
         ("{'RANK': os.getenv('RANK')}", 3),
         ("{name: os.environ.get(name) for name in ('LOCAL_RANK', 'WORLD_SIZE')}", 2 + 3),
-        ("{'MASTER_PORT': os.getenv('MASTER_PORT')}", 2),
+        ("{'MASTER_PORT': os.getenv('MASTER_PORT')}", 3),
         (
             "{name: text for name, text in dict(os.environ).items() if 'RANK' in name or 'MASTER' in name}",
             2 + 3,

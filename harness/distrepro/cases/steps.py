@@ -33,7 +33,7 @@ class RanOtherCode(Exception):
 
 def run_step(start_world: StartWorld, config: WorldConfig, task: Task, rules: Rules) -> StepRun:
     def attempt(restarts: int, world_size: int) -> Outcome:
-        world = start_world(replace(config, world_size=world_size))
+        world = start_world(replace(config, world_size=world_size, launch=restarts))
         try:
             world.send(replace(task, folder=folder, restarts=restarts))
             outcome = supervise(world, rules)

@@ -31,6 +31,7 @@ class WorldConfig:
     devices: int = 1
     record_calls: bool = True
     check_races: bool = False
+    launch: int = 0  # how many worlds the same test has had before; their ranks must differ from these
 
     @property
     def has_torch_group(self) -> bool:

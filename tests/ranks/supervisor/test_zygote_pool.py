@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import sys
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from distrepro.frameworks import WorldConfig
 from distrepro.ranks.rendezvous import rank_config
 from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
+from distrepro.ranks.worker.channel import Channel
 from distrepro.ranks.worker.messages import Ask
 
 PROGRAM = """
@@ -56,19 +58,21 @@ def facts(pool, program):
     return [answer.reply for answer in pool.ask(program, Ask())]
 
 
-def sources(starter, size=2, port=1):
+def sources(starter, size=2, port=1, launch=0):
     ranks = [
         rank_config(WorldConfig(size), rank, ("127.0.0.1", port), (0, rank, size)) for rank in range(size)
     ]
-    return starter.sources([rank.variables for rank in ranks])
+    return starter.sources([rank.variables for rank in ranks], launch)
 
 
-def test_a_program_keeps_two_zygotes_and_rank_0_has_one_to_itself(pool, program):
+def test_each_rank_of_each_launch_has_a_zygote_to_itself(pool, program):
     assert not pool.can_fork_at_once(program, (), 2)
-    first, *others = sources(pool.starter(program, ["common"]), 4)
-    assert (first.spawned, len({first, *others}), len(set(others))) == (None, 2, 1)
-    assert sources(pool.starter(program, ())) == [first, others[0]]
+    starter = pool.starter(program, ["common"])
+    first, second = sources(starter, 4), sources(starter, 2, launch=1)
+    assert ({source.spawned for source in first + second}, len({*first, *second})) == ({None}, 6)
+    assert (sources(pool.starter(program, ())), sources(starter, launch=1)) == (first[:2], second)
     assert [pool.can_fork_at_once(program, [name], 3) for name in ("common", "other")] == [True, False]
+    assert not pool.can_fork_at_once(program, (), 5)
 
 
 def test_only_the_latest_programs_are_kept(pool, program):
@@ -80,8 +84,24 @@ def test_only_so_many_zygotes_of_one_program_are_kept(pool, program, monkeypatch
     monkeypatch.setattr("distrepro.ranks.supervisor.zygote_pool._MOST_ZYGOTES", 6)
     starter = pool.starter(program, ["sized"])
     assert [pool.can_fork_at_once(program, (), size) for size in (2, 3)] == [True, False]
-    worlds = [sources(starter, size) for size in (2, 3, 4)]
-    assert [{source.zygote.closed for source in world} for world in worlds] == [{False}, {True}, {False}]
+    worlds = [sources(starter, size) for size in (2, 3, 1, 4)]
+    closed = [{source.zygote.closed for source in world} for world in worlds]
+    assert closed == [{False}, {True, False}, {False}, {False}]
+
+
+def test_a_zygote_whose_ranks_may_be_running_is_kept(pool, program, monkeypatch):
+    monkeypatch.setattr("distrepro.ranks.supervisor.zygote_pool._MOST_ZYGOTES", 6)
+    starter = pool.starter(program, ())
+    earlier = [source.zygote for launch in (1, 2) for source in sources(starter, launch=launch)]
+    with contextlib.closing(Channel(socket.socket())) as to_a_rank:
+        earlier[2].children.add(to_a_rank)
+        sources(starter, launch=3)
+    assert [zygote.closed for zygote in earlier] == [True, False, False, True]
+
+
+def test_a_zygote_that_starts_late_is_asked_the_programs_question(pool, program):
+    facts(pool, program)
+    assert sources(pool.starter(program, ()), 3)[2].zygote.question == Ask()
 
 
 def test_a_world_that_cannot_have_the_port_that_an_import_read_is_spawned(pool, program, notes):

@@ -20,9 +20,14 @@ from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 @dataclass
 class RunningTest:
     item: pytest.Item
+    first_launch: int  # the numbers below it went to fixtures that outlive a test
     launches: list[Launch] = field(default_factory=list)
     is_adopted: bool = False
     own_way: str | None = None  # why it could not be adopted
+
+    @property
+    def next_launch(self) -> int:
+        return self.first_launch + len(self.launches)
 
 
 class Adopter:
@@ -66,7 +71,7 @@ class Adopter:
             self.test.is_adopted = True
 
     def _launch(self, test: RunningTest, terms: Terms, begin: Callable[[], object]) -> Launch | None:
-        launch = Launch(test.item, terms, self._idle_pool(), self.findings)
+        launch = Launch(test.item, terms, self._idle_pool(), self.findings, test.next_launch)
         with contextlib.ExitStack() as undo:
             undo.callback(launch.abandon)
             with self._taking_processes(launch):

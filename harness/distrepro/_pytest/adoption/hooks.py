@@ -26,6 +26,7 @@ class Adoption:
         self._adopted: set[str] = set()
         self._own_way: dict[str, str] = {}
         self._to_end: list[Any] = []
+        self._first_launch = 0
         for adapter in ADAPTERS:
             if adapter.MODULE:
                 when_imported(adapter.MODULE, functools.partial(adapter.install, self._adopter))
@@ -40,11 +41,21 @@ class Adoption:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        self._adopter.test = RunningTest(item)
+        self._adopter.test = RunningTest(item, self._first_launch)
         try:
             return (yield)
         finally:
             self._adopter.test = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[object]) -> Generator[None, object, object]:
+        """Later tests may load what this fixture's ranks have saved, so their ranks must differ too."""
+        test = self._adopter.test
+        earlier = len(test.launches) if test else 0
+        value = yield
+        if test and fixturedef.scope != "function" and len(test.launches) > earlier:
+            self._first_launch = test.next_launch
+        return value
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:

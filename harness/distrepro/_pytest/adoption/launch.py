@@ -67,11 +67,17 @@ class Launch:
 
     onlooker: Onlooker
 
-    def __init__(self, item: pytest.Item, terms: Terms, pool: ZygotePool, findings: Findings) -> None:
+    def __init__(
+        self, item: pytest.Item, terms: Terms, pool: ZygotePool, findings: Findings, number: int
+    ) -> None:
         self.terms, self.pool, self._findings = terms, pool, findings
         options = item.config.stash[KEY]
-        self._world = WorldConfig(terms.size, None, "gloo", 1, options.check_collectives, options.check_races)
-        self._rules = Rules(options.timeout or terms.timeout, must_exit=True, hidden_folders=_HIDDEN_FOLDERS)
+        self._world = WorldConfig(
+            terms.size, None, "gloo", 1, options.check_collectives, options.check_races, number
+        )
+        self._rules = Rules(
+            options.timeout or terms.timeout, "explain", must_exit=True, hidden_folders=_HIDDEN_FOLDERS
+        )
         base = Program(
             sys.executable,
             rank_program.__name__,
@@ -105,7 +111,7 @@ class Launch:
         if "__main__" in modules:
             raise CannotAdopt("its ranks run code from __main__")
         common = [*terms.imports, *self._findings.parts_of_torch]
-        source = self.pool.sources_alike(self._program, common, modules, terms.size)[rank]
+        source = self.pool.sources_alike(self._program, common, modules, terms.size, self._world.launch)[rank]
         config = RankConfig(
             **vars(self._world), rank=rank, local_rank=rank, host=LOOPBACK, port=0, variables={}
         )

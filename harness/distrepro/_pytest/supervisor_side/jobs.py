@@ -102,11 +102,11 @@ class Jobs:
             raise Skip(f"it needs {size} ranks, and torchrun started {started}")
         return replace(plan, config=self._with_backend(plan.config))
 
-    def resized(self, config: WorldConfig, size: int) -> WorldConfig:
+    def restarted(self, config: WorldConfig, restarts: int, size: int) -> WorldConfig:
         started = self._cluster().size
         if started and size > started:
             raise UserError(f"this test resumes on {size} ranks, and torchrun started only {started}")
-        return self._with_backend(replace(config, world_size=size))
+        return self._with_backend(replace(config, world_size=size, launch=restarts))
 
     def _choose_backend(self, config: WorldConfig) -> WorldConfig:
         if config.framework == "jax":

@@ -82,13 +82,12 @@ class Launcher:
 
     def _attempt(self, job: Job, restarts: int, world_size: int) -> Outcome:
         plan, convoy = job.plan, self._lookahead.convoy
-        is_resized = world_size != plan.config.world_size
-        config = self._jobs.resized(plan.config, world_size) if is_resized else plan.config
-        shared = plan.shared and not is_resized
+        config = self._jobs.restarted(plan.config, restarts, world_size) if restarts else plan.config
+        shared = plan.shared and not restarts
         world = convoy.world if convoy else self.worlds.take(config, shared, str(job.item.path))
         kept = False
         try:
-            outcome = self._follow(job, convoy or self._send(job, world, restarts, shared))
+            outcome = self._follow(job, convoy or self._send(job, world, restarts))
             kept = shared and _can_go_on(outcome)
             if self._lookahead.goes_on(outcome.transcript if kept else None):
                 return outcome
@@ -102,11 +101,10 @@ class Launcher:
                 self._lookahead.goes_on(None)
                 world.close()
 
-    def _send(self, job: Job, world: World, restarts: int, shared: bool) -> World:
+    def _send(self, job: Job, world: World, restarts: int) -> World:
         if not restarts:
             return self._lookahead.begin(job, world)
-        next_address = job.task.next_address if shared else None
-        world.send(replace(job.task, restarts=restarts, next_address=next_address))
+        world.send(replace(job.task, restarts=restarts, next_address=None))
         return world
 
     def _follow(self, job: Job, world: World) -> Outcome:

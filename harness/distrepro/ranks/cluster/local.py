@@ -45,7 +45,7 @@ def start_world(starter: RankStarter, config: WorldConfig, note: Callable[[str],
         size, port = config.world_size, starter.port or held.enter_context(reserved_port(LOOPBACK, False))[0]
         store = held.enter_context(_store_file()) if config.framework != "jax" else None
         configs = [rank_config(config, rank, (LOOPBACK, port), (0, rank, size)) for rank in range(size)]
-        sources = starter.sources([own.variables for own in configs])
+        sources = starter.sources([own.variables for own in configs], config.launch)
         check_descriptors(_FDS_A_RANK * size + _SPARE_FDS, f"a world of {count(size, 'rank')}")
         handles = []
         for source, own in zip(sources, configs, strict=True):

@@ -86,7 +86,8 @@ def serve_leader(
                 assert isinstance(order, StartRank)
                 link = connect()
                 try:
-                    (source,) = starter_for(order.request).sources([order.config.variables])
+                    starter = starter_for(order.request)
+                    (source,) = starter.sources([order.config.variables], order.config.launch)
                     relayed[link] = LocalHandle(source, order.config)
                 except (ZygoteLost, UserError) as error:
                     link.send(Lost(str(error)))

@@ -99,7 +99,7 @@ class TorchrunCluster:
             distant = [RemoteHandle(rank, link) for rank, link in sorted(self._accept(len(workers)).items())]
             for handle in distant:
                 undo.callback(handle.close)
-            (source,) = self._starter_for(request).sources([configs[0].variables])
+            (source,) = self._starter_for(request).sources([configs[0].variables], config.launch)
             own = LocalHandle(source, configs[0], listener)
             undo.pop_all()
             return World(config, [own, *distant], held.pop_all(), self._note)

@@ -42,6 +42,7 @@ class LocalHandle:
         self._gone = False
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
+        self._zygote.children.add(self.channel)
         lifeline, held = os.pipe()
         self._lifeline: int | None = held
         pipes = [os.pipe() for _ in _STREAMS]

@@ -11,8 +11,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from distrepro.errors import UserError
 from distrepro.frameworks import RankConfig
@@ -77,15 +79,22 @@ class Program:
         return {**defaults, **inherited, **filters, **self.environment}
 
 
+class Seat(NamedTuple):
+    launch: int  # how many worlds the same test has had before
+    rank: int  # among those that this process starts
+
+
 class ZygoteHandle:
     """A process that has done the imports, and from which ranks start. It works until `close`."""
 
     def __init__(
-        self, program: Program, variables: Mapping[str, str], parent: ZygoteHandle | None = None
+        self, program: Program, variables: Mapping[str, str], seat: Seat, parent: ZygoteHandle | None = None
     ) -> None:
         """It imports with a rank's `variables`. With a `parent`, it is a fork of that one."""
         check_descriptors(_FDS_TO_START, "starting ranks")
-        self.program, self.variables = program, variables
+        self.program, self.variables, self.seat = program, variables, seat
+        self.question: Message | None = None  # the latest that it was asked
+        self.children: weakref.WeakSet[Channel] = weakref.WeakSet()  # to the processes that it has started
         self._process: subprocess.Popen[bytes] | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
@@ -102,6 +111,7 @@ class ZygoteHandle:
                 fds += [self._output.fileno()] * 2
                 changes = {**program.environment, **parent.changes_for(variables)}
                 parent.channel.send(Nest(fds, paths, changes))
+                parent.children.add(self.channel)
             else:
                 self._launch(fds)
         except OSError as error:
@@ -149,6 +159,7 @@ class ZygoteHandle:
         """To be followed by `wait_for_answers`."""
         self.channel.send(ask)
         self._loaded.update(ask.preload)
+        self.question = ask.question or self.question
 
     def take_answer(self, has_spoken: bool) -> None:
         """One that gives none is closed."""
@@ -161,6 +172,10 @@ class ZygoteHandle:
             cause = self.cause_of_death(answer.code if isinstance(answer, Exited) else None)
         self.close()
         raise ZygoteLost(cause)
+
+    def is_in_use(self) -> bool:
+        """Closing it would end a rank, or another zygote."""
+        return any(channel.fileno() >= 0 for channel in self.children)
 
     def is_alive(self) -> bool:
         """Unless asked, it says nothing while it lives."""

@@ -1,8 +1,8 @@
 """The one policy for zygotes: which are kept running, and which of them a rank is forked from.
 
 Forks of one zygote share its hash seed and whatever its imports drew at random, which would hide the very
-bugs that ranks are run for. So rank 0 has a zygote to itself. Each zygote imports with the variables of some
-rank, and serves the ranks that agree with it on those that the imports read.
+bugs that ranks are run for. So a zygote serves one seat: one rank of one of a test's launches. It imports
+with that rank's variables, and serves the seat in every world that agrees on those that the imports read.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from functools import partial
 from distrepro.errors import UserError
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.rendezvous import LOOPBACK, rank_config, reserved_port
-from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteHandle, ZygoteLost, wait_for_answers
+from distrepro.ranks.supervisor.zygote_handle import Program, Seat, ZygoteHandle, ZygoteLost, wait_for_answers
 from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Answer, Ask
 from distrepro.ranks.worker.rank_variables import OF_ONE_WORLD
@@ -23,7 +23,7 @@ from distrepro.ranks.worker.rank_variables import OF_ONE_WORLD
 _CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive a fork
 _BARE_MODULE = "distrepro.ranks.worker.zygote"
 _MOST_PROGRAMS = 4  # a case, its package, and torch on two Pythons; each holds a few hundred megabytes
-_MOST_ZYGOTES = 16  # of one program, unless one world needs more
+_MOST_ZYGOTES = 16  # of one program, unless two launches of one world need more
 
 Variables = Mapping[str, str]
 
@@ -36,7 +36,8 @@ class RankSource:
 
 @dataclass(frozen=True)
 class RankStarter:
-    sources: Callable[[Sequence[Variables]], list[RankSource]]  # for the ranks that have these variables
+    # For the ranks that have these variables, in the launch of this number.
+    sources: Callable[[Sequence[Variables], int], list[RankSource]]
     port: int | None = None  # one that the imports have read; a world should meet there
 
 
@@ -60,12 +61,12 @@ class ZygotePool:
     def ask(self, program: Program, question: Message) -> list[Answer]:
         """What the program's first zygotes reply."""
         first = self._first_variables()[: None if self._forks(program) else 1]
-        return _answers(self._ready(program, first, Ask(question=question)))
+        return _answers(self._ready(program, first, 0, Ask(question=question)))
 
     def warm_up(self, program: Program) -> None:
         """Starts the zygotes that `starter` will use, and does not wait for their imports."""
         if self._forks(program):
-            self._chosen(program, self._first_variables())
+            self._chosen(program, self._first_variables(), 0)
         else:
             self._bare_zygote(program)
 
@@ -74,13 +75,13 @@ class ZygotePool:
     ) -> RankStarter:
         """Forks ranks that have imported `preload`, or else starts fresh interpreters that run `spawned`."""
         ask, spawned = Ask(list(preload)), spawned or program
-        if not self._forks(program) or not self._safe(program, self._first_variables(), ask):
+        if not self._forks(program) or not self._safe(program, self._first_variables(), 0, ask):
             return self.spawner(spawned)
         port = self._port if self.reader_of_port(program) else None
         return RankStarter(partial(self._sources, program, ask, spawned), port)
 
     def sources_alike(
-        self, program: Program, common: Sequence[str], preload: Sequence[str], size: int
+        self, program: Program, common: Sequence[str], preload: Sequence[str], size: int, launch: int
     ) -> list[RankSource]:
         """For ranks that all start with this process's environment, and learn their numbers later.
 
@@ -88,18 +89,18 @@ class ZygotePool:
         """
         ranks = [program.full_environment()] * size
         if self._forks(program):
-            if program.base and None in _matched(self._zygotes(program), ranks[:2]):
-                self._ready(program.base, ranks[:2], Ask(common))
-            if zygotes := self._safe(program, ranks[:2], Ask([*preload, *common])):
-                return [RankSource(zygotes[min(rank, 1)]) for rank in range(size)]
-        return self.spawner(program).sources(ranks)
+            if program.base and None in _matched(self._zygotes(program), ranks, launch):
+                self._ready(program.base, ranks, launch, Ask(common))
+            if zygotes := self._safe(program, ranks, launch, Ask([*preload, *common])):
+                return [RankSource(zygote) for zygote in zygotes]
+        return self.spawner(program).sources(ranks, launch)
 
     def spawner(self, program: Program) -> RankStarter:
         zygote = self._bare_zygote(program)
         if not zygote.answer:
             zygote.ask(Ask())
             wait_for_answers([zygote])
-        return RankStarter(lambda ranks: [RankSource(zygote, program)] * len(ranks))
+        return RankStarter(lambda ranks, launch: [RankSource(zygote, program)] * len(ranks))
 
     def can_fork_at_once(self, program: Program, preload: Collection[str], world_size: int) -> bool:
         """Beside the worlds that run already, and with no wait for an import."""
@@ -107,7 +108,7 @@ class ZygotePool:
             return False
         ready = [zygote for zygote in self._zygotes(program) if zygote.has_loaded(preload)]
         ranks = self._variables(world_size)
-        return None not in _matched(ready, ranks if self._first_size > 1 else ranks[:1])
+        return None not in _matched(ready, ranks if self._first_size > 1 else ranks[:1], 0)
 
     def reader_of_port(self, program: Program) -> str | None:
         """The module that read MASTER_PORT at import, if one did."""
@@ -121,17 +122,19 @@ class ZygotePool:
                 zygote.close()
 
     def _sources(
-        self, program: Program, ask: Ask, spawned: Program, ranks: Sequence[Variables]
+        self, program: Program, ask: Ask, spawned: Program, ranks: Sequence[Variables], launch: int
     ) -> list[RankSource]:
         reader = self.reader_of_port(program)
         if reader and ranks[0]["MASTER_PORT"] != str(self._port) and self._start != "fork":
             self._give_up_forking(program, f"{reader} reads MASTER_PORT at import")
-        elif self._forks(program) and (zygotes := self._safe(program, ranks, ask)):
+        elif self._forks(program) and (zygotes := self._safe(program, ranks, launch, ask)):
             return [RankSource(zygote) for zygote in zygotes]
-        return self.spawner(spawned).sources(ranks)
+        return self.spawner(spawned).sources(ranks, launch)
 
-    def _safe(self, program: Program, ranks: Sequence[Variables], ask: Ask) -> list[ZygoteHandle] | None:
-        zygotes = self._ready(program, ranks, ask)
+    def _safe(
+        self, program: Program, ranks: Sequence[Variables], launch: int, ask: Ask
+    ) -> list[ZygoteHandle] | None:
+        zygotes = self._ready(program, ranks, launch, ask)
         problem = next(filter(None, (answer.unsafe for answer in _answers(zygotes))), None)
         if problem and self._start != "fork":
             self._give_up_forking(program, problem)
@@ -143,43 +146,66 @@ class ZygotePool:
         self._unsafe = [*self._unsafe[-_MOST_PROGRAMS:], program]
         self.forget(program)  # they may be running a thread, or holding a GPU
 
-    def _ready(self, program: Program, ranks: Sequence[Variables], ask: Ask) -> list[ZygoteHandle]:
+    def _ready(
+        self, program: Program, ranks: Sequence[Variables], launch: int, ask: Ask
+    ) -> list[ZygoteHandle]:
         """A zygote for each rank, which has answered. They import side by side."""
         asked: list[ZygoteHandle] = []
         while True:  # again, since what an import has just read may call for more zygotes
-            chosen = self._chosen(program, ranks)
-            due = [zygote for zygote in dict.fromkeys(chosen) if zygote not in asked and zygote.needs(ask)]
+            chosen = self._chosen(program, ranks, launch)
+            due = [zygote for zygote in chosen if zygote not in asked and zygote.needs(ask)]
             if not due:
                 return chosen
-            for zygote in due:
-                zygote.ask(ask)
-            try:
-                wait_for_answers(due)
-            except ZygoteLost:
-                self.forget(program)
-                raise
+            # Answering a question imports the code under test, so a zygote that comes late answers it too.
+            questions = [zygote.question for zygote in self._zygotes(program) if zygote.question]
+            if questions and not ask.question:
+                new = [zygote for zygote in due if not zygote.answer]
+                self._ask_each(program, new, Ask(question=questions[0]))
+            self._ask_each(program, due, ask)
             asked += due
 
-    def _chosen(self, program: Program, ranks: Sequence[Variables]) -> list[ZygoteHandle]:
+    def _ask_each(self, program: Program, zygotes: Sequence[ZygoteHandle], ask: Ask) -> None:
+        for zygote in zygotes:
+            zygote.ask(ask)
+        try:
+            wait_for_answers(zygotes)
+        except ZygoteLost:
+            self.forget(program)
+            raise
+
+    def _chosen(self, program: Program, ranks: Sequence[Variables], launch: int) -> list[ZygoteHandle]:
         self._make_room(program)
-        own = self._zygotes(program)
-        found = _matched(own, ranks)
-        parents = self._parents(program, ranks) if None in found else []
-        idle = [zygote for zygote in own[self._first_size :] if zygote not in found]
-        for zygote in idle[: max(0, len(own) + found.count(None) - _MOST_ZYGOTES)]:
-            zygote.close()
+        found = _matched(self._zygotes(program), ranks, launch)
+        parents: list[ZygoteHandle] = []
+        if None in found:
+            self._close_surplus(program, found)
+            parents = self._parents(program, ranks, launch)
         chosen = []
-        for index, kept in enumerate(found):
-            chosen.append(kept or ZygoteHandle(program, ranks[index], parents[index] if parents else None))
-            self._held += [] if kept else chosen[-1:]
+        for rank, zygote in enumerate(found):
+            if not zygote:
+                parent = parents[rank] if parents else None
+                zygote = ZygoteHandle(program, ranks[rank], Seat(launch, rank), parent)
+                self._held.append(zygote)
+            chosen.append(zygote)
         return chosen
 
-    def _parents(self, program: Program, ranks: Sequence[Variables]) -> list[ZygoteHandle]:
+    def _close_surplus(self, program: Program, found: Sequence[ZygoteHandle | None]) -> None:
+        """Makes room for those that a world lacks. Later launches' zygotes go first, then the oldest."""
+        own = self._zygotes(program)
+        surplus = len(own) + found.count(None) - max(_MOST_ZYGOTES, 2 * len(found))
+        idle = [
+            zygote for zygote in own[self._first_size :] if zygote not in found and not zygote.is_in_use()
+        ]
+        idle.sort(key=lambda zygote: -zygote.seat.launch)
+        for zygote in idle[: max(0, surplus)]:
+            zygote.close()
+
+    def _parents(self, program: Program, ranks: Sequence[Variables], launch: int) -> list[ZygoteHandle]:
         """The zygotes of the program's base, where it is safe to fork its own from them."""
         if not program.base or self._start == "spawn":
             return []
         own_paths = [path for path in program.paths if path not in program.base.paths and os.path.isdir(path)]
-        parents = self._ready(program.base, ranks, Ask(program.base.imports, own_paths))
+        parents = self._ready(program.base, ranks, launch, Ask(program.base.imports, own_paths))
         # A release that brings its own copy of something imported there needs an interpreter to itself.
         answers = _answers(parents)
         return [] if any(answer.unsafe or (own_paths and answer.shadowed) for answer in answers) else parents
@@ -232,7 +258,7 @@ class ZygotePool:
             if self._bare.program != bare:
                 self._bare.close()
         if not self._bare or self._bare.closed:
-            self._bare = ZygoteHandle(bare, {})
+            self._bare = ZygoteHandle(bare, {}, Seat(0, 0))
         return self._bare
 
     def _all(self) -> list[ZygoteHandle]:
@@ -256,11 +282,12 @@ def _answers(zygotes: Sequence[ZygoteHandle]) -> list[Answer]:
     return [zygote.answer for zygote in zygotes if zygote.answer]
 
 
-def _matched(zygotes: Sequence[ZygoteHandle], ranks: Sequence[Variables]) -> list[ZygoteHandle | None]:
-    """For each rank, a zygote that suits it. The first rank's serves no other."""
+def _matched(
+    zygotes: Sequence[ZygoteHandle], ranks: Sequence[Variables], launch: int
+) -> list[ZygoteHandle | None]:
+    """For each rank, a zygote of its seat that suits it."""
     found: list[ZygoteHandle | None] = []
-    for variables in ranks:
-        suitable = [zygote for zygote in zygotes if zygote.suits(variables) and zygote not in found[:1]]
-        rank = variables.get("RANK")
-        found.append(min(suitable, key=lambda zygote: zygote.variables.get("RANK") != rank, default=None))
+    for rank, variables in enumerate(ranks):
+        seated = [zygote for zygote in zygotes if zygote.seat == Seat(launch, rank)]
+        found.append(next((zygote for zygote in seated if zygote.suits(variables)), None))
     return found
