@@ -1,6 +1,10 @@
 """The project's tasks. Environments for the frameworks are built by distrepro itself."""
 
+import datetime
+import os
 import re
+from collections.abc import Collection
+from pathlib import Path
 
 import nox
 
@@ -9,7 +13,9 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+LOCK = Path("constraints.txt")
 IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup"]
+OF_TORCH = ["filelock", "jinja2", "markupsafe", "numpy", "typing-extensions"]
 # Those of the runner's tests whose ranks use torch.
 RUNNER_TESTS = [
     "tests/_pytest/adoption/test_harness_features.py::test_a_sample_of_the_suite_in_torchs_wheel",
@@ -37,16 +43,29 @@ QUICK_TESTS = [
 ]
 
 
-def install(session: nox.Session, *requirements: str) -> None:
+def install(
+    session: nox.Session, *requirements: str, newest: bool = False, unlocked: Collection[str] = ()
+) -> None:
+    """The versions are the lock's, unless the `newest` are wanted or a name is `unlocked`."""
     # The tests start hundreds of Pythons, and each would compile our source again.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     # pip, unlike uv, follows the user's index and find-links settings, and so finds their CPU torch.
-    session.install("--no-compile", "--editable", ".", *requirements)
+    variables = {} if newest else constraints(session, unlocked)
+    session.install("--no-compile", "--editable", ".", *requirements, env=variables)
     session.run_install("python", "tools/compile_installed.py")
 
 
-def group(name: str) -> tuple[str, ...]:
-    return nox.project.dependency_groups(PROJECT, name)
+def constraints(session: nox.Session, unlocked: Collection[str]) -> dict[str, str]:
+    """As variables, since pip's own option would not reach the environments in which it builds."""
+    lines = [line for line in LOCK.read_text().splitlines() if line.partition("==")[0] not in unlocked]
+    path = Path(session.virtualenv.location, LOCK.name).absolute()
+    path.write_text("\n".join(lines))
+    names = ("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT")
+    return {name: f"{os.environ.get(name, '')} {path.as_uri()}".strip() for name in names}
+
+
+def group(*names: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PROJECT, *names)
 
 
 def minimum(requirement: str) -> str:
@@ -59,13 +78,13 @@ def minimum(requirement: str) -> str:
 def repro(session: nox.Session) -> None:
     """Run each case on its last affected release and on the next: nox -s repro [-- CASE...]"""
     install(session)
-    session.run("distrepro", "repro", *session.posargs)
+    session.run("python", "tools/dated.py", "distrepro", "repro", *session.posargs)
 
 
 @nox.session
 def nightly(session: nox.Session) -> None:
     """Run the cases on the frameworks' mains and new releases, and say what changed."""
-    install(session)
+    install(session, newest=True)
     session.run("distrepro", "nightly", *session.posargs)
 
 
@@ -80,9 +99,9 @@ def tests(session: nox.Session) -> None:
 def minimums(session: nox.Session) -> None:
     """Run the quicker tests on the lowest versions that pyproject.toml allows."""
     declared = [*PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"]["xdist"]]
-    install(session, *map(minimum, declared), *group("tests"))
-    # With -m, since an old pytest finds the tests' helpers only if the checkout is on the path.
-    session.run("python", "-m", "pytest", *(session.posargs or [*IN_PARALLEL, *QUICK_TESTS]))
+    pins = [minimum(requirement) for requirement in declared]
+    install(session, *pins, *group("tests"), unlocked=[pin.partition("==")[0] for pin in pins])
+    session.run("pytest", *(session.posargs or [*IN_PARALLEL, *QUICK_TESTS]))
 
 
 # Not reused, or the newest would stay what it once was.
@@ -98,7 +117,9 @@ def minimums(session: nox.Session) -> None:
 def torches(session: nox.Session, torch: str) -> None:
     """Run the runner's tests on conda-forge's CPU builds of torch 2.6 and the newest."""
     session.conda_install("--override-channels", torch, "numpy", channel="conda-forge", auto_offline=False)
-    install(session, *(each for each in group("tests") if not each.startswith("torch=")))
+    others = [each for each in group("tests") if not each.startswith("torch=")]
+    # conda has chosen torch's own dependencies, and pip must leave them.
+    install(session, *others, newest=">" in torch, unlocked=OF_TORCH)
     session.run("python", "-c", "import torch; print('torch', torch.__version__)")
     session.run("pytest", *(session.posargs or [*IN_PARALLEL, *RUNNER_TESTS]))
 
@@ -118,4 +139,22 @@ def lint(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Measure the runner, its checks, the matrix, audit and the hunts: nox -s bench [-- PART...]"""
     install(session, *group("bench"))
-    session.run("python", "-m", "benchmarks", *session.posargs)
+    session.run("python", "tools/dated.py", "python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session
+def lock(session: nox.Session) -> None:
+    """Move the tested dependencies to those of yesterday, or of a day: nox -s lock [-- YYYY-MM-DD]"""
+    yesterday = datetime.datetime.now(datetime.UTC).date() - datetime.timedelta(days=1)
+    day = datetime.date.fromisoformat(session.posargs[0]) if session.posargs else yesterday
+    wanted = [*PROJECT["project"]["dependencies"], *PROJECT["build-system"]["requires"], "wheel"]
+    wanted += group(*PROJECT["dependency-groups"])
+    given = Path(session.create_tmp(), "requirements.in")
+    given.write_text("\n".join(wanted))
+    oldest = PROJECT["project"]["requires-python"].removeprefix(">=")
+    options = ["--universal", f"--python-version={oldest}", f"--exclude-newer={day}T23:59:59Z"]
+    # pyproject.toml pins torch, and leaves its build to the user.
+    options += ["--no-emit-package=torch", "--no-header", "--no-annotate"]
+    session.install("uv")
+    pins = session.run("uv", "pip", "compile", str(given), *options, silent=True, stderr=None)
+    LOCK.write_text(f"# The dependencies as of {day}. `nox -s lock` writes this file.\n{pins}")

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tools.dated import date_environments
+
 from .support.made_up_results import command, history, own_catalog, report, result  # noqa: F401
 from .support.sandbox import quick, sandbox  # noqa: F401
 from .support.toy_cases import toy, write_case  # noqa: F401
@@ -41,6 +43,12 @@ def pytest_runtest_logreport(report):
         with open(os.path.join(os.path.dirname(__file__), "reports.jsonl"), "a") as file:
             print(json.dumps(entry), file=file)
 """
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("releases"):
+        date_environments()
 
 
 @dataclass

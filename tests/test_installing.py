@@ -56,6 +56,8 @@ def environment(tmp_path_factory):
 def test_check_from_an_installation(repository, environment, tmp_path, monkeypatch, source):
     pip, distrepro = environment / "bin/pip", environment / "bin/distrepro"
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    for name in ("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"):
+        monkeypatch.setenv(name, (ROOT / "constraints.txt").as_uri())
     run(pip, "uninstall", "-qy", "distrepro", cwd=tmp_path)
     if source == "wheel":
         run(pip, "wheel", "-q", "--no-deps", repository, cwd=tmp_path)

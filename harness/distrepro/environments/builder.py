@@ -5,6 +5,7 @@ the same pins. The release itself is a folder that goes in front of both.
 """
 
 import codecs
+import functools
 import json
 import os
 import sysconfig
@@ -16,6 +17,7 @@ from typing import Literal
 from packaging.requirements import Requirement
 
 from distrepro.environments import downloads, failures, requirements
+from distrepro.environments.as_recorded import AS_OF, RecordedDependencies, recorded_dependencies
 from distrepro.environments.cache import Cache, Layer, key_of, mark_used, read_json
 from distrepro.environments.index import Index
 from distrepro.environments.installer import Installer
@@ -28,12 +30,16 @@ from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.text import redacted
-from distrepro.versions import checked_version
+from distrepro.versions import checked_version, release_of
 
 __all__ = ["Dependencies", "Environment", "Environments", "Recipe", "Target", "interpreter_for"]
 
-# Today's dependencies; all that a release declares, where a short list came first; those of its day.
-Dependencies = Literal["usual", "wide", "dated"]
+Dependencies = Literal[
+    "usual",  # today's
+    "recorded",  # those that the release's recorded results ran with
+    "wide",  # all that the release declares, where a short list came first
+    "dated",  # those of the day on which it came out
+]
 
 _TORCH_KEEPS = ("torch", "sympy", "typing-extensions")  # today's torch does not import with old ones
 
@@ -76,6 +82,7 @@ class Environments:
         self.note = note
         self._layers = Layers(self.cache, self.installer, self.index, note)
         self._retry = retry
+        self._recorded_of = functools.cache(recorded_dependencies)
 
     def built(self, target: Target, recipe: Recipe, kind: Dependencies = "usual") -> Environment | None:
         """The environment if it is ready. Needs neither the resolver nor the network."""
@@ -94,13 +101,17 @@ class Environments:
         if not self._retry and (failure := failures.recall(self.cache, path.stem)):
             self.note(f"{target}: its {kind} build failed earlier; `distrepro envs prune` forgets that")
             raise UserError(failure)
-        before = self._date(target) if kind == "dated" else ""
+        before = self._date(target, kind)
         try:
             layers, version = self._obtain_layers(target, recipe, kind, before)
         except CommandFailed as error:
             failures.remember(self.cache, path.stem, str(error))
             raise
-        note = {"usual": "", "wide": "as declared", "dated": f"as of {before}"}[kind]
+        note = (
+            AS_OF + before
+            if before
+            else {"usual": "", "recorded": "as recorded", "wide": "as declared"}[kind]
+        )
         manifest = {
             "layers": [(layer.kind, layer.key) for layer in layers],
             "folders": [layer.folder.name for layer in layers],
@@ -110,11 +121,17 @@ class Environments:
         write_atomically(path, json.dumps(manifest))
         return _assemble(layers, version, note)
 
-    def fallback(self, target: Target) -> Dependencies:
-        """What to try where the target does not install or import with its usual dependencies."""
+    def fallbacks(self, target: Target) -> list[Dependencies]:
+        """What to try, in order, where the target does not install or import with its usual dependencies."""
         lists = requirements.short_lists(target.package)
         outgrown = lists and (target.commit or checked_version(target.version) not in lists)
-        return "wide" if outgrown else "dated"
+        last: Dependencies = "wide" if outgrown else "dated"
+        return ["recorded", last] if self._recorded(target) else [last]
+
+    def _recorded(self, target: Target) -> RecordedDependencies | None:
+        if target.commit:
+            return None
+        return self._recorded_of(target.package).get(release_of(checked_version(target.version)))
 
     def _manifest_path(self, target: Target, recipe: Recipe, kind: Dependencies) -> Path:
         lists = list(requirements.short_lists(target.package).values())
@@ -123,16 +140,24 @@ class Environments:
         beside = {"framework": recipe.framework, "required": recipe.required, "chosen": recipe.chosen}
         contents = self._layers.identity(target), beside, requirements.file_stamps(recipe.chosen)
         unusual = [*self._layers.steering, *(["cpu"] if self._takes_cpu_torch(recipe) else [])]
+        if kind == "recorded":
+            unusual.append(self._recorded(target))
         key = key_of(*contents, kind, running_python(), lists, torch, *unusual)
         return self.cache.root / "manifests" / f"{key}.json"
 
     def _takes_cpu_torch(self, recipe: Recipe) -> bool:
         return recipe.cpu_only and self._layers.cpu_torch.applies
 
-    def _date(self, target: Target) -> str:
-        if date := (target.commit or self.index.find(target.package, target.version)).date:
-            return date
-        raise UserError(f"the index does not say when {target} was released")
+    def _date(self, target: Target, kind: Dependencies) -> str:
+        """The last day whose uploads count. Empty where all do."""
+        if kind not in ("recorded", "dated"):
+            return ""
+        released = (target.commit or self.index.find(target.package, target.version)).date
+        if kind == "recorded" and (recorded := self._recorded(target)):
+            return recorded.date if released else ""  # without upload times, the recorded pins must do
+        if not released:
+            raise UserError(f"the index does not say when {target} was released")
+        return released
 
     def _obtain_layers(
         self, target: Target, recipe: Recipe, kind: Dependencies, before: str
@@ -152,6 +177,10 @@ class Environments:
         framework = [Requirement("jax")] if recipe.framework == "jax" else []
         wanted = requirements.overridden([*own, *required, *framework], chosen)
         binding = _binding(target, recipe, python.version)
+        recorded = self._recorded(target) if kind == "recorded" else None
+        preferred = recorded.pins if recorded else {}
+        if "numpy" in preferred:  # the torch layer brings today's, even to a release that declares none
+            wanted.append(Requirement("numpy"))
 
         def torch_layer(lines: list[str]) -> Layer:
             of_torch = [each for each in binding if name_of(each) == "torch"]
@@ -161,10 +190,10 @@ class Environments:
         if recipe.framework == "torch" or any(name_of(r) == "torch" for r in wanted):
             torch = torch_layer(requirements.torch_requirements(wanted, chosen))
         undated = [name_of(requirement) for requirement in (*required, *chosen)]
-        pins = self._resolve(python, target.package, wanted, torch, before, undated)
+        pins = self._resolve(python, target.package, wanted, torch, before, undated, preferred)
         if "torch" in pins and not torch:  # it came in through another package: share it all the same
             torch = torch_layer(requirements.torch_requirements((), ()))
-            pins = self._resolve(python, target.package, wanted, torch, before, undated)
+            pins = self._resolve(python, target.package, wanted, torch, before, undated, preferred)
         requirements.refuse_unmet(binding, {**(pins_in(torch) if torch else {}), **pins})
         if torch and not release:
             version = pins_in(torch)["torch"].partition("==")[2]  # with its "+cpu"
@@ -179,6 +208,7 @@ class Environments:
         torch: Layer | None,
         before: str,
         undated: list[str],
+        preferred: Pins,
     ) -> Pins:
         """The pins that the torch layer lacks. They go in front of it, so another numpy wins."""
         shared = pins_in(torch) if torch else {}
@@ -190,8 +220,9 @@ class Environments:
             leave_out += [name for name in _TORCH_KEEPS if name not in undated or name == "torch"]
         elif torch:
             lines.append(shared["torch"])
+        prefer = {**shared, **preferred}.values()
         pins = self._layers.installer_beside(torch).resolve(
-            python.path, lines, prefer=shared.values(), leave_out=leave_out, before=before, undated=undated
+            python.path, lines, prefer=prefer, leave_out=leave_out, before=before, undated=undated
         )
         if torch:  # under an override such as torch>=2, uv may name another, which would hide the layer's
             pins.pop("torch", None)

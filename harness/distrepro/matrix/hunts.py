@@ -81,7 +81,7 @@ class Hunter:
             pins = [word for pin in _pins(hunt, facts, chosen) for word in ("--with", pin)]
             return self._command(hunt, [*target_words(target), *pins], environments.extra_indexes)
 
-        for kind in ("usual", environments.fallback(target)):
+        for kind in ("usual", *environments.fallbacks(target)):
             try:
                 environment = environments.build(target, recipe, kind)
             except UserError as error:

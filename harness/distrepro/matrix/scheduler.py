@@ -70,7 +70,7 @@ class Scheduler:
             return {}
         job, environments = self._for_this_machine(job), self.environments(job.indexes)
         found = {}
-        for kind in (environments.fallback(job.target), "usual"):
+        for kind in (*reversed(environments.fallbacks(job.target)), "usual"):
             if environment := environments.built(job.target, job.recipe, kind):
                 for subject in job.subjects:
                     if result := self._saved.find(subject, environment):
@@ -114,7 +114,7 @@ class Scheduler:
         try:
             environment = self.environments(job.indexes).build(job.target, job.recipe)
         except UserError as error:
-            if not (other := self._other_environment(job)):
+            if not (other := next(self._other_environments(job), None)):
                 failures = [(number, self._not_built(job, subject, error), False) for subject in job.subjects]
                 return "", lambda _: iter(failures)
             environment = other
@@ -130,8 +130,11 @@ class Scheduler:
                 unimported[result.case] = result
             else:
                 yield number, result, False
-        other = self._other_environment(job) if unimported else None
-        if other and other.key != environment.key:
+        tried, others = {environment.key}, self._other_environments(job)
+        while unimported and (other := next(others, None)):
+            if other.key in tried:
+                continue
+            tried.add(other.key)
             self.note(f"an import fails on {job.target}; trying the dependencies {other.note}")
             again = replace(job, subjects=tuple(s for s in job.subjects if s.id in unimported))
             for result in self._results(again, other, runner):
@@ -140,17 +143,17 @@ class Scheduler:
                     yield number, result, False
         yield from ((number, result, False) for result in unimported.values())
 
-    def _other_environment(self, job: Job) -> Environment | None:
+    def _other_environments(self, job: Job) -> Iterator[Environment]:
+        """Each is built only when it is asked for."""
         environments = self.environments(job.indexes)
-        if self._pipeline.closed:
-            return None
-        try:
-            return environments.build(job.target, job.recipe, environments.fallback(job.target))
-        except UserError as error:  # the first failure is the one that the result gives
-            self.note(
-                f"{job.target} cannot be tried with other dependencies: {subprocesses.summary(str(error))}"
-            )
-            return None
+        for kind in environments.fallbacks(job.target):
+            if self._pipeline.closed:
+                return
+            try:
+                yield environments.build(job.target, job.recipe, kind)
+            except UserError as error:  # the first failure is the one that the result gives
+                reason = subprocesses.summary(str(error))
+                self.note(f"{job.target} cannot be tried with other dependencies: {reason}")
 
     def _results(self, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[Result]:
         subjects = {subject.id: subject for subject in job.subjects}
