@@ -92,3 +92,32 @@ def test_a_torch_whose_store_cannot_be_given_a_socket(project):
         """,
     )
     assert project.run(env={"PYTHONPATH": str(project.folder)}).outcomes() == {"test_it": "passed"}
+
+
+def test_ranks_start_over_sockets_that_are_handled_as_on_macos(project):
+    project.write(
+        "sitecustomize.py",
+        """
+        import sys
+
+        def pretend(event, arguments):
+            if channel := sys.modules.get("distrepro.ranks.worker.channel"):
+                vars(channel)["_HAS_BSD_SOCKETS"] = True
+
+        sys.addaudithook(pretend)
+        """,
+    )
+    project.write(
+        "test_it.py",
+        """
+        import pytest
+        from distrepro.ranks.worker import channel
+
+        @pytest.mark.ranks(framework=None)
+        @pytest.mark.parametrize("long", ["y" * 20_000])
+        def test_it(long):
+            assert channel._HAS_BSD_SOCKETS
+        """,
+    )
+    run = project.run("--ranks-start=spawn", env={"PYTHONPATH": str(project.folder)})
+    assert list(run.outcomes().values()) == ["passed"]

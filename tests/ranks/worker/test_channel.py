@@ -1,5 +1,6 @@
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -7,8 +8,9 @@ from hypothesis import strategies as st
 
 from distrepro.frameworks import RankConfig
 from distrepro.ranks.supervisor.transcript import Transcript
+from distrepro.ranks.worker import channel
 from distrepro.ranks.worker.channel import Channel, Message, UnknownMessage
-from distrepro.ranks.worker.messages import Ask, Done, Fork, Hello, Leave, Note, Started, TearingDown
+from distrepro.ranks.worker.messages import Ask, Done, Fork, Hello, Leave, Nest, Note, Started, TearingDown
 
 
 class Carrying(Note):
@@ -38,17 +40,61 @@ def test_a_users_data_arrives_as_data(link, value):
     assert receiver.receive(Ask).question == Carrying([value])
 
 
-def test_descriptors_go_with_their_own_messages(link):
+@pytest.mark.parametrize("is_bsd", [False, True])
+def test_descriptors_go_with_their_own_messages(link, monkeypatch, is_bsd):
+    monkeypatch.setattr(channel, "_HAS_BSD_SOCKETS", is_bsd)
     _, sender, receiver = link
     config = RankConfig(2, rank=1, local_rank=1, host="127.0.0.1", port=1, variables={"RANK": "1"})
     pipes = [os.pipe(), os.pipe()]
-    for _, end in pipes:
-        sender.send(Fork([end], config))
-    forks = [receiver.receive(Fork) for _ in pipes]
+    with ThreadPoolExecutor(1) as thread:
+        for _, end in pipes:
+            thread.submit(sender.send, Fork([end], config))
+        forks = [receiver.receive(Fork) for _ in pipes]
     for fork, text in zip(forks, (b"a", b"b"), strict=True):
         os.write(fork.fds[0], text)
     assert [os.read(end, 1) for end, _ in pipes] == [b"a", b"b"]
     assert forks[0].config == config
+
+
+@pytest.fixture
+def bsd_link(monkeypatch):
+    """Its sender ignores MSG_DONTWAIT, as macOS does. A send that waits for room fails after ten seconds."""
+
+    class Deaf(socket.socket):
+        def send(self, data, flags=0):
+            self.sendall(data)
+            return len(data)
+
+    monkeypatch.setattr(channel, "_HAS_BSD_SOCKETS", True)
+    sender, receiver = map(Channel, socket.socketpair())
+    sender._socket = Deaf(fileno=sender._socket.detach())
+    sender._socket.settimeout(10)
+    yield sender, receiver
+    sender.close()
+    receiver.close()
+
+
+def test_on_macos_posting_does_not_wait_for_the_reader(bsd_link):
+    sender, receiver = bsd_link
+    sender.post(message := Carrying("x" * 2**21))
+    while sender.unsent:
+        receiver.read()
+        sender.flush()
+    assert receiver.receive(Carrying) == message
+
+
+@pytest.mark.parametrize("ending", ["received", "the receiver has gone"])
+def test_on_macos_a_descriptor_stays_open_until_it_is_received(bsd_link, ending):
+    sender, receiver = bsd_link
+    with ThreadPoolExecutor(1) as thread, open(os.devnull) as file:
+        sending = thread.submit(sender.send, Nest([file.fileno()], [], {}))
+        with pytest.raises(TimeoutError):
+            sending.result(0.2)
+        if ending == "received":
+            os.close(*receiver.receive(Nest).fds)
+        else:
+            receiver.close()
+        sending.result(100)
 
 
 def test_a_line_that_a_killed_writer_left_does_not_hide_the_next(link):

@@ -64,6 +64,8 @@ class LocalHandle:
 
     def wait_for_pid(self) -> int:
         """Only before the first `read`."""
+        while self.channel.unsent and not wait_for_any([self], None):  # it greets only once it has read that
+            pass
         if not isinstance(hello := self.channel.receive(Hello, Exited), Hello):
             if isinstance(hello, Exited):
                 raise ZygoteLost(f"a rank died as it started: {ending(hello.code)}")

@@ -6,20 +6,26 @@ import array
 import itertools
 import os
 import re
+import select
 import socket
+import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from distrepro.frameworks import RankConfig
+from distrepro.ranks.limits import START_TIMEOUT
 from distrepro.ranks.worker import unmocked
 from distrepro.ranks.worker.unmocked import Real
 
 __builtins__ = unmocked.BUILTINS
 
-_ROOM_FOR_FDS = socket.CMSG_LEN(16 * array.array("i").itemsize)
+# macOS can lose a descriptor that is closed before it is received, and ignores MSG_DONTWAIT in a send.
+_HAS_BSD_SOCKETS = sys.platform != "linux"
+_SURE_TO_FIT = 1024  # bytes; such a socket counts as writable once it has room for 2048
+_ROOM_FOR_FDS = socket.CMSG_LEN(32 * array.array("i").itemsize)
 _KIND = "#kind"
 _KINDS: dict[str, type] = {repr(RankConfig): RankConfig}  # the only classes that a channel will build
 _KNOWN_LINES: dict[bytes, Message] = {}
@@ -85,16 +91,39 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, message: Message) -> None:
-        """Sending to a process that has gone is no error: its end shows when reading."""
+        """Sending to a process that has gone is no error: its end shows when reading.
+
+        The message's descriptors may be closed as soon as this returns.
+        """
         line = encoded(message)
         try:
             with self._sending:
-                if hasattr(message, "fds"):
-                    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", message.fds))
-                    line = line[self._socket.sendmsg([line], [rights]) :]
-                self._socket.sendall(line)
+                if not hasattr(message, "fds"):
+                    self._socket.sendall(line)
+                elif _HAS_BSD_SOCKETS:
+                    self._send_against_receipt(line, message.fds)
+                else:
+                    self._send_with_fds(line, message.fds)
         except ConnectionError:
             pass
+
+    def _send_with_fds(self, line: bytes, fds: Sequence[int]) -> None:
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
+        if rest := line[self._socket.sendmsg([line], [rights]) :]:
+            self._socket.sendall(rest)
+
+    def _send_against_receipt(self, line: bytes, fds: Sequence[int]) -> None:
+        """A pipe goes with them, and the receiver writes to it once it has them all."""
+        receipt, theirs = os.pipe()
+        try:
+            self._send_with_fds(line, [*fds, theirs])
+            poll = select.poll()
+            poll.register(receipt, select.POLLIN)
+            poll.register(self._socket, select.POLLHUP)
+            poll.poll(START_TIMEOUT * 1000)  # a receiver that is stuck is reported by whoever waits for it
+        finally:
+            os.close(receipt)
+            os.close(theirs)
 
     def post(self, message: Message | bytes) -> None:
         """Sends without waiting for a reader, which may be waiting for us. `flush` sends what is `unsent`."""
@@ -103,11 +132,21 @@ class Channel:
 
     def flush(self) -> None:
         try:
-            del self.unsent[: self._socket.send(self.unsent, socket.MSG_DONTWAIT)]
+            if _HAS_BSD_SOCKETS:
+                self._send_what_fits()
+            else:
+                del self.unsent[: self._socket.send(self.unsent, socket.MSG_DONTWAIT)]
         except BlockingIOError:
             pass
         except ConnectionError:
             self.unsent.clear()
+
+    def _send_what_fits(self) -> None:
+        """The socket stays a blocking one, since another thread may be reading it."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLOUT)
+        while self.unsent and poll.poll(0):
+            del self.unsent[: self._socket.send(self.unsent[:_SURE_TO_FIT])]
 
     def read(self) -> bool:
         """Wait for data, and keep its messages for `messages`. False at the end of the stream."""
@@ -170,6 +209,8 @@ class Channel:
             for name, value in fields.items():
                 if name == "fds":
                     fields[name] = [self._fds.popleft() for _ in value]
+                    if _HAS_BSD_SOCKETS:
+                        _give_receipt(self._fds.popleft())
                 elif isinstance(value, dict) and _KIND in value:
                     fields[name] = self._decoded(value)
             return kind(**fields)
@@ -186,6 +227,12 @@ class Channel:
             os.close(self._fds.pop())
         self.unsent.clear()
         self._socket.close()
+
+
+def _give_receipt(pipe: int) -> None:
+    with Real.suppress(BrokenPipeError):  # the sender has stopped waiting
+        os.write(pipe, b"\0")
+    os.close(pipe)
 
 
 def _remembered(line: bytes, message: Message) -> Message:
