@@ -19,6 +19,8 @@ _OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
     "NO_GCE_CHECK": "true",
 }
+# Ranks on gloo hold no lease, and accelerate, DeepSpeed and JAX take any GPU that they see.
+WITHOUT_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class WorldConfig:
     world_size: int
     framework: str | None = "torch"
     backend: str = "gloo"
+    gloo_for_cpu: bool = field(default=False, kw_only=True)  # beside NCCL, which refuses CPU tensors
     devices: int = 1
     record_calls: bool = True
     check_races: bool = False
@@ -80,7 +83,7 @@ class Package:
     nightly_on_gpus: bool = False
 
     def variables_for(self, backend: str) -> dict[str, str]:
-        on_cpu = {"CUDA_VISIBLE_DEVICES": "", **self.cpu_variables} if backend == "gloo" else {}
+        on_cpu = {**WITHOUT_GPUS, **self.cpu_variables} if backend == "gloo" else {}
         return {**_OFFLINE, **self.variables, **on_cpu}
 
 

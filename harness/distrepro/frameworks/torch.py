@@ -19,7 +19,8 @@ def join(config: RankConfig) -> None:
         torch.cuda.set_device(config.local_rank)
     path, size = config.store_path, config.world_size
     store = distributed.FileStore(path) if path else _tcp_store(distributed, config)
-    distributed.init_process_group(config.backend, store=store, rank=config.rank, world_size=size)
+    backend = "cpu:gloo,cuda:nccl" if config.gloo_for_cpu else config.backend
+    distributed.init_process_group(backend, store=store, rank=config.rank, world_size=size)
 
 
 def _tcp_store(distributed: Any, config: RankConfig) -> Any:

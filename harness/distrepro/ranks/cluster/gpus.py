@@ -25,6 +25,21 @@ def visible_devices() -> list[str]:
     return [device for device in _allowed_devices() if not device.startswith(_MIG)]  # NCCL cannot use those
 
 
+def can_see_any() -> bool:
+    """Also those that distrepro does not use."""
+    return bool(_allowed_devices() or _passed_over())
+
+
+def variables_for(leased: Sequence[str]) -> dict[str, str]:
+    """What shows a rank these GPUs alone. By number, since DeepSpeed 0.18.7 to 0.19.5 fails on a UUID."""
+    installed = _installed_devices(os.environ.get("PATH", ""))
+    if any(device.startswith(_MIG) for device in installed):  # CUDA then counts otherwise than nvidia-smi
+        return {"CUDA_VISIBLE_DEVICES": ",".join(leased)}
+    numbers = [str(installed.index(device)) for device in leased]
+    # Left alone, CUDA numbers the fastest GPU first.
+    return {"CUDA_VISIBLE_DEVICES": ",".join(numbers), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
 def _allowed_devices() -> list[str]:
     installed = _installed_devices(os.environ.get("PATH", ""))
     if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from distrepro.frameworks import WorldConfig
+from distrepro.frameworks import WITHOUT_GPUS, WorldConfig
 from distrepro.ranks.cluster import gpus
 from distrepro.ranks.limits import check_descriptors
 from distrepro.ranks.rendezvous import LOOPBACK, rank_config, reserved_port
@@ -38,10 +38,10 @@ class LocalCluster:
 def start_world(starter: RankStarter, config: WorldConfig, note: Callable[[str], None]) -> World:
     """The ranks join their group while the caller goes on."""
     with contextlib.ExitStack() as held, contextlib.ExitStack() as undo:
-        devices = {}
+        devices = WITHOUT_GPUS
         if config.backend == "nccl":
             leased = held.enter_context(gpus.lease(gpus.visible_devices(), config.world_size, note))
-            devices["CUDA_VISIBLE_DEVICES"] = ",".join(leased)
+            devices = gpus.variables_for(leased)
         size, port = config.world_size, starter.port or held.enter_context(reserved_port(LOOPBACK, False))[0]
         store = held.enter_context(_store_file()) if config.framework != "jax" else None
         configs = [rank_config(config, rank, (LOOPBACK, port), (0, rank, size)) for rank in range(size)]
