@@ -50,8 +50,11 @@ class AddressBook:
         count = len(self._families.get(family, ()))
         return Address(family, item.name, self._digest(family), self._positions.get(item), count)
 
-    def find(self, address: Address) -> pytest.Item:
+    def find(self, address: Address, gpus_hidden: bool) -> pytest.Item | None:
+        """None for a test that is collected only beside a GPU, where this process has those hidden."""
         family = self._families.get(address.family, [])
+        if gpus_hidden and len(family) < address.count and not self._errors:
+            return next((item for item in family if item.name == address.name), None)
         if address.digest == self._digest(address.family) or address.position is None:
             # The same ids may come in another order, as from a set; mostly they do not.
             position = address.position or 0
@@ -71,6 +74,13 @@ class AddressBook:
             names = sorted(item.name for item in self._families.get(family, ()))
             self._digests[family] = hashlib.sha256(repr(names).encode()).hexdigest()[:16]
         return self._digests[family]
+
+
+class NeedsGpu(pytest.Item):
+    """Runs in the place of a test that `find` lacks."""
+
+    def runtest(self) -> None:
+        pytest.skip("it is collected only where a GPU can be seen, and ranks on gloo see none")
 
 
 def _family(item: pytest.Item) -> str:

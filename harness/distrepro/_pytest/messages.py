@@ -28,6 +28,7 @@ class RunTest(Task):
     seed: int
     randomly_seed: object
     earlier_outcomes: Outcomes
+    gpus_hidden: bool  # the supervisor saw some as it collected, and these ranks do not
 
 
 class TearDown(Task): ...

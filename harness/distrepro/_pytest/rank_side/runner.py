@@ -14,7 +14,7 @@ from _pytest.skipping import evaluate_xfail_marks
 
 from distrepro import frameworks
 from distrepro._pytest import dependencies, messages, other_launchers
-from distrepro._pytest.addresses import AddressBook
+from distrepro._pytest.addresses import AddressBook, NeedsGpu
 from distrepro._pytest.options import KEY
 from distrepro._pytest.rank_side import log_capture
 from distrepro.errors import UserError
@@ -86,8 +86,9 @@ class RankTestRunner:
         Real.exit(0)
 
     def on_run_test(self, task: messages.RunTest) -> None:
-        item = self._addresses.find(task.address)
-        following = task.next_address and self._addresses.find(task.next_address)
+        item = self._addresses.find(task.address, task.gpus_hidden)
+        item = item or NeedsGpu.from_parent(self._session, name=task.address.name)
+        following = task.next_address and self._addresses.find(task.next_address, task.gpus_hidden)
         self._process.tell(Started())
         self._session._setupstate.teardown_exact(item)  # the test that was to come next may not have
         self._is_testing, self._must_stop, self._item = True, False, item

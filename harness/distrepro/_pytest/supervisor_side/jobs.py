@@ -18,7 +18,7 @@ from distrepro._pytest.options import KEY
 from distrepro._pytest.supervisor_side import static_skips
 from distrepro.errors import UserError
 from distrepro.frameworks import WorldConfig
-from distrepro.ranks.cluster import Cluster
+from distrepro.ranks.cluster import Cluster, gpus
 from distrepro.ranks.limits import DEFAULT_RANKS
 
 _BETWEEN_TESTS = ("logreport", "logfinish", "logstart", "protocol")
@@ -62,6 +62,7 @@ class Jobs:
             self._seed,
             getattr(self._config.option, "randomly_seed", None),
             dependencies.known(item),
+            gpus_hidden=plan.config.backend != "nccl" and gpus.can_see_any(),
             folder=self.new_folder(),
         )
         return Job(item, plan, upcoming, sharer, task)
@@ -112,7 +113,8 @@ class Jobs:
         if config.framework == "jax":
             return config
         wanted = self._config.stash[KEY].backend
-        return replace(config, backend=self._cluster().backend(wanted, config.world_size))
+        backend = self._cluster().backend(wanted, config.world_size)
+        return replace(config, backend=backend, gloo_for_cpu=wanted == "auto" and backend == "nccl")
 
     def _plan_if_any(self, item: pytest.Item | None) -> Plan | None:
         try:

@@ -10,7 +10,9 @@ import pytest
 
 from distrepro._pytest.messages import Settings
 from distrepro._pytest.options import KEY
-from distrepro.frameworks import WorldConfig, package
+from distrepro.frameworks import WITHOUT_GPUS, WorldConfig, package
+from distrepro.ranks.cluster import gpus
+from distrepro.ranks.limits import DEFAULT_RANKS
 from distrepro.ranks.supervisor.zygote_handle import Program
 from distrepro.ranks.supervisor.zygote_pool import RankStarter, ZygotePool
 from distrepro.ranks.worker.channel import Message
@@ -22,6 +24,7 @@ class StartRequest(Message):
     preload: Sequence[str]
     files: Sequence[str]  # fresh interpreters collect only these
     variables: Mapping[str, str]  # what the framework needs before its import
+    sees_gpus: bool
 
 
 class PytestProgram:
@@ -29,6 +32,7 @@ class PytestProgram:
         invocation = config.invocation_params
         is_under_torchrun = config.pluginmanager.has_plugin("distrepro-torchrun")
         self.pool = ZygotePool(config.stash[KEY].start, note, 1 if is_under_torchrun else 2)
+        self._options = config.stash[KEY]
         self._preload: dict[str, None] = {}
         self._settings = Settings(
             arguments=list(map(os.fspath, invocation.args)),
@@ -42,7 +46,9 @@ class PytestProgram:
         self._programs = [self._program]
 
     def warm_up(self) -> None:
-        self.pool.warm_up(self._program)
+        size = self._options.nproc or DEFAULT_RANKS
+        may_use_gpus = self._options.backend != "gloo" and len(gpus.visible_devices()) >= size
+        self.pool.warm_up(self._program_for(StartRequest([], [], {}, may_use_gpus)))
 
     def preload(self, modules: Iterable[str | None]) -> None:
         """Have the zygote import these before it forks again."""
@@ -57,11 +63,12 @@ class PytestProgram:
         return any(map(self.pool.reader_of_port, self._programs))
 
     def request(self, config: WorldConfig, files: Sequence[str]) -> StartRequest:
+        on_gpus = config.backend == "nccl"
         if not config.framework:
-            return StartRequest(list(self._preload), files, {})
+            return StartRequest(list(self._preload), files, {}, on_gpus)
         framework = package(config.framework)
         preload = [*self._preload, framework.name, *framework.preload]
-        return StartRequest(preload, files, framework.cpu_variables if config.backend == "gloo" else {})
+        return StartRequest(preload, files, {} if on_gpus else framework.cpu_variables, on_gpus)
 
     def starter(self, request: StartRequest) -> RankStarter:
         # On another machine the checkout may be elsewhere.
@@ -72,7 +79,7 @@ class PytestProgram:
     def _program_for(self, request: StartRequest) -> Program:
         """The tests may import the framework, so its variables take zygotes of their own. The user's win."""
         unset = {name: value for name, value in request.variables.items() if name not in os.environ}
-        program = replace(self._program, environment=unset) if unset else self._program
+        program = replace(self._program, environment=unset if request.sees_gpus else unset | WITHOUT_GPUS)
         if program not in self._programs:
             self._programs.append(program)
         return program

@@ -114,6 +114,8 @@ def _describe(name: str, given: dict[str, Any]) -> list[Message]:
     peers = {label: given[key] for key, label in _PEERS.items() if key in given}
     options = [f"{label}={members[peer] if members else peer}" for label, peer in peers.items()]
     texts = list(map(tensor_text, tensors))
+    if "," in backend and tensors:  # each kind of device has a backend of its own, so ranks must agree on it
+        options.append(f"device={tensors[0].device.type}")
     if len(texts) > _MOST_SHOWN:
         texts[_MOST_SHOWN:] = [f"{len(texts) - _MOST_SHOWN} more"]
     seen = (
