@@ -26,6 +26,8 @@ from distrepro.ranks.limits import DEFAULT_RANKS, DEFAULT_TIMEOUT
 from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 from distrepro.results.model import Obstacle, Result
+from distrepro.results.setups import backend_of
+from distrepro.text import one_line
 
 _DECIDED = ("affected", "not-affected")
 
@@ -78,9 +80,15 @@ class CaseRunner:
         blank = Result.blank(script.id, package, self._options.world_size, script.digest)
         return self._guarded(blank, functools.partial(self._run_script, blank, script, interpreter, built))
 
-    def _guarded(self, blank: Result, run: Callable[[], Result]) -> Result:
+    def _guarded(self, blank: Result, run: Callable[[str], Result]) -> Result:
+        """`run` takes the backend that is asked for."""
         try:
-            result = run()
+            result = run(self._options.backend)
+            if self._options.backend == "auto" and _is_undecided_on_gpus(result):
+                self._note(
+                    f"{result.case} is inconclusive on NCCL, so it runs on gloo: {one_line(result.detail)}"
+                )
+                result = run("gloo")
         except gpus.NoGpus as error:
             result = replace(blank, obstacle=Obstacle.NO_GPU, detail=str(error))
         except ZygoteLost as error:
@@ -91,10 +99,16 @@ class CaseRunner:
         return result
 
     def _run_case(
-        self, blank: Result, file: CaseFile, interpreter: Interpreter, built: Built | None, with_fix: bool
+        self,
+        blank: Result,
+        file: CaseFile,
+        interpreter: Interpreter,
+        built: Built | None,
+        with_fix: bool,
+        wanted: str,
     ) -> Result:
         case = file.case
-        backend = self._backend(interpreter) if case.framework == "torch" else "gloo"
+        backend = self._backend(interpreter, wanted) if case.framework == "torch" else "gloo"
         config = WorldConfig(
             blank.world_size, case.framework, backend, case.devices, check_races=case.check_races
         )
@@ -188,10 +202,10 @@ class CaseRunner:
         return CaseSteps(file, start, config, self._options.timeout, repeat, facts.places)
 
     def _run_script(
-        self, blank: Result, script: Script, interpreter: Interpreter, built: Built | None
+        self, blank: Result, script: Script, interpreter: Interpreter, built: Built | None, wanted: str
     ) -> Result:
         symptom = Symptom(compile_symptom(script.symptom), may_hang=True)
-        backend = self._backend(interpreter)
+        backend = self._backend(interpreter, wanted)
         question = Examine(blank.package, worth_naming(blank.package, [], built), built=built)
         program, facts = self._examine(question, interpreter, backend, None)
         result = conclusions.with_facts(blank, facts, backend)
@@ -216,9 +230,13 @@ class CaseRunner:
         detail = "every rank exits 0" if judgement.verdict == "not-affected" else detail
         return conclusions.judged(result, replace(judgement, detail=detail))
 
-    def _backend(self, interpreter: Interpreter) -> str:
-        options = self._options
-        return gpus.choose_backend(interpreter.python, options.backend, options.world_size, self._note)
+    def _backend(self, interpreter: Interpreter, wanted: str) -> str:
+        return gpus.choose_backend(interpreter.python, wanted, self._options.world_size, self._note)
+
+
+def _is_undecided_on_gpus(result: Result) -> bool:
+    """As where a case sends CPU tensors, or DeepSpeed finds a GPU and no CUDA toolkit."""
+    return result.verdict == "inconclusive" and backend_of(result) == "nccl" and not result.obstacle.is_skip
 
 
 def _with_remedies(

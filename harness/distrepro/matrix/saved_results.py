@@ -16,6 +16,7 @@ from distrepro.matrix.jobs import Subject
 from distrepro.ranks.cluster.gpus import backend_for
 from distrepro.results import storage
 from distrepro.results.model import Result
+from distrepro.results.setups import backend_of
 
 _RUNNER = ("*.py", "frameworks/*.py", "ranks/**/*.py", "results/*.py", "cases/**/*.py", "matrix/*.py")
 
@@ -47,7 +48,8 @@ class SavedResults:
             (result,) = storage.load(self._path(subject, environment))
         except (UserError, ValueError):  # missing or damaged, so it is run again
             return None
-        return result
+        is_on_another_backend = self._options.backend == "nccl" != backend_of(result)  # `auto` fell back
+        return None if is_on_another_backend else result
 
     def keep(self, subject: Subject, environment: Environment, result: Result) -> None:
         """Never an inconclusive one: its cause may pass."""

@@ -8,9 +8,12 @@ import textwrap
 
 import pytest
 
+from distrepro.cases.reading import read_case
+from distrepro.cases.runner import CaseRunner, RunOptions
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.cluster import gpus
 from distrepro.ranks.cluster.local import start_world
+from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.supervisor.supervision import Rules, supervise
 from distrepro.ranks.supervisor.zygote_handle import Program
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
@@ -85,6 +88,100 @@ def test_too_few_gpus_in_pytest(project):
     assert "4 ranks need 4 GPUs, and 3 can be seen" in insisting.tests["test_it"].text
 
 
+def test_leased_gpus_are_numbered_as_the_machine_has_them_unless_one_is_split(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-b")
+    assert gpus.variables_for(gpus.visible_devices())["CUDA_VISIBLE_DEVICES"] == "2,1"
+    program = tmp_path / "bin" / "nvidia-smi"
+    program.write_text(program.read_text().replace("Disabled", "Enabled", 1))
+    gpus._installed_devices.cache_clear()
+    assert gpus.variables_for(gpus.visible_devices()) == {"CUDA_VISIBLE_DEVICES": "GPU-cc,GPU-bb"}
+
+
+ON_GLOO = """
+import os, pytest
+
+AT_IMPORT = os.environ["CUDA_VISIBLE_DEVICES"]
+
+@pytest.mark.ranks(framework=None)
+@pytest.mark.parametrize("device", ["cuda", "cpu"] if AT_IMPORT else ["cpu"])
+def test_it(device):
+    assert (device, AT_IMPORT, os.environ["CUDA_VISIBLE_DEVICES"]) == ("cpu", "", "")
+
+if AT_IMPORT:
+    @pytest.mark.ranks(framework=None)
+    def test_only_beside_a_gpu():
+        raise AssertionError
+"""
+
+
+@pytest.mark.parametrize(
+    ("visible", "argument"),
+    [("0", "--ranks-start=fork"), ("MIG-1,MIG-2", "--ranks-start=spawn"), ("0,1", "--ranks-backend=gloo")],
+)
+def test_ranks_on_gloo_and_their_imports_see_no_gpu(project, visible, argument):
+    project.write("test_it.py", ON_GLOO)
+    run = project.run(argument, env={"CUDA_VISIBLE_DEVICES": visible})
+    expected = {"test_it[cpu]": "passed", "test_it[cuda]": "skipped", "test_only_beside_a_gpu": "skipped"}
+    assert run.outcomes() == expected
+    assert "only where a GPU can be seen" in run.tests["test_it[cuda]"].text
+
+
+# torch's own choice of a backend by device, with gloo doing the work of an NCCL that this build lacks.
+CUDA_BUILD = """
+import os, sys
+
+if "TORCHELASTIC_RUN_ID" in os.environ:
+    import torch, torch.distributed as dist
+
+    torch.cuda.set_device, torch.cuda.synchronize = lambda device: None, lambda: None
+    dist.Backend.register_backend("pretend", lambda *given: dist.ProcessGroupGloo(*given), devices="cuda")
+    initialise = dist.init_process_group
+    dist.init_process_group = lambda name, **rest: initialise(name.replace("nccl", "pretend"), **rest)
+"""
+
+
+@pytest.fixture
+def cuda_build(project, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(project.write("site/sitecustomize.py", CUDA_BUILD).parent))
+    monkeypatch.setattr(gpus, "has_nccl", lambda python: True)
+    project.write("nccl.py", "from distrepro.ranks.cluster import gpus\ngpus.has_nccl = lambda python: True")
+
+
+@pytest.mark.usefixtures("cuda_build")
+def test_cpu_tensors_pass_beside_gpus_unless_nccl_alone_is_asked_for(project):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest, torch, torch.distributed as dist
+        from distrepro.invariants import assert_replicas_agree
+
+        @pytest.mark.ranks
+        def test_it(rank, rank_device):
+            assert (rank_device, os.environ["CUDA_VISIBLE_DEVICES"]) == (torch.device("cuda", rank), "0,1")
+            total, names = torch.ones(1), [None, None]
+            dist.all_reduce(total)
+            dist.all_reduce(total, group=dist.new_group())
+            dist.barrier()
+            dist.all_gather_object(names, rank)
+            assert (total.item(), names) == (4, [0, 1])
+            assert_replicas_agree(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2)))
+        """,
+    )
+    assert project.run("-pnccl").outcomes() == {"test_it": "passed"}
+    assert "device type cpu" in project.run("-pnccl", "--ranks-backend=nccl").tests["test_it"].text
+
+
+@pytest.mark.usefixtures("cuda_build")
+def test_a_case_of_cpu_tensors_gets_its_verdict_on_gloo(write_case, toy, tmp_path):
+    control = "dist.all_reduce(torch.ones(1))"
+    trigger = "assert os.environ['CUDA_VISIBLE_DEVICES'], 'BUG'"
+    case, notes = read_case(write_case(tmp_path / "cases", "1", trigger, control)), []
+    with CaseRunner(RunOptions(), notes.append) as runner:
+        (result,) = runner.run([case], Interpreter(sys.executable, (str(toy),)))
+    assert (result.verdict, result.environment["backend"]) == ("affected", "gloo")
+    assert notes[0].startswith("toy-1 is inconclusive on NCCL, so it runs on gloo")
+
+
 def test_a_waiting_run_holds_nothing():
     with gpus.lease(DEVICES, 2, never) as first:
         with pytest.raises(TimeoutError, match="waiting for 2 free GPUs"), gpus.lease(DEVICES, 2, never):
@@ -125,11 +222,13 @@ def test_a_killed_run_frees_its_devices():
         assert held == DEVICES
 
 
+@pytest.mark.usefixtures("real_ranks")
 def test_a_world_sees_only_its_leased_devices_and_gives_them_back(tmp_path):
     (tmp_path / "telling.py").write_text(
         "import os\n"
         "def run_rank(process):\n"
-        "    print(os.environ['CUDA_VISIBLE_DEVICES'], process.config.local_rank)\n"
+        "    print(os.environ['CUDA_VISIBLE_DEVICES'], os.environ['CUDA_DEVICE_ORDER'], end=' ')\n"
+        "    print(process.config.local_rank)\n"
     )
     with contextlib.closing(ZygotePool("spawn", never)) as pool:
         starter = pool.spawner(Program(sys.executable, "telling", [str(tmp_path)]))
@@ -137,6 +236,7 @@ def test_a_world_sees_only_its_leased_devices_and_gives_them_back(tmp_path):
             world = start_world(starter, WorldConfig(2, None, "nccl"), never)
         with contextlib.closing(world):
             ranks = supervise(world, Rules(must_exit=True)).transcript.ranks
-        assert [rank.streams["stdout"].text() for rank in ranks] == ["GPU-bb,GPU-cc 0\n", "GPU-bb,GPU-cc 1\n"]
+        printed = [rank.streams["stdout"].text() for rank in ranks]
+        assert printed == ["1,2 PCI_BUS_ID 0\n", "1,2 PCI_BUS_ID 1\n"]
         with gpus.lease(DEVICES, 3, never) as held:
             assert held == DEVICES
