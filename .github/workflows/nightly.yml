@@ -82,6 +82,25 @@ jobs:
       - run: pip install nox
       - run: nox -s "torches(newest)"
 
+  tests-on-newest-dependencies:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    env:
+      PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
+        with:
+          python-version: |
+            3.12
+            3.11
+      - run: pip install nox
+      - run: nox -s lock
+      - run: git diff constraints.txt
+      - run: nox -s lint tests
+
   gpu:
     needs: plan
     if: inputs.gpu || vars.NIGHTLY_GPU == 'true'

@@ -1,15 +1,20 @@
 import os
+import re
 import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
+from tools.dated import date_environments
 
 from distrepro.environments.builder import Environments, Recipe, Target, interpreter_for
 from distrepro.environments.cache import Cache
 from distrepro.environments.pythons import python_for
 from distrepro.errors import UserError
+from distrepro.results import recorded, storage
+from distrepro.results.model import Result
 from distrepro.text import redacted
 
 
@@ -82,6 +87,49 @@ def test_a_release_that_does_not_import_gets_the_dependencies_of_its_day(quick):
     quick.runs.clear()
     assert quick.distrepro("matrix", "toy").results == [result]
     assert quick.runs == []
+
+
+@pytest.mark.parametrize(("has_times", "note"), [(True, "as of 2023-06-01"), (False, "as recorded")])
+def test_a_recorded_release_falls_back_to_what_it_was_recorded_with(quick, monkeypatch, has_times, note):
+    """Its own day's dependencies cannot be had, and today's numpy and helper each break it."""
+    quick.index.publish("helper", "1.0", "good", date="2020-01-01", yanked=True)
+    quick.index.publish("helper", "1.1", "good", date="2023-01-01")
+    quick.index.publish("numpy", "1.0", "OLD = 1", date="2020-01-01")
+    quick.index.publish("numpy", "1.5", "", date="2023-01-01")
+    source = "from helper import total\nfrom numpy import OLD"
+    quick.index.publish("toy", "1.0", source, requires=["helper"], date="2021-06-01")
+    if has_times:
+        quick.index.publish("helper", "2.0", "gone", date="2024-01-01")
+    else:
+        remove_upload_times(quick.index)
+    seen = Result("toy-1", "toy", "1.0", 2, "not-affected", "none", "", environment={"numpy": "1.0"})
+    monkeypatch.setattr(recorded, "RECORDED", quick.recorded)
+    storage.save(quick.recorded / "toy.json", [replace(seen, date="2023-06-01")])
+    (result,) = quick.distrepro("matrix", "toy").results
+    assert (result["verdict"], result["environment"]["dependencies"]) == ("not-affected", note)
+    quick.runs.clear()
+    assert (quick.distrepro("matrix", "toy").results, quick.runs) == ([result], [])
+
+
+def remove_upload_times(index):
+    for page in index.folder.glob("*/index.html"):
+        page.write_text(re.sub(r'data-upload-time="[^"]*"', "", page.read_text()))
+
+
+@pytest.mark.parametrize("has_times", [True, False])
+def test_our_own_tests_do_not_get_what_came_out_yesterday(sandbox, evaluate, monkeypatch, has_times):
+    sandbox.index.publish("helper", "1.0", "AGE = 'old'")
+    sandbox.index.publish("helper", "2.0", "AGE = 'new'", date="2998-01-01")
+    sandbox.index.publish("toy", "1.0", "from helper import AGE", requires=["helper"], date="2998-01-01")
+    monkeypatch.setenv("UV_EXCLUDE_NEWER", "")  # so that it is put back
+    monkeypatch.delenv("UV_EXCLUDE_NEWER")
+    if has_times:
+        date_environments.__wrapped__()
+    else:
+        remove_upload_times(sandbox.index)
+        with pytest.warns(UserWarning, match="no upload times"):
+            date_environments.__wrapped__()
+    assert evaluate(interpreter_for("toy", "1.0"), "toy.AGE") == ("old" if has_times else "new")
 
 
 def test_concurrent_builds_build_each_layer_once(sandbox):
