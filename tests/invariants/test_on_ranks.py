@@ -22,8 +22,11 @@ SHOWN = {
     "test_jax_replicas[{}]": ["rank 1: got [1.0, 1.0], expected [0.0, 0.0]"],
     "test_resized[1-{}]": ["rank 0: got [1, 3], expected [1, 2]"],
     "test_resized[3-{}]": ["uninterrupted one: rank 2: got [1, 3], expected [1, 2]"],
+    "test_resume_with_an_idle_rank[{}]": ["rank 0: got [], expected [4]"],
+    "test_buffer_that_is_not_persistent[{}]": ["rank 1: ['0.scale'] is 2.0, expected 1.0"],
 }
 REFUSED = {
+    "test_resume_of_nothing": "the uninterrupted run's result has nothing to compare",
     "test_step_on_equal_data": "give each rank different data",
     "test_step_below_rounding": "too small to tell from no step at all",
     "test_step_with_a_stale_optimizer": "the optimizer holds the parameters from before sharding",
@@ -60,3 +63,7 @@ def test_a_check_that_could_show_nothing_is_refused(tests, name):
 
 def test_a_step_is_averaged_over_its_group(tests):
     assert tests["test_step_in_a_group"].outcome == "passed"
+
+
+def test_replicas_that_show_nothing_are_refused(tests):
+    assert tests["test_values_that_show_nothing"].outcome == "passed"

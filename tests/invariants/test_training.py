@@ -78,6 +78,6 @@ def test_deepspeed(project):
     project.copy_sample("deepspeed_training")
     paths = [*release.paths, *map(str, Path(release.python).parents[1].glob("lib/*/site-packages"))]
     tests = project.run(env={"PYTHONPATH": os.pathsep.join(paths)}).tests
-    assert len(tests) == 14
+    assert len(tests) == 16
     for name in tests:
         assert_only_faults_fail(tests, name)

@@ -8,6 +8,7 @@ from typing import Any
 
 from distrepro.invariants.exchange import from_first_rank
 from distrepro.invariants.norms import Tensor
+from distrepro.invariants.reading import gathered_from_zero3
 
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -36,9 +37,7 @@ def _plain_name(model: Any, name: str) -> str:
 def whole(weight: Any) -> Tensor:
     """A copy of all of a tensor that may be sharded."""
     if hasattr(weight, "ds_id"):
-        # One at a time: of several gathers, some releases of ZeRO-3 wait only for the last.
-        with sys.modules["deepspeed"].zero.GatheredParameters([weight]):
-            return weight.detach().clone()
+        return gathered_from_zero3(weight)
     return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).detach().clone()
 
 

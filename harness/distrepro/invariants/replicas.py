@@ -3,13 +3,16 @@
 from typing import Any
 
 from distrepro.invariants.exchange import from_first_rank, gather, raise_differences
-from distrepro.invariants.values import Snapshot, snapshot, snapshot_difference
+from distrepro.invariants.reading import Reading
+from distrepro.invariants.values import Snapshot, snapshot_difference
 
 
 def assert_replicas_agree(value: Any, *, rtol: float = 0.0, atol: float = 0.0, group: Any = None) -> None:
     """All ranks hold the first one's value: a module, tensor, array, number, or lists and dicts of them."""
     __tracebackhide__ = True
-    first, differences = differences_from_first(snapshot(value), rtol, atol, group)
+    own = Reading(value)
+    own.require_values("the value", group)
+    first, differences = differences_from_first(own.snapshot, rtol, atol, group)
     raise_differences(f"replicas differ from rank {first}", differences)
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from distrepro.invariants.exchange import gather, raise_differences
+from distrepro.invariants.reading import Reading
 from distrepro.invariants.replicas import differences_from_first
-from distrepro.invariants.values import Snapshot, snapshot, snapshot_difference
+from distrepro.invariants.values import Snapshot, snapshot_difference
 from distrepro.ranks.worker.current_task import next_restart
 
 
@@ -33,9 +34,9 @@ def assert_resume_matches(
     for_all_ranks = restart.folder / "expected.pickle"
     if restart.stage == "before":
         checkpoint.mkdir(parents=True, exist_ok=True)
-        expected = snapshot(uninterrupted(checkpoint))
-        if expected.value is None or (isinstance(expected.value, list | dict) and not expected.value):
-            raise ValueError("the uninterrupted run returned nothing to compare")
+        reading = Reading(uninterrupted(checkpoint))
+        reading.require_values("the uninterrupted run's result", None)
+        expected = reading.snapshot
         if world_size in (None, restart.world_size):
             for_this_rank.write_bytes(pickle.dumps(expected))
         else:
@@ -44,7 +45,7 @@ def assert_resume_matches(
                 for_all_ranks.write_bytes(pickle.dumps(expected))
         restart.now(world_size)
     elif restart.stage == "after":
-        got = snapshot(resumed(checkpoint))
+        got = Reading(resumed(checkpoint)).snapshot
         record = for_this_rank if for_this_rank.exists() else for_all_ranks
         difference = snapshot_difference(got, pickle.loads(record.read_bytes()), rtol, atol)
         raise_differences("the resumed run differs from the uninterrupted one", gather(difference, group))

@@ -6,7 +6,11 @@ import deepspeed
 import pytest
 import torch
 
-from distrepro.invariants import assert_resume_matches, assert_training_matches_reference
+from distrepro.invariants import (
+    assert_replicas_agree,
+    assert_resume_matches,
+    assert_training_matches_reference,
+)
 from distrepro.invariants.reference import full_weights
 
 pytestmark = pytest.mark.ranks(2, framework="deepspeed")
@@ -35,14 +39,19 @@ def sgd(model):
     return torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=1e-3, momentum=0.9)
 
 
-def new_engine(model, stage, bf16=False):
+def new_engine(model, stage, bf16=False, **zero):
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 2,
         "gradient_clipping": 0.0,
         "bf16": {"enabled": bf16},
         "zero_allow_untested_optimizer": True,
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 256, "allgather_bucket_size": 256},
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": 256,
+            "allgather_bucket_size": 256,
+            **zero,
+        },
     }
     return deepspeed.initialize(model=model, optimizer=sgd(model), config=config)[0]
 
@@ -91,3 +100,33 @@ def test_resume_on_one_rank():
         return full_weights(engine)
 
     assert_resume_matches(uninterrupted, resumed, world_size=1)
+
+
+def stepped_at_stage_3(steps):
+    """The biases are small enough to stay whole."""
+    engine = new_engine(new_model(), 3, stage3_param_persistence_threshold=8)
+    for _ in range(2 * steps):
+        engine.backward(loss(engine, torch.ones(1, 4)))
+        engine.step()
+    return engine
+
+
+def test_partitioned_values_are_gathered_or_refused():
+    engine = stepped_at_stage_3(1)
+    for value in (engine, engine.module, engine.parameters(), dict(engine.named_parameters())):
+        assert_replicas_agree(value)
+    for value in (engine.module.state_dict(), [weight.detach().numpy() for weight in engine.parameters()]):
+        with pytest.raises(ValueError, match="as ZeRO-3 leaves a parameter"):
+            assert_replicas_agree(value)
+    with pytest.raises(ValueError, match="has nothing to compare"):
+        assert_replicas_agree([weight.grad for weight in engine.parameters()])
+
+
+def test_resume_that_loads_nothing_at_stage_3():
+    def result(steps):
+        engine = stepped_at_stage_3(steps)
+        return [engine.module[0].weight, engine, engine.optimizer]
+
+    assert_resume_matches(lambda _: result(1), lambda _: result(1))
+    with pytest.raises(AssertionError, match=r"rank 0: \[0\]\[0\] is \["):
+        assert_resume_matches(lambda _: result(2), lambda _: result(1))

@@ -1,5 +1,6 @@
 """Each invariant without a fault, and with one planted."""
 
+import dataclasses
 import os
 
 import pytest
@@ -220,3 +221,34 @@ def test_resized_in_two_ways(rank):
 
 def test_resized_to_nothing():
     assert_resume_matches(lambda _: [1], lambda _: [1], world_size=0)
+
+
+@dataclasses.dataclass
+class Progress:
+    losses: torch.Tensor
+
+
+def test_values_that_show_nothing():
+    nothing = [None, "", {"a": [[], None, {}]}, torch.ones(0, 3), iter([]), {}.values(), torch.nn.ReLU()]
+    for value in [*nothing, Progress(torch.ones(0))]:
+        with pytest.raises(ValueError, match="has nothing to compare"):
+            assert_replicas_agree(value)
+    with pytest.raises(ValueError, match=r"\[1\]\['weight'\] is on the meta device on rank 1"):
+        assert_replicas_agree([1, torch.nn.Linear(2, 2, device="meta" if dist.get_rank() else "cpu")])
+    assert_replicas_agree([0, torch.nn.Parameter(torch.ones(0)), None, Progress(torch.ones(2))])
+
+
+def test_resume_of_nothing():
+    assert_resume_matches(lambda _: {"weights": [torch.ones(0)]}, lambda _: {"weights": [torch.ones(0)]})
+
+
+@both_ways
+def test_resume_with_an_idle_rank(faulty, rank):
+    assert_resume_matches(lambda _: [] if rank else [4], lambda _: [] if rank or faulty else [4])
+
+
+@both_ways
+def test_buffer_that_is_not_persistent(faulty, rank):
+    model = torch.nn.Sequential(torch.nn.Identity())
+    model[0].register_buffer("scale", torch.tensor(1.0 + rank * faulty), persistent=False)
+    assert_replicas_agree(model)
