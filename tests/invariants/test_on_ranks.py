@@ -14,7 +14,7 @@ SHOWN = {
     "test_small_step[0.001-{}]": ["['weight'] is off by 0.0015"],
     "test_small_step[5e-06-{}]": ["['weight'] is off by 7.5"],
     "test_replica_dtypes[{}]": ["rank 1: ['w'] is bfloat16[2], expected float32[2]"],
-    "test_replica_shapes[{}]": ["rank 1: got float32[0, 4], expected float32[0, 3]"],
+    "test_replica_shapes[{}]": ["rank 1: [1] is float32[0, 4], expected float32[0, 3]"],
     "test_resumed_dtype[{}]": ["rank 0: got float32[1], expected float16[1]"],
     "test_uninitialised_memory[{}]": ["rank 1: got [nan, nan, nan]"],
     "test_samples_on_a_mesh[{}]": ["missing [1, 3, 5, 7], repeated [0, 2, 4, 6]", "rank 3 saw [0, 2, 4, 6]"],

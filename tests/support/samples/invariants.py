@@ -99,7 +99,7 @@ def test_replica_dtypes(faulty, rank):
 
 @both_ways
 def test_replica_shapes(faulty, rank):
-    assert_replicas_agree(torch.ones(0, 3 + rank * faulty))
+    assert_replicas_agree([1, torch.ones(0, 3 + rank * faulty)])
 
 
 @both_ways
