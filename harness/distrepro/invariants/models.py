@@ -1,9 +1,9 @@
 """What the checks of training need to know of a torch model."""
 
 import copy
+import hashlib
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from distrepro.invariants.exchange import from_first_rank
@@ -22,6 +22,10 @@ def full_weights(model: Any) -> dict[str, Tensor]:
 def plain_parameters(model: Any) -> list[tuple[str, Tensor]]:
     """A wrapped model's parameters as they are, with the plain model's names."""
     return [(_plain_name(model, name), weight) for name, weight in model.named_parameters()]
+
+
+def plain_buffers(model: Any) -> list[tuple[str, Tensor]]:
+    return [(_plain_name(model, name), buffer) for name, buffer in model.named_buffers()]
 
 
 def _plain_name(model: Any, name: str) -> str:
@@ -56,6 +60,11 @@ def first_ranks_copy(model: Any, group: Any) -> Any:
     """A copy of the model, with the weights and buffers of the group's first rank."""
     copied = copy.deepcopy(model)
     copied.load_state_dict(from_first_rank(moved(model.state_dict(), "cpu"), group)[1])
+    buffers = dict(copied.named_buffers())
+    not_persistent = {name: buffers[name] for name in buffers.keys() - copied.state_dict().keys()}
+    for name, first in from_first_rank(moved(not_persistent, "cpu"), group)[1].items():
+        if name in buffers:
+            buffers[name].data = first.to(buffers[name].device)
     return copied
 
 
@@ -72,17 +81,9 @@ def device_of(model: Any) -> Any:
     return next(model.parameters()).device
 
 
-@contextmanager
-def stale_optimizers(model: Any) -> Iterator[list[Any]]:
-    """Lists the optimizers that step parameters which the model has replaced since, as sharding does."""
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
+def fingerprint(tensor: Tensor) -> bytes:
+    """Equal for tensors with the same bits."""
+    import torch
 
-    original, stale = set(model.parameters()), []
-
-    def look(optimizer: Any, *arguments: Any) -> None:
-        held = {weight for group in optimizer.param_groups for weight in group["params"]}
-        if (held & original) - set(model.parameters()):
-            stale.append(optimizer)
-
-    with register_optimizer_step_pre_hook(look):
-        yield stale
+    flat = tensor.detach().to_dense().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return hashlib.sha256(flat.view(torch.uint8).numpy().tobytes()).digest()

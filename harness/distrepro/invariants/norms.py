@@ -5,6 +5,9 @@ from typing import Any, TypeAlias
 
 Tensor: TypeAlias = Any  # torch is imported only once it is needed
 
+TOLERANCE = 2e-4  # of the norm of a gradient or an update
+HALF_PRECISION_TOLERANCE = 0.04
+
 
 def tensor_difference(got: Tensor, expected: Tensor, tolerance: float, *, noise: float = 0.0) -> str | None:
     """How `got` is off by more than `tolerance` of the norm, besides `noise` in each element."""
@@ -56,6 +59,10 @@ def nearest_factor(got: Tensor, expected: Tensor) -> float:
     """The multiple of `expected` that is nearest to `got`."""
     norm = norm_of(expected)
     return float((_widened(got) * expected.conj()).sum().real) / norm**2 if norm else 0.0
+
+
+def clipping_factor(norm: float, max_norm: float | None) -> float:
+    return min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
 
 
 def shown_factor(factor: float) -> str:

@@ -1,10 +1,17 @@
 """Whether one step of plain SGD follows the mean of the ranks' gradients."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from distrepro.invariants.buffers import BufferCheck
 from distrepro.invariants.exchange import gather, raise_differences
-from distrepro.invariants.models import device_of, first_ranks_copy, moved, stale_optimizers
+from distrepro.invariants.gradients import weighted_gradients
+from distrepro.invariants.models import device_of, first_ranks_copy, moved, plain_parameters
+from distrepro.invariants.observing import Observer
+from distrepro.invariants.randomness import kept_random_state
+from distrepro.invariants.reading import Reading
+from distrepro.invariants.replaying import MicroBatch, ReplayedLoss, all_ranks_micro_batches
 from distrepro.invariants.values import difference, is_array, snapshot
 
 
@@ -33,44 +40,55 @@ def assert_step_matches_reference(
     shares = gather(moved(list(batches), "cpu"), group).values()
     reference = first_ranks_copy(model, group)
     initial = {name: weight.detach() for name, weight in reference.named_parameters()}
-    expected = _mean_gradient(reference, shares, loss, accumulate)
+    buffers, observer = BufferCheck(model, group), Observer(model)
+    with observer.watching():
+        returned = step(model, torch.optim.SGD(model.parameters(), lr=1.0))
+    all_batches = all_ranks_micro_batches(
+        shares, observer.take_step(model).forwards, device_of(reference), group
+    )
+    replayed = ReplayedLoss(loss, reference)
+    with kept_random_state():
+        expected = _mean_gradient(reference, all_batches, len(shares), replayed, accumulate)
     for name, gradient in expected.items():
         expected[name] = initial[name] - gradient
     wanted = snapshot(expected).value
 
-    def error_of(weights: Mapping[str, Any]) -> str | None:
-        got = snapshot(weights).value
+    def error_of(got: Mapping[str, Any]) -> str | None:
         return difference(got, wanted, rtol, atol) or _missed_update(got, expected, initial)
 
-    if not error_of(initial):
+    if not error_of(snapshot(initial).value):
         raise ValueError("the update is too small to tell from no step at all: scale the loss up")
-    with stale_optimizers(model) as stale:
-        weights = step(model, torch.optim.SGD(model.parameters(), lr=1.0)) or dict(model.named_parameters())
-    error = error_of(weights)
-    if error and stale:
+    weights = Reading(returned or dict(plain_parameters(model)))
+    weights.require_values("the step's result", group)
+    error = error_of(weights.snapshot.value)
+    if error and observer.has_stale_optimizer:
         error = "the optimizer holds the parameters from before sharding: make a new SGD with lr=1 after it"
-    raise_differences("the step differs from the single-process reference", gather(error, group))
+    elif any(gather(error, group).values()):
+        with kept_random_state():
+            obstacle = replayed.obstacle(reference, all_batches[0])
+        if obstacle:
+            raise ValueError(f"this step cannot be judged, since {obstacle}")
+    in_buffers = buffers.difference({}, reference)
+    raise_differences(
+        "the step differs from the single-process reference", gather(error or in_buffers, group)
+    )
 
 
 def _mean_gradient(
-    model: Any, shares: Iterable[Sequence[Any]], loss: Callable[[Any, Any], Any], accumulate: str
+    model: Any, batches: Sequence[MicroBatch], ranks: int, loss: ReplayedLoss, accumulate: str
 ) -> dict[str, Any]:
     import torch
 
     totals = {name: torch.zeros_like(weight) for name, weight in model.named_parameters()}
     first: dict[str, Any] = {}
-    ranks, are_alike = 0, True
-    for share in shares:
-        model.zero_grad()
-        for batch in share:
-            share_of_step = 1 / len(share) if accumulate == "mean" else 1
-            (loss(model, moved(batch, device_of(model))) * share_of_step).backward()
-        for name, weight in model.named_parameters():
-            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+    are_alike = len({batch.rank for batch in batches}) in (0, ranks)
+    for _, of_rank in itertools.groupby(batches, lambda batch: batch.rank):
+        own = list(of_rank)
+        shares = [1 / len(own) if accumulate == "mean" else 1.0] * len(own)
+        for name, found in weighted_gradients(model, own, loss, shares).items():
+            gradient = torch.zeros_like(totals[name]) if found is None else found
             are_alike &= gradient.equal(first.setdefault(name, gradient))
             totals[name] += gradient
-        ranks += 1
-    model.zero_grad()
     if ranks > 1 and are_alike:
         raise ValueError("all ranks have the same gradient, which hides bugs: give each rank different data")
     return {name: totals.pop(name) / ranks for name in list(totals)}
@@ -95,4 +113,9 @@ def _missed_update(
         rounding = 2 * torch.finfo(expected[name].dtype).eps * wanted.abs()
         if (error > update / 10 + rounding).any():
             return f"[{name!r}] is off by {error.max().item():.3g}, where the update is at most {update:.3g}"
+        # A gradient that is only rounding may be zero by chance, so it has to be larger than that.
+        own_update = (wanted - initial[name].cpu()).abs()
+        is_real = (own_update > rounding + 8 * torch.finfo(wanted.dtype).eps * update).any()
+        if is_real and (error == own_update).all():
+            return f"[{name!r}] was not updated"
     return None

@@ -2,13 +2,16 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
 from distrepro.invariants.models import full_weights
 from distrepro.invariants.norms import (
+    HALF_PRECISION_TOLERANCE,
+    TOLERANCE,
     Tensor,
+    clipping_factor,
     epsilon,
     excess,
     nearest_factor,
@@ -20,8 +23,6 @@ from distrepro.invariants.norms import (
 
 __all__ = ["Reference", "full_weights", "tensor_difference"]
 
-_TOLERANCE = 2e-4  # of the update's norm
-_HALF_PRECISION_TOLERANCE = 0.04
 _RESCALING = 0.7  # no power of two, so that a backward pass rounds differently under it
 _NOISE_MARGIN = 4
 _ROUNDING_OF_A_SUM = 1e-6  # in fp32, of the many terms that make one element's gradient
@@ -46,36 +47,37 @@ class Reference:
         tolerance: float | None = None,
         measures_noise: bool = True,
     ) -> None:
-        self._master = self._computing = copy.deepcopy(model)
+        self._master = self.computing = copy.deepcopy(model)
         if dtype is not None:
             self._master.float()
-            self._computing = copy.deepcopy(model).to(dtype)
-            self._computing.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
-        self._parameters = dict(self._master.named_parameters())
-        self._computed = dict(self._computing.named_parameters())
+            self.computing = copy.deepcopy(model).to(dtype)
+            self.computing.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
+        self.parameters = dict(self._master.named_parameters())
+        self._computed = dict(self.computing.named_parameters())
         self.optimizer, self.scheduler = _with_scheduler(optimizer(self._master))
         self._margin = _RoundingMargin(self._master, optimizer) if measures_noise else None
         self._max_grad_norm = max_grad_norm
         is_half = any(weight.element_size() < 4 for weight in self._computed.values())
-        usual = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
+        usual = HALF_PRECISION_TOLERANCE if is_half else TOLERANCE
         self.tolerance = usual if tolerance is None else tolerance
         self.initial = self._previous = _copied(self.weights)
         self._travelled = dict.fromkeys(self.initial, 0.0)  # the sum of the norms of a parameter's updates
         self.gradients: dict[str, Tensor | None] = dict.fromkeys(self.initial)  # before clipping
         self.gradient_noise: dict[str, float] = {}  # how far rounding may move an element of each
+        self.sparse_rows: dict[str, list[int]] = {}  # those that each sparse gradient has, even with zeros
         self.norm = self.loss = math.nan
         self.steps = 0
 
     @property
     def weights(self) -> dict[str, Tensor]:
         """The master weights themselves: the next step changes them."""
-        return {name: weight.detach() for name, weight in self._parameters.items()}
+        return {name: weight.detach() for name, weight in self.parameters.items()}
 
     @property
     def optimized(self) -> set[str]:
         """The names of the trainable parameters that the optimizer holds."""
         held = {weight for group in self.optimizer.param_groups for weight in group["params"]}
-        return {name for name, each in self._parameters.items() if each in held and each.requires_grad}
+        return {name for name, each in self.parameters.items() if each in held and each.requires_grad}
 
     def step(
         self,
@@ -92,23 +94,35 @@ class Reference:
         With a `dtype`, the gradients are found at the `rounded` weights if there are any. Give those of the
         training under test once they have passed, so that their rounding does not grow from step to step.
         """
-        import torch
-
         if unused not in ("skip", "zero"):
             raise ValueError(f'unused must be "skip" or "zero", not {unused!r}')
-        if self._computing is not self._master:
+        self.round_weights(rounded)
+        self.find_gradients(batches, loss, [1] * len(batches) if sizes is None else sizes)
+        self.update(unused=unused)
+
+    def round_weights(self, rounded: Mapping[str, Tensor] | None = None) -> None:
+        """Brings the copy that computes up to date. A step is this, `find_gradients` and `update`."""
+        if self.computing is not self._master:
             source = rounded or self.weights
             for name, weight in self._computed.items():
                 weight.detach().copy_(source[name])
-        self._find_gradients(batches, loss, [1] * len(batches) if sizes is None else sizes)
-        for name, weight in self._parameters.items():
+
+    def update(
+        self, given: Mapping[str, Tensor] | None = None, *, unused: Literal["skip", "zero"] = "skip"
+    ) -> None:
+        """The `given` gradients are clipped already, and take the place of those that were found."""
+        import torch
+
+        for name, weight in self.parameters.items():
             if unused == "zero" and weight.requires_grad and self.gradients[name] is None:
                 self.gradients[name] = torch.zeros_like(weight)
         gradients = {name: gradient for name, gradient in self.gradients.items() if gradient is not None}
         self.norm = math.hypot(*map(norm_of, gradients.values()))
-        scale = min(1.0, self._max_grad_norm / (self.norm + 1e-6)) if self._max_grad_norm else 1.0
+        scale = clipping_factor(self.norm, self._max_grad_norm)
+        clipped = {name: each * scale for name, each in gradients.items() if name not in (given or {})}
+        clipped |= {name: each.to(self.initial[name].dtype) for name, each in (given or {}).items()}
         self._previous = _copied(self.weights)
-        _step(self._master, self.optimizer, lambda name: gradients[name] * scale, gradients)
+        _step(self._master, self.optimizer, clipped.pop, set(clipped), self.sparse_rows)
         if self._margin:
             self._margin.follow(self, self._previous, gradients, scale)
         if self.scheduler is not None:
@@ -140,7 +154,7 @@ class Reference:
             if self._travelled[name]
         )
 
-    def _find_gradients(
+    def find_gradients(
         self, batches: Sequence[Any], loss: Callable[[Any, Any], Any], sizes: Sequence[float]
     ) -> None:
         """To measure noise, each backward pass runs twice. The two differ by what rounding can do."""
@@ -150,12 +164,12 @@ class Reference:
             raise ValueError("a step has no data")
         first: dict[str, Tensor] = {}
         second: dict[str, Tensor] = {}
-        self.loss = 0.0
+        self.loss, self.sparse_rows = 0.0, {}
         for batch, size in zip(batches, sizes, strict=True):
             if size:  # the mean of nothing is NaN
                 share = size / sum(sizes)
                 with torch.enable_grad():
-                    value = loss(self._computing, batch)
+                    value = loss(self.computing, batch)
                     if value.requires_grad:
                         value.backward(retain_graph=bool(self._margin))
                         self._move_gradients(first, share)
@@ -181,6 +195,9 @@ class Reference:
     def _move_gradients(self, totals: dict[str, Tensor], share: float) -> None:
         for name, weight in self._computed.items():
             if weight.grad is not None:
+                if weight.grad.is_sparse:
+                    rows = weight.grad.coalesce().indices()[0].tolist()
+                    self.sparse_rows[name] = sorted({*rows, *self.sparse_rows.get(name, ())})
                 part = weight.grad.to_dense().to(self.initial[name].dtype)
                 totals[name] = totals[name].add_(part, alpha=share) if name in totals else part * share
                 weight.grad = None
@@ -248,7 +265,7 @@ class _RoundingMargin:
                 weight.detach().copy_(start[name])
             for group, leading in zip(optimizer.param_groups, leader.optimizer.param_groups, strict=True):
                 group.update({key: copy.copy(value) for key, value in leading.items() if key != "params"})
-            _step(twin, optimizer, partial(noisy, sign), gradients)
+            _step(twin, optimizer, partial(noisy, sign), gradients, leader.sparse_rows)
         above, below = (dict(twin.named_parameters()) for _, twin, _ in self._twins)
         for name, weight in leader.weights.items():
             if name in gradients:
@@ -256,9 +273,22 @@ class _RoundingMargin:
                 self._margins[name] = apart.add_(self.of(name))
 
 
-def _step(model: Any, optimizer: Any, gradient_of: Callable[[str], Tensor], used: Mapping[str, Any]) -> None:
+def _step(
+    model: Any,
+    optimizer: Any,
+    gradient_of: Callable[[str], Tensor],
+    used: Container[str],
+    sparse_rows: Mapping[str, list[int]],
+) -> None:
+    import torch
+
     for name, weight in model.named_parameters():
         weight.grad = gradient_of(name) if name in used else None
+        if weight.grad is not None and isinstance(optimizer, torch.optim.SparseAdam):
+            rows = torch.tensor(sparse_rows.get(name, []), dtype=torch.int64, device=weight.device)
+            weight.grad = torch.sparse_coo_tensor(
+                rows[None], weight.grad[rows], weight.shape, check_invariants=True
+            )
     optimizer.step()
     model.zero_grad()
 
