@@ -9,7 +9,7 @@ from distrepro.invariants.norms import Tensor
 
 
 class BufferCheck:
-    """Running statistics rightly differ by rank, and by whether ranks share them, so none is held to a value."""
+    """Running statistics rightly differ by rank, or are shared in many ways, so none has one right value."""
 
     def __init__(self, model: Any, group: Any) -> None:
         self._model, self._group = model, group
@@ -28,11 +28,7 @@ class BufferCheck:
         changed = {name for name, buffer in shown.items() if not self._is_initial(name, buffer)}
         changed = changed.union(*gather(changed, self._group).values())
         for name, buffer in buffers.items():
-            may_be_infinite = name in expected and expected[name].isinf().any()  # as a mask is
-            may_be_nan = name in expected and expected[name].isnan().any() and name in self._initial
-            if buffer.isnan().any() and not (may_be_nan and self._initial[name].isnan().any()):
-                return f"the buffer {name} is not finite"
-            if buffer.isinf().any() and not may_be_infinite:
+            if self._is_spoilt(name, buffer, expected.get(name)):
                 return f"the buffer {name} is not finite"
             if name not in expected or name not in self._begin_alike:
                 continue
@@ -42,6 +38,15 @@ class BufferCheck:
             elif name in shown and name not in changed:
                 return f"the buffer {name} was not updated"
         return None
+
+    def _is_spoilt(self, name: str, buffer: Tensor, expected: Tensor | None) -> bool:
+        """A mask may hold infinities, and a buffer may begin as NaN to say that it is not set."""
+        if expected is None:
+            return not buffer.isfinite().all()
+        may_be_nan = name in self._initial and self._initial[name].isnan().any() and expected.isnan().any()
+        return bool(
+            (buffer.isnan().any() and not may_be_nan) or (buffer.isinf().any() and not expected.isinf().any())
+        )
 
     def _is_initial(self, name: str, buffer: Tensor) -> bool:
         if name not in self._initial or buffer.shape != self._initial[name].shape:

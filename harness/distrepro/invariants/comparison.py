@@ -24,6 +24,9 @@ from distrepro.invariants.replaying import MicroBatch, ReplayedLoss
 from distrepro.invariants.sizes import is_empty, sizes_of, terms_of
 
 _MEAN_OF_MEANS = "it matches a mean of means, blind to the batches' sizes"
+_TOO_NOISY = "rounding alone changes this model's gradient too much: use more data, or a higher precision"
+_MOST_NOISE = 0.01  # of the norm of the whole gradient
+_MOST_NOISE_IN_HALF_PRECISION = 0.3
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Comparison:
         self._recipe, self._group = recipe, group
         self._buffers = BufferCheck(model, group)
         self._readings: dict[str, Mapping[str, Tensor]] = {}  # the finest first, by a difference's opening
-        self._has_masters = self._has_unused = False
+        self._has_masters = self._has_unused = self._is_too_noisy = False
         self._unseen: set[str] = set()  # the parameters that have had a gradient which was not seen
         self._why_factor_is_hidden: list[str | None] = []  # for each step
         self._weight_tolerance = TOLERANCE
@@ -170,14 +173,22 @@ class Comparison:
         self._fold_rates_into_gradients(given, expected)
         found = expected.difference(given)
         if self._on_any_rank(found):  # measuring is costly, and most training passes without it
-            import torch
-
-            model = self._reference.computing
-            epsilon = torch.finfo(self._loss.half_precision or torch.float32).eps
-            noise = rounding_noise(model, self._scaled_gradients, expected.gradients, epsilon)
-            expected = replace(expected, noise=noise)
+            expected = replace(expected, noise=self._rounding_noise(expected))
             found = expected.difference(given)
         return "; ".join(filter(None, [found, rate_difference(given, self._rates())])) or None, expected
+
+    def _rounding_noise(self, expected: ExpectedGradients) -> dict[str, float]:
+        """None is allowed for where it would excuse any fault."""
+        import torch
+
+        model, half_precision = self._reference.computing, self._loss.half_precision
+        if not self._on_all_ranks(self._loss.is_repeatable(model, self._any_batch())):
+            return {}
+        epsilon = torch.finfo(half_precision or torch.float32).eps
+        noise = rounding_noise(model, self._scaled_gradients, expected.gradients, epsilon)
+        most = _MOST_NOISE_IN_HALF_PRECISION if half_precision else _MOST_NOISE
+        self._is_too_noisy = math.hypot(*noise.values()) > most * expected.norm
+        return {} if self._is_too_noisy else noise
 
     def _fold_rates_into_gradients(self, given: Given, expected: ExpectedGradients) -> None:
         """To SGD, a sum over N ranks at an Nth of the rate is the same as their mean."""
@@ -209,7 +220,7 @@ class Comparison:
 
     def _untrained(self, given: Given, trained: Any) -> str | None:
         """The update of a small parameter may be lost in rounding, so its absence is seen only here."""
-        if not given.gradients:
+        if not given.gradients or (given.other_elements and not is_engine(trained)):
             return None
         reference, rates = self._reference, self._rates()
         for name in sorted(given.gradients.keys() - reference.optimized):
@@ -218,9 +229,9 @@ class Comparison:
         left_out = [name for name in self._stepped() if name not in given.gradients and rates[name]]
         weights = full_weights(trained) if left_out else {}
         for name in left_out:
-            if name in weights and weights[name].equal(reference.weights[name].to(weights[name])):
-                if norm_of(reference.gradients[name]) and (is_engine(trained) or not given.other_elements):
-                    return f"{name} is not trained: no optimizer was given a gradient for it"
+            is_unmoved = name in weights and weights[name].equal(reference.weights[name].to(weights[name]))
+            if is_unmoved and norm_of(reference.gradients[name]):
+                return f"{name} is not trained: no optimizer was given a gradient for it"
         return None
 
     def _is_sgd(self) -> bool:
@@ -235,8 +246,9 @@ class Comparison:
             return None
         if expected.clipping < 1 and not given.clipping:
             return (
-                "every step is clipped in a way that cannot be watched, which would hide a wrong factor in the "
-                "gradient: call torch.nn.utils.clip_grad_norm_, or raise the limit until one step is not clipped"
+                "every step is clipped in a way that cannot be watched, which would hide a wrong factor in "
+                "the gradient: call torch.nn.utils.clip_grad_norm_, or raise the limit until a step is not "
+                "clipped"
             )
         if not unseen or self._is_sgd():
             return None
@@ -314,8 +326,12 @@ class Comparison:
         return Fault(difference, causes, None if causes else self._obstacle())
 
     def _obstacle(self) -> str | None:
-        used = zip(self._recipe.steps[-1], self._recipe.sizes[-1], strict=True)
-        return self._loss.obstacle(self._reference.computing, next(batch for batch, size in used if size))
+        obstacle = self._loss.obstacle(self._reference.computing, self._any_batch())
+        return obstacle or (_TOO_NOISY if self._is_too_noisy else None)
+
+    def _any_batch(self) -> MicroBatch:
+        sized = zip(self._recipe.steps[-1], self._recipe.sizes[-1], strict=True)
+        return next(batch for batch, size in sized if size)
 
     def _divergence(self, opening: str, tensors: Mapping[str, Tensor]) -> list[str]:
         own = {name: fingerprint(each) for name, each in tensors.items() if name in self._reference.initial}

@@ -96,9 +96,12 @@ class ExpectedGradients:
     noise: Mapping[str, float] = field(default_factory=dict)  # the norm of the error that rounding can make
 
     @property
+    def norm(self) -> float:
+        return math.hypot(*(norm_of(each) for each in self.gradients.values() if each is not None))
+
+    @property
     def clipping(self) -> float:
-        norms = [norm_of(gradient) for gradient in self.gradients.values() if gradient is not None]
-        return clipping_factor(math.hypot(*norms), self.max_norm)
+        return clipping_factor(self.norm, self.max_norm) if self.max_norm else 1.0
 
     def difference(self, given: Given) -> str | None:
         """Each parameter is judged by itself, however small its gradient is beside the others."""

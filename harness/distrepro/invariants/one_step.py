@@ -43,9 +43,8 @@ def assert_step_matches_reference(
     buffers, observer = BufferCheck(model, group), Observer(model)
     with observer.watching():
         returned = step(model, torch.optim.SGD(model.parameters(), lr=1.0))
-    all_batches = all_ranks_micro_batches(
-        shares, observer.take_step(model).forwards, device_of(reference), group
-    )
+    observed = observer.take_step(model)
+    all_batches = all_ranks_micro_batches(shares, observed.forwards, device_of(reference), group)
     replayed = ReplayedLoss(loss, reference)
     with kept_random_state():
         expected = _mean_gradient(reference, all_batches, len(shares), replayed, accumulate)
@@ -60,7 +59,10 @@ def assert_step_matches_reference(
         raise ValueError("the update is too small to tell from no step at all: scale the loss up")
     weights = Reading(returned or dict(plain_parameters(model)))
     weights.require_values("the step's result", group)
-    error = error_of(weights.snapshot.value)
+    given = {observer.names[weight] for weight in observed.gradients if weight in observer.names}
+    given = given.union(*gather(given, group).values())
+    left_out = {name: initial[name] for name in expected if given and name not in given}
+    error = error_of(weights.snapshot.value) or _untrained(weights.snapshot.value, expected, left_out)
     if error and observer.has_stale_optimizer:
         error = "the optimizer holds the parameters from before sharding: make a new SGD with lr=1 after it"
     elif any(gather(error, group).values()):
@@ -94,6 +96,16 @@ def _mean_gradient(
     return {name: totals.pop(name) / ranks for name in list(totals)}
 
 
+def _untrained(
+    got: Mapping[str, Any], expected: Mapping[str, Any], left_out: Mapping[str, Any]
+) -> str | None:
+    """A small parameter's whole update may lie within the tolerance."""
+    for name, start in left_out.items():
+        if not expected[name].equal(start) and not difference(got[name], snapshot(start).value, 0, 0):
+            return f"[{name!r}] is not trained: no optimizer was given a gradient for it"
+    return None
+
+
 def _missed_update(
     got: Mapping[str, Any], expected: Mapping[str, Any], initial: Mapping[str, Any]
 ) -> str | None:
@@ -113,9 +125,4 @@ def _missed_update(
         rounding = 2 * torch.finfo(expected[name].dtype).eps * wanted.abs()
         if (error > update / 10 + rounding).any():
             return f"[{name!r}] is off by {error.max().item():.3g}, where the update is at most {update:.3g}"
-        # A gradient that is only rounding may be zero by chance, so it has to be larger than that.
-        own_update = (wanted - initial[name].cpu()).abs()
-        is_real = (own_update > rounding + 8 * torch.finfo(wanted.dtype).eps * update).any()
-        if is_real and (error == own_update).all():
-            return f"[{name!r}] was not updated"
     return None

@@ -99,25 +99,26 @@ class ReplayedLoss:
         """Why one process may differ from sound training, if there is a reason."""
         if self._communicates:
             return COMMUNICATES
-        values = []
-        for _ in range(2):
-            self._last = None
-            values.append(self(model, batch))
-        tolerance = HALF_PRECISION_TOLERANCE if self.half_precision else 1e-4
-        if values[0].isfinite().all() and tensor_difference(values[0], values[1], 1e-6):
+        if not self.is_repeatable(model, batch):
             return _OWN_RANDOMNESS
+        tolerance = HALF_PRECISION_TOLERANCE if self.half_precision else 1e-4
         if self._draws and not self.was_left_in_evaluation:
             for pairs in self._outputs.values():
                 if not pairs or any(_differ(ours, theirs, tolerance) for ours, theirs in pairs):
                     return _NOT_REPLAYED
         return None
 
+    def is_repeatable(self, model: Any, batch: MicroBatch) -> bool:
+        self._last = None
+        first, second = self(model, batch), self(model, batch)
+        return not (first.isfinite().all() and tensor_difference(first, second, 1e-6))
+
     def _start_rank(self, model: Any, batch: MicroBatch) -> None:
         set_random_state(batch.forwards.random_state)
         for name, buffer in model.named_buffers():
-            if name in self._buffers and buffer.shape == self._buffers[name].shape:  # a cache may have grown
-                if not buffer.equal(self._buffers[name]):  # an expanded constant cannot be written to
-                    buffer.detach().copy_(self._buffers[name])
+            start = self._buffers.get(name, buffer)
+            if buffer.shape == start.shape and not buffer.equal(start):  # a cache that has grown stays
+                buffer.detach().copy_(start)
 
     def _replayed(self, model: Any, batch: MicroBatch) -> Tensor:
         import torch

@@ -39,7 +39,7 @@ def sgd(model):
     return torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=1e-3, momentum=0.9)
 
 
-def new_engine(model, stage, bf16=False, **zero):
+def new_engine(model, stage, bf16=False, optimizer=None, settings=(), **zero):
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 2,
@@ -53,7 +53,9 @@ def new_engine(model, stage, bf16=False, **zero):
             **zero,
         },
     }
-    return deepspeed.initialize(model=model, optimizer=sgd(model), config=config)[0]
+    return deepspeed.initialize(
+        model=model, optimizer=optimizer or sgd(model), config=config | dict(settings)
+    )[0]
 
 
 @pytest.mark.parametrize(
@@ -130,3 +132,34 @@ def test_resume_that_loads_nothing_at_stage_3():
     assert_resume_matches(lambda _: result(1), lambda _: result(1))
     with pytest.raises(AssertionError, match=r"rank 0: \[0\]\[0\] is \["):
         assert_resume_matches(lambda _: result(2), lambda _: result(1))
+
+
+@pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (1, "bf16"), (2, "fp16"), (3, "fp32")])
+@pytest.mark.ranks(2, framework="deepspeed", shared=True)
+def test_adam_with_clipping_and_dropout(stage, precision, rank, monkeypatch):
+    monkeypatch.setattr(type(deepspeed.get_accelerator()), "is_fp16_supported", lambda self: True)
+    torch.manual_seed(rank)
+    steps = [[torch.randn(3, 4) for _ in range(2)] for _ in range(2)]
+
+    def adam(model, rate=1e-2):
+        return torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=rate)
+
+    def check(factor, rate):
+        def train(model):
+            settings = {"gradient_clipping": 0.1, "fp16": {"enabled": precision == "fp16", "loss_scale": 64}}
+            engine = new_engine(model, stage, precision == "bf16", adam(model, rate), settings)
+            for step in steps:
+                for batch in step:
+                    engine.backward(loss(engine, batch) * factor)
+                    engine.step()
+                yield engine
+
+        model = new_model().insert(1, torch.nn.Dropout(0.2))
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+        assert_training_matches_reference(
+            model, steps, loss, train, optimizer=adam, max_grad_norm=0.1, dtype=dtype
+        )
+
+    check(1, 1e-2)
+    with pytest.raises(AssertionError, match=r"the gradient of 0.weight is 2 times.*the learning rate of"):
+        check(2, 1.001e-2)
