@@ -6,12 +6,14 @@ import os
 import random
 import stat
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distrepro.ranks.worker.import_hooks import when_imported
 
 _seeded: dict[str, Any] = {}
 _files: list[int] = []
+stock_takers: list[Callable[[], None]] = []  # a program's own
 
 
 def watch_seeding() -> None:
@@ -28,6 +30,8 @@ def take_stock() -> None:
     """After the imports, and before the first fork."""
     if "random" in _seeded:
         _seeded["random"] = random.getstate()
+    for take in stock_takers:
+        take()
     _files.clear()
     for fd in map(int, os.listdir("/proc/self/fd") if sys.platform == "linux" else ()):
         with contextlib.suppress(OSError):  # the listing's own, which is closed by now
@@ -36,9 +40,9 @@ def take_stock() -> None:
                 _files.append(fd)
 
 
-def reopen_files() -> None:
+def reopen_files(fds: Sequence[int] = _files) -> None:
     """Forks share a file's offset, so that one rank's read would move the others'."""
-    for fd in _files:
+    for fd in fds:
         with contextlib.suppress(OSError):  # closed since, or no longer ours to open
             kept = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK)
             own = os.open(f"/proc/self/fd/{fd}", kept)
