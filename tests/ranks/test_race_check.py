@@ -13,6 +13,7 @@ pytestmark = pytest.mark.xdist_group("races")
 def project(new_project):
     project = new_project()
     project.copy_sample("races")
+    project.copy_sample("race_kinds")
     return project
 
 
@@ -48,12 +49,29 @@ def test_it_says_where_only_nccl_would_make_it_safe(run):
     assert "Only NCCL's order within a group makes this safe" in run.tests["test_racy_but_for_nccl"].text
 
 
+@pytest.mark.parametrize("kind", ["use", "wait", "call"])
+def test_each_kind_is_told_from_its_sound_twin(run, kind):
+    """The sample's ids open with what the report must say, or with "sound"."""
+    tests = {name: test for name, test in run.tests.items() if name.startswith(f"test_kind_of_{kind}[")}
+    assert len(tests) >= 10
+    wrong = {}
+    for name, test in tests.items():
+        expected = name.partition("[")[2].partition(": ")[0]
+        if expected == "sound":
+            is_right = test.outcome == "passed"
+        else:
+            is_right = test.outcome == "failed" and re.match(rf"race: rank \d {expected}", test.text)
+        if not is_right:
+            wrong[name] = test.text[:300]
+    assert wrong == {}
+
+
 def test_no_false_alarm(run):
-    sound = {name: outcome for name, outcome in run.outcomes().items() if "racy" not in name}
+    sound = {name: outcome for name, outcome in run.outcomes().items() if not re.search("racy|kind_of", name)}
     assert sound.pop("test_an_exception_cuts_the_wait_off") == "xfailed"
     for name, since in (("test_fsdp2", "2.8"), ("test_pipeline[Schedule1F1B]", "2.7")):
         assert sound.pop(name) == ("passed" if Version(version("torch")) >= Version(since) else "skipped")
-    assert list(sound.values()) == ["passed"] * 13
+    assert list(sound.values()) == ["passed"] * 17
 
 
 def test_it_is_off_unless_the_flag_or_the_marker_asks(project):

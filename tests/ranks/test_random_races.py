@@ -8,7 +8,9 @@ import numpy
 
 PROGRAMS = 200
 CELLS = numpy.arange(24)
-HEADER = "import pytest, torch, torch.distributed as dist\npytestmark = pytest.mark.ranks(2, shared=True)"
+HEADER = (
+    "import copy, pytest, torch, torch.distributed as dist\npytestmark = pytest.mark.ranks(2, shared=True)"
+)
 
 
 @dataclass
@@ -60,9 +62,14 @@ def call(draw, handle):
 
 def use(draw):
     view, other = any_view(draw), run_of(draw, 2)
+    rows, column = draw.sample(range(4), 2), draw.randrange(6)
+    picked = draw.choice([f"memory.reshape(4, 6)[{rows}]", f"memory.reshape(4, 6).T[{column}, {rows}]"])
     source, uses = draw.choice(
         [
             (f"{view}.sum()", [(view, False)]),
+            (picked, [(picked, False)]),
+            (f"{picked} = 1", [(picked, True)]),
+            (f"copy.deepcopy({view})", [(view, False)]),
             (f"{view}.tolist()", [(view, False)]),
             (f"{view}.mul_(2)", [(view, True)]),
             (f"{other}.copy_(torch.ones(2))", [(other, True)]),
@@ -80,7 +87,14 @@ def program(seed):
 
     def wait():
         handle = waiting.pop(draw.randrange(len(waiting)))
-        steps.append(Step(f"{handle}.wait()", ends=handle))
+        ways = [f"{handle}.wait()"]
+        if not any(
+            step.starts == handle and "isend" in step.source for step in steps
+        ):  # those have no future
+            ways += [f"{handle}.get_future().then(id).wait()", f"while not {handle}.is_completed(): pass"]
+            if draw.random() < 0.3:
+                steps.append(Step(f"{handle}.is_completed()"))
+        steps.append(Step(draw.choice(ways), ends=handle))
 
     for number in range(draw.randint(3, 10)):
         chance = draw.random()

@@ -1,5 +1,6 @@
 """Tests named racy_* have a race that only the check can see. The others have none."""
 
+import copy
 import time
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -111,6 +114,23 @@ def test_future():
     assert halved.wait().tolist() == [1, 1] == (total / 2).tolist()
 
 
+def test_a_handle_written_in_python():
+    class Handle(dist.Work):
+        def get_future(self):
+            return work.get_future()
+
+    total = torch.ones(2)
+    work = dist.all_reduce(total, async_op=True)
+    Handle().get_future()  # for C++ to wait for, as DDP would
+    dist.monitored_barrier()
+
+
+def test_sharded_tensor_is_copied():
+    """Its table of functions was made at import, before the check began."""
+    sharded = sharded_tensor.ones(ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4)
+    assert copy.deepcopy(sharded).local_tensor().tolist() == [1, 1]
+
+
 def model():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
@@ -126,12 +146,26 @@ def train(module, optimizer=None, steps=4):
     assert loss.isfinite()
 
 
-@pytest.mark.parametrize("hook", [None, "allreduce", "fp16", "powerSGD"])
+def hook_with_its_own_future(state, bucket):
+    result, count = torch.futures.Future(), torch.ones(1)
+    counted = dist.all_reduce(count, async_op=True)
+
+    def divide(summed):
+        counted.wait()
+        result.set_result(summed.value()[0] / count)
+
+    dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(divide)
+    return result
+
+
+@pytest.mark.parametrize("hook", [None, "allreduce", "fp16", "powerSGD", "own"])
 def test_ddp(hook):
     module = nn.parallel.DistributedDataParallel(model())
     if hook == "powerSGD":
         state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0)
         module.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    elif hook == "own":
+        module.register_comm_hook(None, hook_with_its_own_future)
     elif hook:
         module.register_comm_hook(
             None, getattr(default_hooks, f"{hook}{'_compress' * (hook == 'fp16')}_hook")
@@ -178,6 +212,18 @@ def test_pipeline(schedule, rank):
     for _ in range(2):
         steps.step(target=torch.ones(8, 8)) if rank else steps.step(torch.ones(8, 8))
     assert layer.weight.grad.any()
+
+
+def test_compile_around_futures_and_raw_access():
+    @torch.compile(backend="eager")
+    def mean(tensor):
+        total = tensor * 2
+        future = dist.all_reduce(total, async_op=True).get_future().then(lambda done: done.value()[0] / 2)
+        spare = copy.deepcopy(tensor)
+        spare.data = tensor + tensor.data_ptr() * 0
+        return future.wait() + spare
+
+    assert mean(torch.ones(2)).tolist() == [3, 3]
 
 
 def test_compile():

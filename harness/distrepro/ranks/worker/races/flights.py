@@ -2,22 +2,46 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from distrepro.ranks.worker import unmocked
-from distrepro.ranks.worker.messages import Place
-from distrepro.ranks.worker.races.regions import Region
+from distrepro.ranks.worker import c10d, unmocked
+from distrepro.ranks.worker.messages import Place, Raced
+from distrepro.ranks.worker.races.operators import Touch
+from distrepro.ranks.worker.races.regions import Region, plain_tensors, region_of, storage_key
 
 __builtins__ = unmocked.BUILTINS
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Use:
+    tensor: Any
     storage: int
     region: Region
-    writes: bool
+    verb: Literal["read", "wrote", "freed"]
     text: str  # such as float32[4]
+
+    @property
+    def writes(self) -> bool:
+        return self.verb != "read"
+
+    def covers_the_same_as(self, other: "Use") -> bool:
+        mine, theirs = self.region, other.region
+        return (self.storage, mine.start, mine.end) == (other.storage, theirs.start, theirs.end)
+
+
+def uses_of(torch: Any, touches: Iterable[Touch], storages: Container[int] | None = None) -> list[Use]:
+    """With `storages`, only the uses of those."""
+    uses = []
+    with torch._C.DisableTorchFunction():
+        for argument, writes in touches:
+            for tensor in plain_tensors(torch, argument):
+                key = storage_key(tensor)
+                if storages is None or key in storages:
+                    text = c10d.tensor_text(tensor)
+                    uses.append(Use(tensor, key, region_of(tensor), "wrote" if writes else "read", text))
+    return uses
 
 
 @dataclass(eq=False)
@@ -27,32 +51,32 @@ class Flight:
     queue: object  # its group, where NCCL would run it in order; None for a send or a receive
     number: int = field(default_factory=itertools.count().__next__)
     overtaken_by: Place | None = None  # a later call in its queue, which the rank has waited for
+    is_open: bool = False
+    handle: object = None  # held, so that it is still known when C++ gives it back
+    may_end_unseen: bool = False  # a callback may tell the rank, in a way that we cannot see
+    suspicion: Raced | None = None  # the first use after that; it counts if the rank then waits after all
 
 
 class Flights:
     """Any thread may wait."""
 
-    def __init__(self, overlap: Callable[[Region, Region], bool]) -> None:
-        self._overlap = overlap
+    def __init__(self, overlap: Callable[[Region, Region], bool], report: Callable[[Raced], None]) -> None:
+        self._overlap, self._report = overlap, report
         self._lock = threading.RLock()
-        self._by_handle: dict[int, tuple[object, Sequence[Flight]]] = {}
         self._open: dict[Flight, None] = {}
         self.by_storage: dict[int, dict[Flight, list[Use]]] = {}
 
     def begin(self, flight: Flight) -> None:
         with self._lock:
             self._open[flight] = None
+            flight.is_open = True
             for use in flight.uses:
                 self.by_storage.setdefault(use.storage, {}).setdefault(flight, []).append(use)
 
-    def hand_out(self, handle: object, flights: Sequence[Flight]) -> None:
-        self._by_handle[id(handle)] = (handle, flights)
-
-    def take_back(self, handle: object) -> Sequence[Flight]:
-        return self._by_handle.pop(id(handle), (None, ()))[1]
-
     def finish(self, flight: Flight) -> None:
         """The rank has waited for it."""
+        if flight.suspicion:
+            self._report(flight.suspicion)
         with self._lock:
             self.forget(flight)
             earlier = itertools.takewhile(lambda other: other.number < flight.number, self._open)
@@ -65,11 +89,17 @@ class Flights:
 
     def forget(self, flight: Flight) -> None:
         with self._lock:
-            if self._open.pop(flight, True) is None:
+            if flight.is_open:
+                del self._open[flight]
                 for storage in {use.storage for use in flight.uses}:
                     del self.by_storage[storage][flight]
                     if not self.by_storage[storage]:
                         del self.by_storage[storage]
+                flight.is_open, flight.uses, flight.handle = False, (), None
+
+    def uses_of_storage(self, storage: int) -> list[Use]:
+        with self._lock:
+            return [use for uses in self.by_storage.get(storage, {}).values() for use in uses]
 
     def clashing_with(self, use: Use) -> list[Flight]:
         """Oldest first. Two reads do not clash."""
@@ -87,7 +117,5 @@ class Flights:
             return list(self._open)
 
     def clear(self) -> None:
-        with self._lock:
-            self._by_handle.clear()
-            self._open.clear()
-            self.by_storage.clear()
+        for flight in self.unfinished():
+            self.forget(flight)

@@ -13,7 +13,7 @@ Touch = tuple[Any, bool]  # an argument, and whether it is written
 # Their schemas do not show that they use no value.
 _WITHOUT_VALUES = frozenset(
     {
-        *("size", "stride", "numel", "dim", "storage_offset", "record_stream", "set_", "resize_as_"),
+        *("size", "stride", "numel", "dim", "storage_offset", "record_stream"),
         *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_has_compatible_shallow_copy_type"),
         *("is_same_size", "is_pinned", "is_set_to", "is_contiguous", "is_non_overlapping_and_dense"),
         *("_has_same_storage_numel", "_debug_has_internal_overlap", "_new_zeros_with_same_feature_meta"),

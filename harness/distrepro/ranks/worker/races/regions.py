@@ -10,16 +10,19 @@ from distrepro.ranks.worker import unmocked
 __builtins__ = unmocked.BUILTINS
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     storage: Any  # held, so that no other storage gets its identity
     start: int
     end: int
     item_size: int
     steps: tuple[tuple[int, int], ...]  # the stride and size of each dimension that adds bytes
+    picked: Any = None  # where only some elements are used: a tensor of their distances from `start`
 
     @property
     def has_gaps(self) -> bool:
+        if self.picked is not None:
+            return True
         reached = self.item_size
         for stride, size in self.steps:
             if stride > reached:
@@ -60,7 +63,7 @@ def region_of(tensor: Any) -> Region:
 
 
 def overlap(torch: Any, first: Region, second: Region) -> bool:
-    """Of two regions in one storage. It is exact: the columns of a matrix do not overlap."""
+    """Of two regions in one storage, the second of which picks nothing. The columns of a matrix do not."""
     if first.end <= second.start or second.end <= first.start:
         return False
     if not (first.has_gaps or second.has_gaps):
@@ -73,5 +76,8 @@ def overlap(torch: Any, first: Region, second: Region) -> bool:
 
     with torch._C._DisableTorchDispatch():
         marks = torch.zeros((max(first.end, second.end) - start) // unit, dtype=torch.bool, device="cpu")
-        part(marks, first).fill_(True)
-        return bool(part(marks, second).any())
+        part(marks, second).fill_(True)
+        if first.picked is None:
+            return bool(part(marks, first).any())
+        items = marks.unfold(0, first.item_size // unit, 1)
+        return bool(items[(first.picked + first.start - start) // unit].any())
