@@ -1,21 +1,20 @@
 """On a rank: runs a `multiprocessing.Process` as the interpreter that it asked for would have."""
 
-import atexit
 import contextlib
 import os
 import pickle
 import sys
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing import process as mp_process
 from multiprocessing import resource_tracker, spawn, util
 from typing import Any, NoReturn
 
+from distrepro._pytest.adoption import shutdown
 from distrepro.ranks.worker import (
     current_task,
     fork_safety,
+    inheritance,
     lazy_imports,
     processes,
     rank_variables,
@@ -77,7 +76,7 @@ class AdoptedRank:
         rank_variables.change(self._task.changes)
         vars(resource_tracker._resource_tracker)["_fd"] = tracker
         if self._task.is_forked:
-            _spare_shared_files()
+            shutdown.take_over_from_zygote()
         with self._reporting():
             process = _load(pickles)
         if self._process.config.rank == 0:
@@ -87,7 +86,10 @@ class AdoptedRank:
         is_spawned = process._start_method == "spawn"  # a fork server's children run no exit handlers
         if is_spawned and not self._task.is_forked:
             sys.exit(code)
-        (atexit._run_exitfuncs if is_spawned else vars(util)["_exit_function"])()
+        if is_spawned:
+            shutdown.shut_down(keep=self._process)
+        else:
+            vars(util)["_exit_function"]()
         if Real.getpid() == self._pid:
             has_failed = code != 0 and code not in self._task.skip_codes
             self._process.races.forget()
@@ -141,6 +143,7 @@ Prepare = Callable[[Any], None]  # an adapter's own step on a rank, given the pr
 def run_zygote(channel: Channel, lifeline: int) -> NoReturn:
     fork_safety.watch_imports()
     rank_variables.watch_everything()
+    inheritance.stock_takers.append(shutdown.take_stock)
     run_rank(serve(channel, lifeline))
 
 
@@ -170,11 +173,3 @@ def _parts_of_torch() -> list[str]:
         if name.startswith("torch.") and not name.startswith("torch.testing._internal")
         if "__cached__" in getattr(module, "__dict__", ())
     ]
-
-
-def _spare_shared_files() -> None:
-    """The temporary files that imports have made belong to every fork, and must outlive this one."""
-    for finalizer in list(vars(weakref.finalize)["_registry"]):
-        finalizer.atexit = False
-        if (alive := finalizer.peek()) and isinstance(alive[0], tempfile.TemporaryDirectory):
-            atexit.unregister(alive[0].cleanup)
