@@ -364,6 +364,22 @@ def test_breakpoint_stops_the_clock(project, write, pauses):
     assert said[-5:] == [*["1 Debugging True", "1 WantsLine"] * 2, "1 Debugging False"]
 
 
+def test_torchs_breakpoint_gives_a_prompt_on_the_rank_that_it_names(project, write, pauses):
+    write("""
+        from torch.distributed import breakpoint as on_one_rank
+
+        @pytest.mark.ranks(framework="torch")
+        def test_it(rank, shared_tmp_path):
+            on_one_rank(1)
+            assert (shared_tmp_path / "typed").exists()
+    """)
+    run = project.run(stdin="up\np 41 + rank\n(shared_tmp_path / 'typed').touch()\nc\n")
+    assert "[rank 1] 42" in run.output
+    assert run.outcomes() == {"test_it": "passed"}
+    said = [line for line in pauses() if "Importing" not in line]
+    assert said[-9:] == [*["1 Debugging True", "1 WantsLine"] * 4, "1 Debugging False"]
+
+
 def test_post_mortem_on_the_failing_rank(project, write, pauses):
     write("""
         def test_it(rank):

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Generator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import pytest
@@ -21,6 +22,7 @@ from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
 from distrepro.ranks.worker import collectives, lazy_imports, rank_variables, unmocked
+from distrepro.ranks.worker.import_hooks import when_imported
 from distrepro.ranks.worker.messages import Debugging, Failed, Started, Task, TearingDown, TimeLimit, Withdrew
 from distrepro.ranks.worker.rank import MAX_MESSAGE_TEXT, RankProcess
 from distrepro.ranks.worker.unmocked import Real
@@ -60,6 +62,7 @@ class RankTestRunner:
         rank_variables.stop_watching()
         log_capture.keep_handlers_attached()
         sys.stdin = _SupervisorsInput(process)
+        when_imported("torch.distributed", _use_pytests_debugger)
         if self._config.stash[KEY].mark_all:
             other_launchers.watch_commands(setattr, self._warn_of_nesting)
             other_launchers.watch_spawn(self._warn_of_nesting)
@@ -243,6 +246,13 @@ class _SupervisorsInput(io.TextIOBase):
 
     def read(self, size: int | None = -1, /) -> str:
         return ""
+
+
+def _use_pytests_debugger(distributed: Any) -> None:
+    """For `torch.distributed.breakpoint`. Its own debugger opens /dev/stdin, which is empty on a rank."""
+    debugger = SimpleNamespace(message=print, set_trace=pytest.set_trace)
+    for maker in vars(distributed).keys() & {"_DistributedPdb", "_make_distributed_pdb"}:
+        setattr(distributed, maker, lambda: debugger)
 
 
 def _as_data(report: pytest.TestReport, with_text: bool) -> dict[str, Any]:
