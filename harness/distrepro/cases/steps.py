@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distrepro.cases import verdicts
+from distrepro.cases.fair_clock import FairClock
 from distrepro.cases.model import CaseFile
 from distrepro.cases.origins import OtherCode, Places
 from distrepro.cases.rank_program import ImportFailed, RunStep
@@ -15,6 +16,7 @@ from distrepro.cases.verdicts import Judgement, StepRun, Symptom
 from distrepro.frameworks import WorldConfig
 from distrepro.grouping import grouped
 from distrepro.ranks.limits import DEFAULT_TIMEOUT
+from distrepro.ranks.supervisor.rank_handle import LocalHandle
 from distrepro.ranks.supervisor.supervision import Outcome, Rules, run_with_restarts, supervise
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.worker.messages import Note, Task
@@ -36,7 +38,7 @@ def run_step(start_world: StartWorld, config: WorldConfig, task: Task, rules: Ru
         world = start_world(replace(config, world_size=world_size))
         try:
             world.send(replace(task, folder=folder, restarts=restarts))
-            outcome = supervise(world, rules)
+            outcome = supervise(world, rules, clock=FairClock(lambda: _pids_of(world)))
         finally:
             world.close()
         notes.extend(note for rank in outcome.transcript.ranks for note in rank.notes)
@@ -53,6 +55,10 @@ def run_step(start_world: StartWorld, config: WorldConfig, task: Task, rules: Ru
     not_offered = withdrawal.reason if withdrawal and not outcome.causes else None
     failed_import = next((note.summary for note in notes if isinstance(note, ImportFailed)), "")
     return StepRun(outcome.causes, not_offered, time.monotonic() - began, failed_import, notes)
+
+
+def _pids_of(world: World) -> list[int]:
+    return [handle.pid for handle in world.handles if isinstance(handle, LocalHandle) and handle.pid]
 
 
 def symptom_rules(symptom: Symptom, timeout: float) -> Rules:

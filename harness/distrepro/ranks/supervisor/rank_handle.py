@@ -71,6 +71,11 @@ class LocalHandle:
         self._pid = hello.pid
         return hello.pid
 
+    @property
+    def pid(self) -> int | None:
+        """From the rank's first message until its end."""
+        return None if self._gone else self._pid
+
     def fds(self) -> list[int]:
         gone = self._gone or self._zygote.closed
         return [] if gone else [self.channel.fileno(), self._zygote.channel.fileno(), *self._streams]
