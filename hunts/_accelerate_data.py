@@ -70,7 +70,9 @@ def make_loader(example: Example, plan: Plan) -> Any:
         workers = 0
     # A loader that skips has workers of its own, and draws a seed for them that lasting ones would not.
     lasting = bool(workers) and plan.resume != "skip" and not plan.is_stream and example["persistent_workers"]
-    common = {"num_workers": workers, "persistent_workers": lasting}
+    # On every platform: a spawned worker could not import these datasets, and would take seconds to start.
+    start = "fork" if workers else None
+    common = {"num_workers": workers, "persistent_workers": lasting, "multiprocessing_context": start}
     batches = {"batch_size": plan.batch_size, "drop_last": plan.drops_last}
     if plan.is_stream:
         return data.DataLoader(_stream(plan, source), **batches, **common)

@@ -181,6 +181,16 @@ def test_an_open_case_is_met_and_goes_away_with_its_fix(runner, cases, name, opt
     assert [runner.run(options, SECONDS, fixes).kind for fixes in ([], fix)] == ["silent", "passed"]
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_loader_workers_run_whichever_way_the_platform_starts_processes(runner, planted, method):
+    default = planted(
+        f"import multiprocessing\ndef fix(): multiprocessing.set_start_method({method!r}, True)"
+    )
+    for options in ({"dataset": "stream", "resume": "skip"}, {"resume": "state_dict"}):
+        outcome = runner.run({"num_workers": 1, **options}, SECONDS, default)
+        assert outcome.kind == "passed", outcome.evidence
+
+
 def test_our_fixes_break_no_example(runner, cases):
     triage = Triage(Space(runner.space), runner.run, cases, guards_fixes=True)
     outcomes = [triage.attempt(triage.space.draw(f"guard/{number}"), patience=10) for number in range(15)]
