@@ -44,17 +44,14 @@ def beside_torchrun(folder: Path) -> None:
 
 
 def _time_examples(hunt: Hunt, interpreter: Interpreter, folder: Path) -> tuple[float, float, int]:
-    """Only examples that pass are timed, since one that is refused ends early and would flatter us.
-
-    They run as a search first runs them, without the check of collectives.
-    """
+    """Only examples that pass are timed, since one that is refused ends early and would flatter us."""
     with (
         ExampleRunner(hunt, interpreter, None, print) as runner,
         ThreadPoolExecutor(default_hunt_width()) as threads,
     ):
 
         def passing(examples: list[Options]) -> list[Options]:
-            outcomes = threads.map(lambda options: runner.run(options, HANG_SECONDS, (), False), examples)
+            outcomes = threads.map(lambda options: runner.run(options, HANG_SECONDS), examples)
             return [outcome.options for outcome in outcomes if outcome.kind == "passed"]
 
         passed = passing([Space(runner.space).draw(str(number)) for number in range(EXAMPLES)])

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from distrepro.hunting.example import Example
+from distrepro.hunting.example import Complaint, Example
 from distrepro.invariants.reference import Reference, tensor_difference
 from distrepro_hunts._deepspeed_optimizers import plain_optimizer
 from distrepro_hunts._deepspeed_settings import dtype_of, value_of
@@ -71,20 +71,20 @@ class Expected:
             other = self._replayed("skip")
             if not self._difference(other, weights):
                 self._reference, self._unused, found = other, "skip", None
-        assert not found, f"{what}: after step {self._reference.steps}, {found}"
+        assert not found, Complaint(what, f"after step {self._reference.steps}, {found}")
 
     def check_trained_weights(self, what: str, weights: Tensors) -> None:
         self.check_weights(what, {**self._reference.weights, **weights})
 
     def check_saved(self, what: str, state: Tensors) -> None:
         missing = self._model.state_dict().keys() - state.keys()
-        assert not missing, f"{what} lacks an entry: {sorted(missing)}"
+        assert not missing, Complaint(f"{what} lacks an entry", f"{sorted(missing)}")
         self.check_weights(f"{what} has wrong weights", state)
         self.check_buffers(f"{what} has a wrong buffer", state)
 
     def check_buffers(self, what: str, buffers: Tensors) -> None:
         for name, expected in self._model.named_buffers():
-            assert name not in buffers or buffers[name].float().equal(expected), f"{what}: {name}"
+            assert name not in buffers or buffers[name].float().equal(expected), Complaint(what, name)
 
     def check_gradients(self, what: str, gradients: Tensors) -> None:
         reference = self._reference
@@ -159,11 +159,13 @@ class Expected:
         if self._is_comparable(expected):
             tolerance = self._reference.tolerance * (2 if is_squared else 1)
             found = tensor_difference(got, expected, tolerance, noise=noise)
-            assert not found, f"{what}: in step {self._reference.steps}, that of {name} {found}"
+            assert not found, Complaint(what, f"in step {self._reference.steps}, that of {name} {found}")
 
     def _compare_numbers(self, what: str, got: float, expected: float) -> None:
         is_close = abs(got - expected) <= self._reference.tolerance * abs(expected)
-        assert is_close, f"{what}: after step {self._reference.steps} it is {got:.6g}, not {expected:.6g}"
+        assert is_close, Complaint(
+            what, f"after step {self._reference.steps} it is {got:.6g}, not {expected:.6g}"
+        )
 
 
 def _merged(batches: Sequence[Batch]) -> list[Batch]:

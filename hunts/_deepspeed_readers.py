@@ -12,7 +12,7 @@ from deepspeed import utils
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils import zero_to_fp32
 
-from distrepro.hunting.example import offered
+from distrepro.hunting.example import Complaint, offered
 
 Tensors = dict[str, torch.Tensor]
 
@@ -35,7 +35,7 @@ def read_each(engine: Any, reader: str, *arguments: str) -> Tensors:
     for name, weight in trained(engine).items():
         value = read(weight, *arguments)
         if value is None:
-            assert reader.endswith("_grad"), f"{reader} returns nothing: for {name}"
+            assert reader.endswith("_grad"), Complaint(f"{reader} returns nothing", f"for {name}")
             value = torch.zeros(_shape(weight))
         elif "_local_" in reader:
             value = _joined(value, _shape(weight))

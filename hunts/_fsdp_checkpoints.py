@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import format_utils
 from torch.distributed.checkpoint import state_dict as state_dicts
 
-from distrepro.hunting.example import Example
+from distrepro.hunting.example import Complaint, Example
 from distrepro.invariants.models import whole
 from distrepro_hunts._fsdp_jobs import Job, omits_frozen, resumed_strategy
 
@@ -72,7 +72,7 @@ def resumed(example: Example, job: Job) -> Job:
         _load(example, job, form)
     # The steps that follow show whether the values are right, but they need not use every parameter.
     lost = saved - {name for name, state in _optimizer_state(job).items() if state}
-    assert not lost, f"a checkpoint loses optimizer state: that of {min(lost)}"
+    assert not lost, Complaint("a checkpoint loses optimizer state", f"that of {min(lost)}")
     return job
 
 

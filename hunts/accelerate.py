@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from distrepro.hunting.example import Example, Option
+from distrepro.hunting.example import Complaint, Example, Option
 from distrepro.invariants.reference import Reference
 from distrepro.invariants.values import difference
 from distrepro_hunts._accelerate_data import Plan
@@ -97,22 +97,32 @@ def _check_samples(plan: Plan, epoch: Epoch, order: list[int] | None) -> None:
     sizes = (plan.step_size, plan.batch_size) if plan.drops_last else (1,)
     allowed = {plan.samples - plan.samples % size for size in sizes}
     is_complete = kept in allowed and max(ids) < plan.samples
-    assert is_complete, f"an epoch has the wrong samples: {ids}, expected {min(allowed)} of {plan.samples}"
+    assert is_complete, Complaint(
+        "an epoch has the wrong samples", f"{ids}, expected {min(allowed)} of {plan.samples}"
+    )
     padding = -kept % plan.step_size if plan.is_even else 0
     repeats = len(set(ids[:kept])) < kept or len(ids) - kept > padding
-    assert not repeats, f"an epoch repeats samples: {ids}, where {padding} at the end may be padding"
-    assert not order or ids[:kept] == order[:kept], f"an epoch has the wrong order: {ids}, expected {order}"
+    assert not repeats, Complaint(
+        "an epoch repeats samples", f"{ids}, where {padding} at the end may be padding"
+    )
+    assert not order or ids[:kept] == order[:kept], Complaint(
+        "an epoch has the wrong order", f"{ids}, expected {order}"
+    )
     if plan.is_even:
-        assert all(each == epoch.sizes[0] for each in epoch.sizes), f"uneven batches: {epoch.sizes}"
+        assert all(each == epoch.sizes[0] for each in epoch.sizes), Complaint(
+            "uneven batches", f"{epoch.sizes}"
+        )
     if not plan.is_ragged:
         found = {size for each in epoch.sizes for size in each[:-1]}
-        assert found <= {plan.step_size // plan.ranks}, f"batches have the wrong size: {epoch.sizes}"
+        assert found <= {plan.step_size // plan.ranks}, Complaint(
+            "batches have the wrong size", f"{epoch.sizes}"
+        )
 
 
 def _check_lengths(epoch: Epoch, name: str) -> None:
     counts = [len(steps) for steps in epoch.steps]
-    assert None in epoch.lengths or epoch.lengths == counts, (
-        f"{name} is wrong: by rank it is {epoch.lengths}, and {counts} batches came"
+    assert None in epoch.lengths or epoch.lengths == counts, Complaint(
+        f"{name} is wrong", f"by rank it is {epoch.lengths}, and {counts} batches came"
     )
 
 
@@ -121,10 +131,12 @@ def _check_readers(plan: Plan, epoch: Epoch) -> None:
     may_stay_padded = plan.dataset == "stream" and not plan.dispatches
     for steps in epoch.steps:
         ends = [step.end_of_dataloader for step in steps]
-        assert ends == [step is steps[-1] for step in steps], f"end_of_dataloader is wrong: by batch, {ends}"
+        assert ends == [step is steps[-1] for step in steps], Complaint(
+            "end_of_dataloader is wrong", f"by batch, {ends}"
+        )
         gathered = _gathered(steps)
         assert gathered in (None, epoch.unpadded) or (may_stay_padded and gathered == epoch.samples), (
-            f"gather_for_metrics is wrong: it gave {gathered}, expected {epoch.unpadded}"
+            Complaint("gather_for_metrics is wrong", f"it gave {gathered}, expected {epoch.unpadded}")
         )
 
 
@@ -132,13 +144,19 @@ def _check_shuffling(job: Job, epochs: list[Epoch]) -> None:
     plan, first = job.plan, epochs[0].ids
     if plan.known_order(0) or len(set(first)) < _ENOUGH_TO_DIFFER:
         return
-    assert len({tuple(epoch.ids) for epoch in epochs}) == len(epochs), f"two epochs have one order: {first}"
+    assert len({tuple(epoch.ids) for epoch in epochs}) == len(epochs), Complaint(
+        "two epochs have one order", f"{first}"
+    )
     if plan.order == "shuffle" and not plan.resume:
         other = Job(job.example, plan, seed=100).run(0).ids
         if plan.is_seedable and job.example["data_seed"] is not None:
-            assert other == first, f"data_seed does not decide the order: {first}, and then {other}"
+            assert other == first, Complaint(
+                "data_seed does not decide the order", f"{first}, and then {other}"
+            )
         else:
-            assert other != first, f"the order does not depend on torch's seed: it is always {first}"
+            assert other != first, Complaint(
+                "the order does not depend on torch's seed", f"it is always {first}"
+            )
 
 
 def _check_accumulation(job: Job, epochs: list[Epoch]) -> None:
@@ -149,7 +167,9 @@ def _check_accumulation(job: Job, epochs: list[Epoch]) -> None:
                 pending = 0 if job.ends_window and step is steps[-1] else (pending + 1) % job.window
                 expected.append(pending == 0)
         got = [step.sync_gradients for epoch in epochs for step in epoch.steps[rank]]
-        assert got == expected, f"sync_gradients is wrong: by batch it is {got}, expected {expected}"
+        assert got == expected, Complaint(
+            "sync_gradients is wrong", f"by batch it is {got}, expected {expected}"
+        )
     if job.model:
         _check_weights(job, [steps for epoch in epochs for steps in zip(*epoch.steps, strict=True)])
 
@@ -171,15 +191,19 @@ def _check_weights(job: Job, rounds: list[tuple[Step, ...]]) -> None:
             window = []
         weights = steps[job.example.rank].weights or {}
         found = reference.difference({name: torch.tensor(values) for name, values in weights.items()})
-        assert not found, f"the weights differ from one process's: after step {reference.steps}, {found}"
+        assert not found, Complaint(
+            "the weights differ from one process's", f"after step {reference.steps}, {found}"
+        )
 
 
 def _check_totals(plan: Plan, loader: Any) -> None:
     size = loader.total_batch_size
-    assert size == plan.step_size, f"total_batch_size is wrong: {size}, expected {plan.step_size}"
+    assert size == plan.step_size, Complaint(
+        "total_batch_size is wrong", f"{size}, expected {plan.step_size}"
+    )
     if plan.dataset != "stream":
         rows = loader.total_dataset_length
-        assert rows == plan.rows, f"total_dataset_length is wrong: {rows}, expected {plan.rows}"
+        assert rows == plan.rows, Complaint("total_dataset_length is wrong", f"{rows}, expected {plan.rows}")
 
 
 def _check_resuming(unbroken: Job, epochs: list[Epoch]) -> None:
@@ -213,21 +237,23 @@ def _check_goes_on(name: str, got: Epoch, whole: Epoch, done: int, where: str) -
     expected = whole.after(done)
     padding = len(whole.samples) - len(whole.unpadded)
     unpadded = expected.samples[: max(0, len(expected.samples) - padding)]
-    assert (got.samples[: len(unpadded)], got.sizes) == (unpadded, expected.sizes), (
-        f"{name} has other samples: {where}, {got.samples}, expected {expected.samples}"
+    assert (got.samples[: len(unpadded)], got.sizes) == (unpadded, expected.sizes), Complaint(
+        f"{name} has other samples", f"{where}, {got.samples}, expected {expected.samples}"
     )
     for own, theirs in zip(got.steps, expected.steps, strict=True):
-        assert _gathered(own) in (_gathered(theirs), unpadded), (
-            f"gather_for_metrics is wrong in {name}: {where}, {_gathered(own)}, expected {unpadded}"
+        assert _gathered(own) in (_gathered(theirs), unpadded), Complaint(
+            f"gather_for_metrics is wrong in {name}", f"{where}, {_gathered(own)}, expected {unpadded}"
         )
         for reader in ("end_of_dataloader", "sync_gradients"):
             found, wanted = ([getattr(step, reader) for step in steps] for steps in (own, theirs))
-            assert found == wanted, f"{name} has other {reader}: {where}, {found}, expected {wanted}"
+            assert found == wanted, Complaint(
+                f"{name} has other {reader}", f"{where}, {found}, expected {wanted}"
+            )
         if not padding:  # other padding gives other weights
             # A new DDP orders its buckets anew, so three ranks' sums may round differently.
             found, wanted = ([step.weights for step in steps] for steps in (own, theirs))
             apart = difference(found, wanted, rtol=0, atol=_ROUNDING)
-            assert not apart, f"{name} has other weights: {where}, {apart}"
+            assert not apart, Complaint(f"{name} has other weights", f"{where}, {apart}")
 
 
 def _check_splitting(job: Job) -> None:
@@ -252,7 +278,9 @@ def _check_splitting(job: Job) -> None:
         with job.accelerator.split_between_processes(inputs, apply_padding=pads) as part:
             for values in part.values() if form == "dict" else [part]:
                 got = [int(value[-1] if form == "matrix" else value) for value in values]
-                assert got == expected, f"split_between_processes {call}: it gave {got}, expected {expected}"
+                assert got == expected, Complaint(
+                    f"split_between_processes {call}", f"it gave {got}, expected {expected}"
+                )
 
 
 def _gathered(steps: list[Step]) -> list[int] | None:

@@ -12,7 +12,7 @@ import deepspeed
 import torch
 
 from distrepro.cases import NotOffered
-from distrepro.hunting.example import Example, Option, offered
+from distrepro.hunting.example import Complaint, Example, Option, offered
 from distrepro.invariants import nan_filled_memory
 from distrepro.invariants.reference import full_weights
 from distrepro_hunts import _deepspeed_readers as readers
@@ -164,12 +164,12 @@ class Training:
         is_scaled = example["fp16"] and not example["loss_scale"]
         if step == 1 and (is_scaled or value_of(example, "check_grad_overflow")) and example["overflow"]:
             self._take_step(OTHER_DATA, overflows=True)
-            assert not engine.was_step_applied(), "a step with an infinite gradient is applied"
+            assert not engine.was_step_applied(), Complaint("a step with an infinite gradient is applied")
         for _ in range(MOST_OVERFLOWS if is_scaled else 1):
             gradients = self._take_step(step)
             if engine.was_step_applied():
                 break
-        assert engine.was_step_applied(), f"a step is not applied: step {step + 1}"
+        assert engine.was_step_applied(), Complaint("a step is not applied", f"step {step + 1}")
         if self.expected:
             batches = [each for rank in range(example.world_size) for each in self._batches(step, rank)]
             self.expected.step(batches, self.checked_weights)
@@ -288,7 +288,9 @@ class Training:
         everyones: list[Any] = [None] * self.example.world_size
         torch.distributed.all_gather_object(everyones, self.readings)
         for own, first in zip(self.readings, everyones[0], strict=True):
-            assert own == first, f"{own[0]} on some ranks: rank {self.example.rank} differs from rank 0"
+            assert own == first, Complaint(
+                f"{own[0]} on some ranks", f"rank {self.example.rank} differs from rank 0"
+            )
 
     def _check_weights(self) -> readers.Tensors:
         together = self.stage == 3 and self.example["gathers_together"]
@@ -322,7 +324,9 @@ class Training:
                 self.expected.check(Expected.check_saved, "zero_to_fp32's result", state)
         may_save = self.stage < 3 or example["stage3_gather_16bit_weights_on_model_save"]
         if may_save and example["save_16bit_model"]:
-            assert engine.save_16bit_model(str(example.folder), "16bit"), "save_16bit_model saves nothing"
+            assert engine.save_16bit_model(str(example.folder), "16bit"), Complaint(
+                "save_16bit_model saves nothing"
+            )
             if self.expected:
                 self.expected.check(
                     Expected.check_saved, "save_16bit_model's file", torch.load(example.folder / "16bit")
@@ -352,11 +356,15 @@ class Training:
         path, client_state = self.engine.load_checkpoint(
             str(folder), load_module_only=warm_start == "module_only", load_optimizer_states=not warm_start
         )
-        assert path, "load_checkpoint finds nothing"
+        assert path, Complaint("load_checkpoint finds nothing")
         weights = self._check_weights()
         self._check(Expected.check_buffers, "a buffer is wrong", dict(self.engine.module.named_buffers()))
         if not warm_start:
-            assert client_state.get("note") == "kept", f"a load loses the client's state: {client_state}"
-            assert self.engine.global_steps == steps, f"a load loses the step: {self.engine.global_steps}"
+            assert client_state.get("note") == "kept", Complaint(
+                "a load loses the client's state", f"{client_state}"
+            )
+            assert self.engine.global_steps == steps, Complaint(
+                "a load loses the step", f"{self.engine.global_steps}"
+            )
         elif self.expected:
             self.expected.forget_optimizer(weights)

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from distrepro.cases.model import NotOffered
-from distrepro.hunting.example import Example, Option
+from distrepro.hunting.example import Complaint, Example, Option
 from distrepro_hunts._dtensor_inputs import Inputs, Placements, arguments_of, placements_for
 from distrepro_hunts._dtensor_operations import OPERATIONS, SECOND_OPERATIONS
 from distrepro_hunts._dtensor_oracle import (
@@ -231,13 +231,14 @@ class Checker:
         # In the table's order, so that the seed does not decide which failure speaks for the others.
         order = {code: number for number, code in enumerate(OPERATIONS[self._example["operation"]])}
         ordered = sorted(self._wrong, key=lambda each: order.get(each[0].code, len(order)))
-        lines = [
-            f"{trial.operation} gives a wrong {wrong.args[0]}: {trial}; {wrong.args[1]}"
+        first, *rest = [
+            Complaint(f"{trial.operation} gives a wrong {wrong.args[0]}", f"{trial}; {wrong.args[1]}")
             for trial, wrong in ordered
         ]
+        figures = first.figures
         if others := list(dict.fromkeys(f"`{trial.code}`" for trial, _ in ordered))[1:]:
-            lines[0] += f". Also wrong: {', '.join(others)}"
-        raise AssertionError("\n".join(lines))
+            figures += f". Also wrong: {', '.join(others)}"
+        raise AssertionError(Complaint(first.what, "\n".join([figures, *map(str, rest)])))
 
     def raise_unless_passed(self) -> None:
         if self._crashes:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import state_dict as state_dicts
 
 from distrepro.cases.model import NotOffered
-from distrepro.hunting.example import Example, Option
+from distrepro.hunting.example import Complaint, Example, Option
 from distrepro.invariants.models import whole
 from distrepro.invariants.reference import Reference, full_weights, tensor_difference
 from distrepro_hunts._fsdp_checkpoints import resumed
@@ -162,8 +162,8 @@ def _check_step(example: Example, job: Job, reference: Reference, step: int) -> 
     _check_gradients(gradients, reference)
     if example["clip"]:
         norm = job.clip()
-        assert abs(norm - reference.norm) <= reference.tolerance * reference.norm, (
-            f"clipping finds a wrong norm: {norm:.6g} in step {reference.steps}, not {reference.norm:.6g}"
+        assert abs(norm - reference.norm) <= reference.tolerance * reference.norm, Complaint(
+            "clipping finds a wrong norm", f"{norm:.6g} in step {reference.steps}, not {reference.norm:.6g}"
         )
     job.update()
 
@@ -180,7 +180,7 @@ def _gradients(example: Example, job: Job) -> dict[str, torch.Tensor]:
         everyones: list[Any] = [None] * job.group.size()
         dist.all_gather_object(everyones, names, job.group)
         disputed = {name for theirs in everyones for name in set(theirs) ^ set(names)}
-        assert not disputed, f"only some ranks have a gradient: {min(disputed)}"
+        assert not disputed, Complaint("only some ranks have a gradient", f"{min(disputed)}")
     return {name: whole(job.parameters[name].grad) for name in names}
 
 
@@ -194,7 +194,9 @@ def _check_gradients(gradients: Mapping[str, torch.Tensor], reference: Reference
             reference.tolerance,
             noise=max(floor, reference.gradient_noise.get(name, 0.0)),
         )
-        assert not found, f"a gradient is wrong: in step {reference.steps}, that of {name} {found}"
+        assert not found, Complaint(
+            "a gradient is wrong", f"in step {reference.steps}, that of {name} {found}"
+        )
 
 
 def _may_cancel(name: str, weight: torch.Tensor) -> bool:
@@ -206,7 +208,7 @@ def _check_weights(example: Example, job: Job, reference: Reference) -> None:
     weights, expected = _read_weights(example["reader"], job), reference.weights
     unjudged = {name: each for name, each in expected.items() if job.is_lossy and _may_cancel(name, each)}
     found = reference.difference({**weights, **unjudged})
-    assert not found, f"the weights are wrong: after {reference.steps} of {STEPS} steps, {found}"
+    assert not found, Complaint("the weights are wrong", f"after {reference.steps} of {STEPS} steps, {found}")
     if job.is_lossy:  # a small difference would grow from step to step, so the reference goes on from these
         for name, weight in expected.items():
             weight.copy_(weights[name])
@@ -235,6 +237,6 @@ def _check_evaluation(example: Example, job: Job, reference: Reference) -> None:
     plain = build_model(example)
     plain.load_state_dict(reference.weights, strict=False)
     got, expected = job.evaluate(batch), loss_of(plain, batch).item()
-    assert abs(got - expected) <= reference.tolerance * max(1, expected), (
-        f"an evaluation is wrong: after {reference.steps} steps its loss is {got:.6g}, not {expected:.6g}"
+    assert abs(got - expected) <= reference.tolerance * max(1, expected), Complaint(
+        "an evaluation is wrong", f"after {reference.steps} steps its loss is {got:.6g}, not {expected:.6g}"
     )

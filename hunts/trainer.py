@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from distrepro.hunting.example import Example, Option
+from distrepro.hunting.example import Complaint, Example, Option
 from distrepro.invariants.exchange import gather
 from distrepro.invariants.reference import Reference, tensor_difference
 from distrepro_hunts._trainer_job import RATE, History, Plan, WatchedTrainer
@@ -104,25 +104,27 @@ def run(example: Example) -> None:
 def _check_steps(plan: Plan, histories: list[History], state: Any) -> None:
     epochs = [step // plan.steps_per_epoch for step in range(plan.steps)]
     for history in histories:
-        assert history.epochs == epochs, (
-            f"the steps are wrong: their epochs are {history.epochs}, not {epochs}"
+        assert history.epochs == epochs, Complaint(
+            "the steps are wrong", f"their epochs are {history.epochs}, not {epochs}"
         )
     windows = _windows(histories)
     for start in range(0, plan.steps, plan.steps_per_epoch):
         epoch = windows[start : start + plan.steps_per_epoch]
         sizes = [[len(batches) for batches in window] for window in epoch]
-        assert all(set(each) == {plan.accumulation} for each in sizes[:-1]), (
-            f"a step has the wrong number of batches: by step and rank, {sizes}"
+        assert all(set(each) == {plan.accumulation} for each in sizes[:-1]), Complaint(
+            "a step has the wrong number of batches", f"by step and rank, {sizes}"
         )
         rows = [row for window in epoch for batches in window for batch in batches for row in batch]
         is_whole = len(epoch) == plan.steps_per_epoch
         padding = plan.round_size * (plan.accumulation if plan.sampling == "batch_rebalance" else 1) - 1
         kept = plan.kept if is_whole else len(rows)
         is_right = len(set(rows)) == kept and len(rows) <= kept + padding
-        assert is_right, f"an epoch has the wrong rows: {sorted(rows)}, expected {kept} different ones"
+        assert is_right, Complaint(
+            "an epoch has the wrong rows", f"{sorted(rows)}, expected {kept} different ones"
+        )
     if plan.example["include_num_input_tokens_seen"]:
         seen, tokens = state.num_input_tokens_seen, sum(history.tokens for history in histories)
-        assert seen == tokens, f"num_input_tokens_seen is wrong: {seen}, expected {tokens}"
+        assert seen == tokens, Complaint("num_input_tokens_seen is wrong", f"{seen}, expected {tokens}")
 
 
 def _check_training(
@@ -138,7 +140,7 @@ def _check_training(
 
 def _training_fault(
     plan: Plan, weighting: str, histories: list[History], logs: list[dict[str, Any]], mean_loss: float
-) -> str | None:
+) -> Complaint | None:
     task, every = plan.task, plan.example["logging_steps"]
     reference = Reference(task.model(), plan.optimizer, max_grad_norm=plan.example["max_grad_norm"])
     logged, losses = {log["step"]: log for log in logs if "loss" in log}, []
@@ -150,23 +152,26 @@ def _training_fault(
         losses.append(reference.loss)
         for history in histories:
             if found := reference.difference(_tensors(history.weights[step - 1])):
-                return f"the weights differ from one process's: after step {step}, {found}"
+                return Complaint("the weights differ from one process's", f"after step {step}, {found}")
         if step % every:
             continue
         log = logged.get(step, {})
         if not _is_close(log.get("loss", math.nan), expected := sum(losses[-every:]) / every):
-            return (
-                f"the logged loss is wrong: at step {step} it is {log.get('loss')}, expected {expected:.5g}"
+            return Complaint(
+                "the logged loss is wrong", f"at step {step} it is {log.get('loss')}, expected {expected:.5g}"
             )
         if not _is_close(log.get("grad_norm", reference.norm), reference.norm):
-            return (
-                f"the logged norm is wrong: at step {step} it is {log['grad_norm']}, not {reference.norm:.5g}"
+            return Complaint(
+                "the logged norm is wrong",
+                f"at step {step} it is {log['grad_norm']}, not {reference.norm:.5g}",
             )
         # Some releases log the rate of the step to come.
         if not any(_is_close(log["learning_rate"] / RATE, plan.rate_factor(at)) for at in (step - 1, step)):
-            return f"the logged learning rate is wrong: at step {step} it is {log['learning_rate']}"
+            return Complaint(
+                "the logged learning rate is wrong", f"at step {step} it is {log['learning_rate']}"
+            )
     if not _is_close(mean_loss, expected := sum(losses) / len(losses)):
-        return f"training_loss is wrong: {mean_loss:.5g}, expected {expected:.5g}"
+        return Complaint("training_loss is wrong", f"{mean_loss:.5g}, expected {expected:.5g}")
     return None
 
 
@@ -176,20 +181,28 @@ def _check_resuming(plan: Plan, unbroken: WatchedTrainer) -> None:
     got, whole, where = resumed.watcher.history, unbroken.watcher.history, f"after step {plan.stop}"
     windows = gather((got.windows, whole.windows[plan.stop :])).values()
     for own, expected in windows:
-        assert own == expected, f"a resumed run has other rows: {where}, {own}, expected {expected}"
+        assert own == expected, Complaint(
+            "a resumed run has other rows", f"{where}, {own}, expected {expected}"
+        )
     start = _tensors(whole.weights[plan.stop - 1])
     for name, weight in _tensors(whole.weights[-1]).items():
         update = _tensors(got.weights[-1])[name] - start[name]
         found = tensor_difference(update, weight - start[name], _TOLERANCE, noise=1e-6)
-        assert not found, f"a resumed run has other weights: {where}, the update of {name} {found}"
+        assert not found, Complaint(
+            "a resumed run has other weights", f"{where}, the update of {name} {found}"
+        )
     seen, expected = resumed.state.num_input_tokens_seen, unbroken.state.num_input_tokens_seen
-    assert seen == expected, f"a resumed run has another num_input_tokens_seen: {seen}, expected {expected}"
+    assert seen == expected, Complaint(
+        "a resumed run has another num_input_tokens_seen", f"{seen}, expected {expected}"
+    )
     if plan.example["logging_steps"] == 1:  # a longer mean is cut short where the run stopped
         losses, expected = (
             [log["loss"] for log in each.state.log_history if "loss" in log] for each in (resumed, unbroken)
         )
         is_same = len(losses) == len(expected) and all(map(_is_close, losses, expected))
-        assert is_same, f"a resumed run logs other losses: {where}, {losses}, expected {expected}"
+        assert is_same, Complaint(
+            "a resumed run logs other losses", f"{where}, {losses}, expected {expected}"
+        )
 
 
 def _check_evaluation(plan: Plan, trainer: WatchedTrainer) -> None:
@@ -202,7 +215,9 @@ def _check_evaluation(plan: Plan, trainer: WatchedTrainer) -> None:
         metrics, output = trainer.evaluate(), None
     rounds = list(zip(*gather(trainer.evaluated).values(), strict=True))
     finals = [is_final for _, is_final in trainer.given_to_metrics]
-    assert finals == [*[False] * (len(finals) - 1), True], f"compute_result is wrong: by call, {finals}"
+    assert finals == [*[False] * (len(finals) - 1), True], Complaint(
+        "compute_result is wrong", f"by call, {finals}"
+    )
     model = trainer.model.eval()
     with torch.no_grad():
         if output:
@@ -224,16 +239,18 @@ def _check_predictions(plan: Plan, model: Any, name: str, parts: list[Any], rows
         [row for part in parts for row in _rows_of(getattr(part, each))]
         for each in ("predictions", "label_ids")
     )
-    assert len(logits) == len(labels) == len(rows), (
-        f"evaluation has the wrong number of rows: {len(logits)}, {len(labels)} in {name}, not {len(rows)}"
+    assert len(logits) == len(labels) == len(rows), Complaint(
+        "evaluation has the wrong number of rows", f"{len(logits)}, {len(labels)} in {name}, not {len(rows)}"
     )
     for index, row in enumerate(rows):
         length = None if plan.task.target == "class" else len(row["input_ids"])
         found = tensor_difference(logits[index][:length], expected[index][:length], _TOLERANCE)
-        assert not found, f"evaluation has the wrong predictions: in {name}, row {index} {found}"
+        assert not found, Complaint("evaluation has the wrong predictions", f"in {name}, row {index} {found}")
         own, wanted = labels[index].flatten().tolist(), batch["labels"][index].flatten().tolist()
         is_same = own[:length] == wanted[:length] and set(own[length or 1 :]) <= {IGNORED}
-        assert is_same, f"evaluation has the wrong labels: in {name}, row {index} has {own}, not {wanted}"
+        assert is_same, Complaint(
+            "evaluation has the wrong labels", f"in {name}, row {index} has {own}, not {wanted}"
+        )
 
 
 def _check_eval_loss(plan: Plan, model: Any, rounds: Sequence[Sequence[list[int]]], loss: float) -> None:
@@ -258,8 +275,8 @@ def _check_eval_loss(plan: Plan, model: Any, rounds: Sequence[Sequence[list[int]
 
     by_round = [list(group) for _, group in itertools.groupby(means, lambda each: each[0])]
     allowed = [by_rows(groups) for groups in ([means], by_round, [[each] for each in means])]
-    assert any(_is_close(loss, each) for each in allowed), (
-        f"eval_loss is wrong: {loss:.5g}, where the mean over all tokens is {allowed[0]:.5g}"
+    assert any(_is_close(loss, each) for each in allowed), Complaint(
+        "eval_loss is wrong", f"{loss:.5g}, where the mean over all tokens is {allowed[0]:.5g}"
     )
 
 

@@ -17,6 +17,7 @@ from distrepro.cli import hunt as hunt_command
 from distrepro.cli import main
 from distrepro.errors import UserError
 from distrepro.hunting.example import Option
+from distrepro.hunting.faults import Origin
 from distrepro.hunting.outcomes import Outcome
 from distrepro.hunting.report import HuntReport
 from distrepro.hunting.search import GRACE_SECONDS
@@ -69,9 +70,9 @@ def made_up(tmp_path, monkeypatch):
         if hunt.name in hunts.missing:
             report.obstacle, report.is_installed = f"it needs {hunt.package}", False
             return
-        found = report.findings
+        found, origin = report.findings, Origin("error", "a cause")
         found.counts, found.unconfirmed_count = Counter(hunts.counts), hunts.unconfirmed
-        found.first_of_kind = {kind: Outcome({}, kind, "a cause", "its own words") for kind in hunts.counts}
+        found.first_of_kind = {kind: Outcome({}, kind, origin, "its own words") for kind in hunts.counts}
         read = MADE_UP_OPTIONS.keys() - hunts.unread if found.counts["passed"] else ()
         found.exercised = {(name, value) for name in read for value in report.space.values_of(name)}
 
@@ -119,7 +120,8 @@ def test_every_setting_is_in_one_class(made_up):
         (ZERO2, {"counts": {"refused": 9}}, 2, "refused this configuration: its own words\nNothing is known"),
         (ZERO2, {"counts": {"skipped": 9}}, 2, "cannot run this configuration: a cause\nNothing is known"),
         (ZERO2, {"missing": ["deepspeed"]}, 2, "the deepspeed hunt did not run"),
-        (ZERO2, {"unconfirmed": 1}, 0, "but 1 failed and were not seen to fail again."),
+        (ZERO2, {"unconfirmed": 1}, 2, "but 1 failed and were not seen to fail again."),
+        (ZERO2, {"counts": {"passed": 9, "cut off": 1, "slow": 1}}, 2, "but 2 did not end."),
         (ZERO2, {"counts": {"passed": 1, "unfit": 2}}, 0, "but 2 did not fit this release."),
         (DDP, {"missing": ["accelerate"]}, 0, "but accelerate on accelerate 1.0 decided nothing."),
         (DDP, {"missing": ["fsdp"]}, 2, "but fsdp on torch 1.0 decided nothing."),
@@ -132,7 +134,7 @@ def test_no_all_clear_without_the_evidence(made_up, content, ending, status, wor
     vars(made_up).update(ending)
     done = run("--config", write(content))
     assert (done.exit_code, words in done.stdout, "No fault" in done.stdout) == (status, True, False)
-    assert status == 0 or "exercised" not in listed(done.stdout)
+    assert status == 0 or "The answer is incomplete" in done.stdout or "exercised" not in listed(done.stdout)
 
 
 @pytest.mark.parametrize(

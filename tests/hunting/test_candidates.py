@@ -3,11 +3,15 @@ import functools
 import pytest
 
 from distrepro.hunting.candidates import Candidate, in_order, with_candidate
+from distrepro.hunting.endings import TriageEnd
+from distrepro.hunting.faults import Origin
 from distrepro.hunting.outcomes import Outcome
 
+UNSHRUNK = TriageEnd.CUT_OFF_SHRINKING
 
-def found(kind="silent", cause="weights", known=None, remark="", **options):
-    return Candidate(Outcome(options, kind, cause), known=known, remark=remark)
+
+def found(kind="silent", cause="weights", known=None, end=TriageEnd.COMPLETE, **options):
+    return Candidate(Outcome(options, kind, Origin("complaint", cause)), known=known, end=end)
 
 
 def grouped(*candidates):
@@ -25,6 +29,8 @@ def grouped(*candidates):
         (found("crash", stage=1, tied=True), found("crash", stage=2, frozen=True), 1),
         (found("crash", "at a.py:1", tied=True), found("crash", "at a.py:2", tied=True), 2),
         (found(known="toy-1", tied=True), found("crash", known="toy-1", frozen=True), 1),
+        (found("hang", end=UNSHRUNK, tied=True), found("hang", end=UNSHRUNK, frozen=True), 1),
+        (found(end=UNSHRUNK, tied=True), found(cause="norm", end=UNSHRUNK, frozen=True), 2),
         # A known bug must not hide one that its fix leaves.
         (found(known="toy-1", stage=1, tied=True), found(stage=2, tied=True), 2),
         (found(known="toy-1", stage=1, tied=True), found(known="toy-2", stage=2, tied=True), 2),

@@ -66,7 +66,9 @@ def test_where_nothing_passes_nothing_is_clear(hunt, tmp_path, monkeypatch, sour
     assert (done.status, done.candidates, said in done.stdout) == (2, [], True)
 
 
-def test_a_failure_that_does_not_come_again_is_shown_and_is_no_candidate(hunt, tmp_path, monkeypatch):
+def test_a_failure_that_does_not_come_again_is_shown_and_leaves_the_hunt_undecided(
+    hunt, tmp_path, monkeypatch
+):
     once = f"""
 import os
 def mean(shares, rank, **settings):
@@ -79,6 +81,7 @@ def mean(shares, rank, **settings):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     done = hunt("--examples", 5, "--seed", 1, "--jobs", 1)
     assert (done.candidates, "1 failed and were not seen to fail again" in done.stdout) == ([], True)
+    assert done.status == 2
 
 
 def test_a_candidate_written_out_is_a_case_that_runs(hunt, tmp_path):

@@ -3,7 +3,11 @@ import os
 
 import pytest
 
-from distrepro.hunting.faults import classify
+from distrepro.cases.verdicts import StepRun
+from distrepro.hunting.example import Complaint
+from distrepro.hunting.faults import Origin, classify
+from distrepro.hunting.outcomes import outcome_of
+from distrepro.ranks.supervisor.diagnosis import Cause
 
 # The standard library's json stands for a framework, and this folder for the hunts'.
 PLACES = {"json": [os.path.dirname(json.__file__)]}
@@ -20,14 +24,39 @@ def fail(error, cause=None):
 
 
 def test_an_assertion_of_the_hunts_is_silent_whatever_it_says():
-    error = AssertionError("unsupported weights: 1, expected 2")
-    assert classified(lambda: fail(error), "unsupported") == ("silent", "unsupported weights")
+    error = AssertionError(Complaint("unsupported: weights", "1, expected 2"))
+    kind, origin = classified(lambda: fail(error), "unsupported")
+    assert (kind, origin) == ("silent", Origin("complaint", "unsupported: weights"))
 
 
-def test_crashes_of_one_place_have_one_cause_whatever_their_figures():
-    kind, cause = classified(lambda: json.loads("[1, 2"))
-    assert (kind, cause) == classified(lambda: json.loads("[1, 2, 3, 4"))
-    assert (kind, " at json/decoder.py:" in cause) == ("crash", True)
+def test_plain_assertions_are_grouped_by_their_line_and_not_by_their_words():
+    def elsewhere():
+        raise AssertionError("1 is wrong")
+
+    first, second = (classified(lambda n=n: fail(AssertionError(f"{n} is wrong"))) for n in (1, 2))
+    assert first == second != classified(elsewhere)
+
+
+def test_crashes_of_one_place_have_one_origin_whatever_their_figures():
+    kind, origin = classified(lambda: json.loads("[1, 2"))
+    assert (kind, origin) == classified(lambda: json.loads("[1, 2, 3, 4"))
+    assert (kind, origin.site.partition(":")[0]) == ("crash", "json/decoder.py")
+
+
+def test_no_group_depends_on_the_wording_of_a_cause():
+    def origins(words):
+        causes = [
+            Cause("hang", words),
+            Cause("mismatch", words),
+            Cause("mismatch", words, site="a.py:1"),
+            *(Cause("race", words, site=site) for site in ("a.py:1", "a.py:2")),
+            *(Cause("died", words, rank=0, site="a.py:1", exit_code=code) for code in (-6, -11, 1, 2)),
+            Cause("died", words, rank=0, site="a.py:2", exit_code=-6),
+        ]
+        return [outcome_of({}, StepRun([cause])).origin for cause in causes]
+
+    assert origins("some words") == origins("mismatch: others at b.py:3")
+    assert len(set(origins(""))) == 10
 
 
 def test_a_refusal_is_seen_through_a_wrapper():

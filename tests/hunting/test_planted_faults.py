@@ -3,6 +3,7 @@
 import _thread
 import re
 import shlex
+import sys
 
 import pytest
 
@@ -86,11 +87,10 @@ OPTIONS = {"mixed": Option(False, True, chance=1.0)}
 def run(example):
     ones = torch.ones(2, dtype=torch.int32 if example["mixed"] and example.rank else torch.float32)
     torch.distributed.all_reduce(ones)
-    assert ones[0] == 2, "the sum is wrong"
 """
 
 
-def test_a_mismatch_of_collectives_is_named_as_the_cause(hunt, tmp_path, monkeypatch):
+def test_a_mismatch_of_collectives_is_found_though_nothing_else_goes_wrong(hunt, tmp_path, monkeypatch):
     (tmp_path / "mismatching.py").write_text(MISMATCHING)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     distrepro_hunts.HUNTS[:] = [Hunt("mismatching", "torch", "mismatching")]
@@ -110,10 +110,32 @@ def test_an_interrupted_hunt_keeps_what_it_found(hunt, monkeypatch):
     assert "with bucket=3, overlap=true" in done.stdout
 
 
-def test_when_time_is_up_what_still_runs_is_ended(hunt, monkeypatch):
-    monkeypatch.setattr(triage, "HANG_SECONDS", 600)
+def test_a_hang_that_begins_as_time_runs_out_is_a_candidate(hunt, monkeypatch):
+    monkeypatch.setattr(triage, "HANG_SECONDS", 1)
     monkeypatch.setattr(search, "GRACE_SECONDS", 0.1)
-    done = hunt("--seconds", 3, "--seed", 4, faults="hang")
+    done = hunt("--seconds", 0.5, "--seed", 4, faults="always-hangs")
+    assert (done.status, [kind for kind, _ in done.found()]) == (1, ["hang"])
+    assert "the hunt ended before this was" in done.candidates[0]["detail"]
+
+
+def test_an_example_that_had_to_be_cut_off_leaves_the_hunt_undecided(hunt, monkeypatch):
+    monkeypatch.setattr(triage, "HANG_SECONDS", 600)
+    monkeypatch.setattr(search, "OVERTIME_SECONDS", 0.1)
+    done = hunt("--seconds", 1, "--seed", 4, faults="always-hangs")
+    assert (done.status, done.candidates) == (2, [])
+    assert "the first that was cut off: distrepro hunt pocket --example" in done.stdout
+
+
+def test_an_endless_loop_is_a_hang(hunt, monkeypatch):
+    monkeypatch.setattr(triage, "HANG_SECONDS", 0.2)
+    assert hunt("--example", "{}", faults="spins").found() == [("hang", {})]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it binds the ranks to one core")
+def test_ranks_that_wait_for_a_processor_do_not_hang(hunt, monkeypatch):
+    """They need a quarter of the time that they are allowed, and get a tenth of a core."""
+    monkeypatch.setattr(triage, "HANG_SECONDS", 1.6 / triage.PATIENCE)
+    done = hunt("--example", "{}", faults="crowded")
     assert (done.status, done.candidates) == (0, [])
 
 

@@ -11,11 +11,11 @@ from distrepro.hunting.space import Space
 from distrepro.hunting.triage import HANG_SECONDS, Triage
 
 CASES = [SimpleNamespace(id=name, fix="own") for name in ("first", "second", "third")]
-FAILURE = Outcome({}, "silent", "weights")
+FAILURE = Outcome({}, "silent")
 
 
 def case_named_where(passes):
-    def run(options, seconds, fixes, checks_collectives):
+    def run(options, seconds, fixes):
         return Outcome(options, "passed") if passes({case.id for case in fixes}) else FAILURE
 
     return Triage(None, run, CASES).explained(FAILURE).known
@@ -40,7 +40,7 @@ def test_a_race_is_hardly_ever_blamed_on_a_case():
 
 
 def test_a_hang_is_not_shrunk_to_an_example_that_is_only_slow():
-    def run(options, seconds, fixes, checks_collectives):
+    def run(options, seconds, fixes):
         hangs = options.get("stuck") or seconds <= HANG_SECONDS
         return Outcome(options, "hang" if hangs else "passed", read=frozenset(["stuck"]))
 

@@ -30,6 +30,7 @@ from distrepro.ranks.limits import checked_seconds
 from distrepro.reports import hunts as hunt_reports
 from distrepro.reports.configuration import print_answer
 from distrepro.results import storage
+from distrepro.text import count
 
 DEFAULT_SECONDS = 60.0
 ANSWER_SECONDS = 112.0  # for all the hunts of a configuration, so that the command ends within two minutes
@@ -210,6 +211,9 @@ def _status(reports: Sequence[HuntReport], required: Sequence[str], *, refused: 
     asked = [report for report in reports if report.hunt.name in required or report.is_installed]
     if not asked:
         note("error: no hunt could run. If their packages are in another environment, name it with --python.")
-    elif undecided := [report.title for report in asked if not report.decided]:
+    if undecided := [report.title for report in asked if not report.decided]:
         note(f"error: nothing could be decided for {', '.join(undecided)}")
-    return ExitStatus.CLEAR if asked and not undecided and not refused else ExitStatus.UNDECIDED
+    if doubtful := sum(report.doubtful_examples for report in reports):
+        note(f"error: try again what is shown above: {count(doubtful, 'example')} failed once or did not end")
+    is_clear = asked and not (undecided or doubtful or refused)
+    return ExitStatus.CLEAR if is_clear else ExitStatus.UNDECIDED

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from distrepro.hunting.endings import TriageEnd
 from distrepro.hunting.example import Options
 from distrepro.hunting.outcomes import FAILURES, Outcome
 from distrepro.hunting.space import contains
@@ -15,7 +16,7 @@ class Candidate:
     failure: Outcome
     control: Options | None = None  # nearly the same example, which passed
     known: str | None = None  # the id of the case that explains it
-    remark: str = ""  # what the reader should know before trusting it
+    end: TriageEnd = TriageEnd.COMPLETE
     similar: tuple[Outcome, ...] = ()  # other shrunk examples that seem to have the same cause
     examples: int = 1  # how many of the drawn examples failed so
 
@@ -24,8 +25,12 @@ class Candidate:
         return (self.failure, *self.similar)
 
     @property
+    def is_complete(self) -> bool:
+        return self.end is TriageEnd.COMPLETE
+
+    @property
     def detail(self) -> str:
-        return self.failure.detail + (f" ({self.remark})" if self.remark else "")
+        return self.failure.detail if self.is_complete else f"{self.failure.detail} ({self.end.value})"
 
     def accounts_for(self, drawn: Outcome) -> bool:
         """Whether a failure is this one again, and so not worth shrinking."""
@@ -61,20 +66,22 @@ def in_order(found: Sequence[Candidate]) -> list[Candidate]:
 
 
 def _rank(candidate: Candidate) -> tuple[int, bool]:
-    return FAILURES.index(candidate.failure.kind), bool(candidate.remark)
+    return FAILURES.index(candidate.failure.kind), not candidate.is_complete
 
 
 def _have_one_cause(old: Candidate, new: Candidate) -> bool:
     if old.known and new.known:
         return old.known == new.known
     # Of an unfinished or unsteady one it is not known whether a case explains it.
-    if (old.known and not new.remark) or (new.known and not old.remark):
+    if (old.known and new.is_complete) or (new.known and old.is_complete):
         return False
+    if not (old.end.is_shrunk or new.end.is_shrunk):  # their options are mostly chance
+        return _look_alike(old.failure, new.failure)
     return any(_are_neighbours(each, new.failure) for each in old.failures)
 
 
 def _look_alike(first: Outcome, second: Outcome) -> bool:
-    return (first.kind, first.cause) == (second.kind, second.cause)
+    return (first.kind, first.origin) == (second.kind, second.origin)
 
 
 def _are_neighbours(first: Outcome, second: Outcome) -> bool:

@@ -9,7 +9,6 @@ from string import Template
 from distrepro.cases.skeleton import CaseExists, write_case_file
 from distrepro.hunting.candidates import Candidate
 from distrepro.hunting.example import CHECK_RACES, RANKS, WORLD_OPTIONS
-from distrepro.hunting.outcomes import RACE
 from distrepro.hunting.report import HuntReport, options_text
 from distrepro.ranks.limits import DEFAULT_RANKS
 
@@ -49,8 +48,8 @@ def _symptom(candidate: Candidate) -> str:
     failure = candidate.failure
     if failure.kind == "hang":
         return "^(hang|mismatch): "
-    if failure.cause.startswith(RACE):
+    if failure.origin.way == "race":
         return "^race: "
-    if failure.kind == "silent":
-        return re.escape(f"AssertionError: {failure.cause}")
+    if failure.origin.way == "complaint":
+        return re.escape(f"AssertionError: {failure.origin.what}")
     return r"\s+".join(map(re.escape, re.sub(r"^rank \d+ \w+: ", "", failure.detail).split()[:8]))

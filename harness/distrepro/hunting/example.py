@@ -4,8 +4,8 @@ A hunt's module defines `OPTIONS`, a mapping of names to `Option`s, and `run(exa
 calls. How `run` ends decides the example:
 
 - It returns: the example passed.
-- An assertion of the hunt's own, or an invariant, fails: a silent fault. The message's text before its first
-  colon says what is wrong, and is the same whenever that is; the figures follow.
+- An assertion of the hunt's own, or an invariant, fails: a silent fault. Such faults are grouped by their
+  `Complaint`, where the assertion has one as its message, and otherwise by the assertion's line.
 - `NotImplementedError`, or an error that the module's regular expression `REFUSALS` finds: the framework
   refused.
 - `NotOffered`: the options make no sense together, or this release lacks one.
@@ -58,6 +58,17 @@ class Option:
         self, *values: Value, main: bool = False, chance: float | None = None, setting: bool = False
     ) -> None:
         self.values, self.main, self.chance, self.setting = values, main, chance, setting
+
+
+@dataclass(frozen=True)
+class Complaint:
+    """An assertion's message."""
+
+    what: str  # the same whenever this is wrong, such as "a gradient is wrong"
+    figures: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.figures}" if self.figures else self.what
 
 
 class Example:

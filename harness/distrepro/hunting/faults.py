@@ -8,6 +8,8 @@ from typing import Literal
 
 from distrepro.cases.model import NotOffered
 from distrepro.cases.origins import Places, is_at
+from distrepro.hunting.example import Complaint
+from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Note
 from distrepro.ranks.worker.rank import is_ours
 
@@ -16,32 +18,53 @@ FaultKind = Literal["silent", "crash", "refused", "skipped", "unfit"]
 # What differs between two errors of one cause: quoted names, shapes, and whatever has a digit in it.
 _PARTICULARS = re.compile(r"'[^']*'|\"[^\"]*\"|\[[^\]]*\]|\([^)]*\)|\S*\d\S*")
 _WORDS_OF_A_CAUSE = 4
+_WAYS = {
+    "race": "a race with the call",
+    "mismatch": "the ranks call different collectives",
+    "stuck": "the ranks do not finish",
+}
+
+
+class Origin(Message):
+    """What failures are grouped by: it is equal for those that look alike."""
+
+    way: Literal["none", "complaint", "error", "death", "race", "mismatch", "stuck", "other"] = "none"
+    what: str = ""  # a complaint's words, an error's type and gist, or how a rank died
+    site: str = ""  # a file and a line
+
+    def __str__(self) -> str:
+        what = _WAYS.get(self.way, self.what)
+        return f"{what} at {self.site}" if self.site else what
 
 
 class Fault(Note):
     rank: int
     kind: FaultKind
-    cause: str  # equal for failures that look alike
+    origin: Origin
 
 
-def classify(error: BaseException, hunt_folder: str, places: Places, refusals: str) -> tuple[FaultKind, str]:
+def classify(
+    error: BaseException, hunt_folder: str, places: Places, refusals: str
+) -> tuple[FaultKind, Origin]:
     """`places` are those of the package under test."""
     if isinstance(error, NotOffered):
-        return "skipped", str(error)
+        return "skipped", Origin("error", str(error))
     chain = [error]
     while chain[-1].__cause__ and chain[-1].__cause__ not in chain:
         chain.append(chain[-1].__cause__)
     frames = [frame for link in chain for frame in _frames(link)]
     own = [is_ours(file) or os.path.dirname(file) == hunt_folder for file, _ in frames]
     if isinstance(error, AssertionError) and own[len(_frames(error)) - 1]:
-        return "silent", str(error).partition(":")[0][:200]
+        if error.args and isinstance(error.args[0], Complaint):
+            return "silent", Origin("complaint", error.args[0].what)
+        return "silent", Origin("error", "an assertion fails", _innermost(_frames(error), {}))
     for link in chain:
         if isinstance(link, NotImplementedError) or (refusals and re.search(refusals, _named(link))):
-            return "refused", _gist(link)
+            return "refused", Origin("error", _gist(link))
     # Compiled code has no frames, and raises RuntimeError.
     if all(own) and not isinstance(error, RuntimeError):
-        return "unfit", f"{_named(error)[:200]} ({os.path.basename(frames[-1][0])}:{frames[-1][1]})"
-    return "crash", f"{_gist(chain[-1])} at {_innermost(frames, places)}"
+        return "unfit", Origin("error", _named(error)[:200], _innermost(frames, {}))
+    return "crash", Origin("error", _gist(chain[-1]), _innermost(frames, places))
 
 
 def _frames(error: BaseException) -> list[tuple[str, int]]:

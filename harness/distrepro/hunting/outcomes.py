@@ -1,30 +1,29 @@
 """How one run of an example ended."""
 
 import os
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from distrepro.cases.verdicts import StepRun
 from distrepro.hunting.example import WORLD_OPTIONS, Options
-from distrepro.hunting.faults import Fault, FaultKind
+from distrepro.hunting.faults import Fault, FaultKind, Origin
 from distrepro.hunting.rank_program import OptionsRead
 from distrepro.ranks.supervisor.diagnosis import Cause
+from distrepro.ranks.supervisor.wording import ending
 from distrepro.text import one_line
 
 # "upstream" is for a hunt that guards our fixes: the example fails without them, so it says nothing of them.
-Kind = Literal["passed", "hang", "upstream", FaultKind]
+# "slow": it was still completing collectives at its time limit. "cut off": the hunt ended before it did.
+Kind = Literal["passed", "hang", "upstream", "slow", "cut off", FaultKind]
 FAILURES: tuple[Kind, ...] = ("silent", "crash", "hang")  # the worst first
-RACE = "a race with the call at "
-
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
+UNFINISHED: tuple[Kind, ...] = ("slow", "cut off")  # either may be a hang
 
 
 @dataclass(frozen=True)
 class Outcome:
     options: Options  # those of the example that the ranks read; the others cannot have mattered
     kind: Kind
-    cause: str = ""
+    origin: Origin = field(default_factory=Origin)
     detail: str = ""
     evidence: str = ""
     read: frozenset[str] = frozenset()  # also those that were left at their first value
@@ -32,6 +31,10 @@ class Outcome:
     @property
     def failed(self) -> bool:
         return self.kind in FAILURES
+
+    @property
+    def cause(self) -> str:
+        return str(self.origin)
 
 
 def outcome_of(options: Options, run: StepRun) -> Outcome:
@@ -45,17 +48,23 @@ def outcome_of(options: Options, run: StepRun) -> Outcome:
     if first.kind in ("failed", "died"):
         first = min((cause for cause in run.causes if cause.rank is not None), key=lambda c: c.rank or 0)
     fault = faults.get(first.rank) if first.kind == "failed" and first.rank is not None else None
-    kind, cause = (fault.kind, fault.cause) if fault else _without_exception(first)
-    return Outcome(options, kind, cause, one_line(first.headline), run.evidence, read)
+    kind, origin = (fault.kind, fault.origin) if fault else _without_exception(first)
+    return Outcome(options, kind, origin, one_line(first.headline), run.evidence, read)
 
 
-def _without_exception(cause: Cause) -> tuple[Kind, str]:
-    if cause.kind == "hang":
-        return "hang", "the ranks do not finish"
-    if cause.kind == "race":  # known by its call, since what first touches the tensor varies
-        return "silent", RACE + re.findall(r" at (\S+:\d+)", cause.headline)[-1]
-    if cause.headline.startswith("mismatch"):
-        return "hang", "the ranks call different collectives"
-    what = re.sub(r"^rank \d+ |\d+", "", cause.headline)[:80]
-    frames = _FRAME.findall(cause.facts)
-    return "crash", f"{what} at {os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else what
+def _without_exception(cause: Cause) -> tuple[Kind, Origin]:
+    site = os.path.basename(cause.site)
+    match cause.kind:
+        case "hang":
+            return "hang", Origin("stuck")
+        case "slow":
+            return "slow", Origin()
+        case "race":  # known by its call, since what first touches the tensor varies
+            return "silent", Origin("race", site=cause.site)
+        case "mismatch" if site:  # a rank has failed, and its clean-up called a collective
+            return "crash", Origin("error", "an error", site)
+        case "mismatch":
+            return "hang", Origin("mismatch")
+        case "died" if cause.exit_code is not None:
+            return "crash", Origin("death", f"died: {ending(cause.exit_code)}", site)
+    return "crash", Origin("other", cause.kind)

@@ -99,6 +99,8 @@ def _run_example(task: RunExample, process: RankProcess) -> None:
     except BaseException as error:
         names = module_names(task.package)
         own = {root: paths for root, paths in task.places.items() if root.partition(".")[0] in names}
-        kind, cause = classify(error, os.path.dirname(str(hunt.__file__)), own, getattr(hunt, "REFUSALS", ""))
-        process.tell(Fault(rank, kind, cause))
+        kind, origin = classify(
+            error, os.path.dirname(str(hunt.__file__)), own, getattr(hunt, "REFUSALS", "")
+        )
+        process.tell(Fault(rank, kind, origin))
         process.report_exception(error, "call")

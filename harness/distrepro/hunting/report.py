@@ -38,6 +38,11 @@ class HuntReport:
         return not self.obstacle and bool(self.findings.candidates or self.findings.counts["passed"])
 
     @property
+    def doubtful_examples(self) -> int:
+        """Those that may have met a bug, and gave no candidate."""
+        return self.findings.unconfirmed_count + self.findings.unfinished_count
+
+    @property
     def unexercised(self) -> dict[str, list[Value]]:
         return self.space.unexercised(self.findings.exercised)
 

@@ -94,18 +94,12 @@ class ExampleRunner:
                 f"examples run one at a time, which is slower, since {reader} reads MASTER_PORT at import"
             )
 
-    def run(
-        self,
-        options: Options,
-        seconds: float,
-        fixes: Sequence[CaseFile] = (),
-        checks_collectives: bool = True,
-    ) -> Outcome:
+    def run(self, options: Options, seconds: float, fixes: Sequence[CaseFile] = ()) -> Outcome:
         """`seconds` is the time after which the example counts as hung."""
         hunt = self._hunt
         values = {name: option.values[0] for name, option in self.space.items()} | dict(options)
         size, races = int(str(values.get(RANKS, DEFAULT_RANKS))), bool(values.get(CHECK_RACES))
-        config = WorldConfig(size, hunt.framework, BACKEND, 1, checks_collectives, races)
+        config = WorldConfig(size, hunt.framework, BACKEND, check_races=races)
         paths = {case.id: str(case.path) if case.fix == "own" else "" for case in fixes}
         task = RunExample(hunt.package, hunt.module, options, paths, self.installation.places)
         # A failed rank is ended at once, so its peers need not wait for it until the time is up.

@@ -9,12 +9,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from distrepro.hunting.candidates import Candidate, with_candidate, with_repeat
+from distrepro.hunting.endings import SearchEnd, TriageEnd
 from distrepro.hunting.example import Options, Value
-from distrepro.hunting.outcomes import Kind, Outcome
-from distrepro.hunting.runner import Stopped
-from distrepro.hunting.triage import Triage
+from distrepro.hunting.outcomes import UNFINISHED, Kind, Outcome
+from distrepro.hunting.runner import CannotRun, Stopped
+from distrepro.hunting.triage import PATIENCE, Triage
 
 GRACE_SECONDS = 20.0  # for shrinking that is under way when the time is up
+OVERTIME_SECONDS = 120.0  # for examples that have yet to end their first run, since any of them may be a hang
 _LEAST_SECONDS = 10.0
 _MOST_AHEAD = 32
 _MOST_KEPT = 5  # of the outcomes that are shown without being candidates
@@ -44,17 +46,22 @@ class Findings:
     unconfirmed_count: int = 0
     first_of_kind: dict[Kind, Outcome] = field(default_factory=dict)
     seconds: float = 0.0
+    end: SearchEnd | None = None  # None while it runs
 
     @property
     def examples(self) -> int:
         return self.counts.total()
 
+    @property
+    def unfinished_count(self) -> int:
+        return sum(self.counts[kind] for kind in UNFINISHED)
+
 
 @dataclass(frozen=True)
 class _Tried:
     outcome: Outcome
-    is_repeat: bool = False
-    candidate: Candidate | None = None
+    triaged: Candidate | None = None  # of a failure, unless an earlier candidate accounts for it
+    error: CannotRun | None = None  # it ended the work on that failure, and ends the search
 
 
 class Search:
@@ -64,77 +71,105 @@ class Search:
         self.findings = Findings()
         self._triage, self._cancel, self._watch = triage, cancel, watch
         self._began = self._deadline = 0.0
+        self._under_way: deque[Future[_Tried]] = deque()  # in the order of their numbers
+        self._in_first_run: set[str] = set()  # their seeds; each thread adds and removes its own
 
     def run(self, seed: str, budget: Budget, width: int) -> None:
         self._began = time.monotonic()
         self._deadline = self._began + budget.seconds
-        under_way: deque[Future[_Tried | None]] = deque()
         with ThreadPoolExecutor(width) as threads:
             try:
-                for number in itertools.count():
-                    # An example knows the candidates of those a fixed distance before it, however fast the
-                    # others were. The distance starts small, when most failures are new and cost the most.
-                    while len(under_way) >= min(2 + number // 4, _MOST_AHEAD):
-                        self._take_next(under_way)
-                    if number >= budget.examples or time.monotonic() >= self._deadline:
-                        break
-                    under_way.append(threads.submit(self._try, f"{seed}/{number}", self.findings.candidates))
-                while under_way:
-                    self._take_next(under_way)
-            except BaseException:
-                self._deadline = 0.0
+                self._draw_all(threads, seed, budget.examples)
+            except BaseException as error:
+                is_interrupt = isinstance(error, KeyboardInterrupt)
+                self.findings.end = SearchEnd.INTERRUPTED if is_interrupt else SearchEnd.COULD_NOT_GO_ON
+                self._drop_unstarted()
                 self._cancel()
-                for future in under_way:
-                    if not future.exception():
+                for future in self._under_way:
+                    if not future.exception() and future.result().outcome.kind != "cut off":
                         self._add(future.result())
                 raise
+        if self.findings.counts["cut off"]:
+            self.findings.end = SearchEnd.OVERTIME_UP
+        elif self.findings.examples < budget.examples:
+            self.findings.end = SearchEnd.TIME_UP
+        else:
+            self.findings.end = SearchEnd.EXAMPLES_DONE
 
     def run_one(self, options: Options) -> None:
         """The example as it is given."""
         self._began = time.monotonic()
-        outcome = self._triage.attempt(options, patience=3)
-        self._add(_Tried(outcome, candidate=self._triage.explained(outcome) if outcome.failed else None))
+        outcome = self._triage.attempt(options, PATIENCE)
+        triaged = Candidate(outcome, end=TriageEnd.CUT_OFF_CONFIRMING) if outcome.failed else None
+        try:
+            triaged = triaged and self._triage.explained(outcome)
+        finally:
+            self._add(_Tried(outcome, triaged))
+        self.findings.end = SearchEnd.EXAMPLES_DONE
 
-    def _try(self, seed: str, known: Sequence[Candidate]) -> _Tried | None:
-        """None if there was no time for it."""
-        if time.monotonic() >= self._deadline:
-            return None
+    def _draw_all(self, threads: ThreadPoolExecutor, seed: str, examples: float) -> None:
+        for number in itertools.count():
+            # An example knows the candidates of those a fixed distance before it, however fast the others
+            # were. The distance starts small, when most failures are new and cost the most.
+            self._take_until(min(2 + number // 4, _MOST_AHEAD) - 1)
+            if number >= examples or time.monotonic() >= self._deadline:
+                break
+            self._under_way.append(threads.submit(self._try, f"{seed}/{number}", self.findings.candidates))
+        self._take_until(0)
+
+    def _try(self, seed: str, known: Sequence[Candidate]) -> _Tried:
         triggers = [failure.options for candidate in known for failure in candidate.failures]
+        options = self._triage.space.draw(seed, triggers)
+        self._in_first_run.add(seed)
         try:
-            # The check costs a tenth, and a mismatch shows without it as a hang, a crash or a wrong result.
-            outcome = self._triage.attempt(self._triage.space.draw(seed, triggers), checks_collectives=False)
+            outcome = self._triage.attempt(options, PATIENCE)
         except Stopped:
-            return None
-        is_repeat = any(candidate.accounts_for(outcome) for candidate in known)
-        try:
-            is_new = outcome.failed and not is_repeat
-            return _Tried(outcome, is_repeat, self._triage.candidate(outcome, known) if is_new else None)
-        except Stopped:
+            return _Tried(Outcome(options, "cut off"))
+        finally:
+            self._in_first_run.remove(seed)
+        if not outcome.failed or any(candidate.accounts_for(outcome) for candidate in known):
             return _Tried(outcome)
+        try:
+            return _Tried(outcome, self._triage.candidate(outcome, known))
+        except CannotRun as error:
+            return _Tried(outcome, Candidate(outcome, end=TriageEnd.CUT_OFF_CONFIRMING), error)
 
-    def _take_next(self, under_way: deque[Future[_Tried | None]]) -> None:
-        while not wait([under_way[0]], _TICK).done:
-            if time.monotonic() >= self._deadline + GRACE_SECONDS:
+    def _take_until(self, left: int) -> None:
+        """Waits for the oldest examples, until only so many are under way."""
+        while len(self._under_way) > left:
+            if wait([self._under_way[0]], _TICK).done:
+                tried = self._under_way.popleft().result()
+                self._add(tried)
+                if tried.error:
+                    raise tried.error
+            else:
+                self._tell_progress()
+            overdue = time.monotonic() - self._deadline
+            if overdue >= 0:
+                self._drop_unstarted()
+            if overdue >= (OVERTIME_SECONDS if self._in_first_run else GRACE_SECONDS):
                 self._cancel()
-            self._add(None)
-        self._add(under_way.popleft().result())
 
-    def _add(self, tried: _Tried | None) -> None:
-        found = self.findings
-        found.seconds = time.monotonic() - self._began
-        if tried:
-            outcome = tried.outcome
-            found.counts[outcome.kind] += 1
-            found.first_of_kind.setdefault(outcome.kind, outcome)
-            if outcome.kind in ("passed", "silent"):  # the others did not get as far as a check
-                options = self._triage.space.options
-                read = outcome.read & options.keys()
-                found.exercised |= {(n, outcome.options.get(n, options[n].values[0])) for n in read}
-            if tried.candidate:
-                found.candidates = with_candidate(found.candidates, tried.candidate)
-            elif tried.is_repeat:
-                found.candidates = with_repeat(found.candidates, outcome)
-            elif outcome.failed:
-                found.unconfirmed = [*found.unconfirmed, outcome][:_MOST_KEPT]
-                found.unconfirmed_count += 1
-        self._watch(found)
+    def _drop_unstarted(self) -> None:
+        self._under_way = deque(future for future in self._under_way if not future.cancel())
+
+    def _add(self, tried: _Tried) -> None:
+        found, outcome, triaged = self.findings, tried.outcome, tried.triaged
+        found.counts[outcome.kind] += 1
+        found.first_of_kind.setdefault(outcome.kind, outcome)
+        if outcome.kind in ("passed", "silent"):  # the others did not get as far as a check
+            options = self._triage.space.options
+            read = outcome.read & options.keys()
+            found.exercised |= {(n, outcome.options.get(n, options[n].values[0])) for n in read}
+        if triaged and triaged.end is TriageEnd.DID_NOT_RECUR:
+            found.unconfirmed = [*found.unconfirmed, outcome][:_MOST_KEPT]
+            found.unconfirmed_count += 1
+        elif triaged:
+            found.candidates = with_candidate(found.candidates, triaged)
+        elif outcome.failed:
+            found.candidates = with_repeat(found.candidates, outcome)
+        self._tell_progress()
+
+    def _tell_progress(self) -> None:
+        self.findings.seconds = time.monotonic() - self._began
+        self._watch(self.findings)

@@ -84,4 +84,4 @@ def is_still_failing(before: Outcome, after: Outcome) -> bool:
     """
     if after.kind == "silent" or (before.kind, after.kind) == ("hang", "crash"):
         return True
-    return (after.kind, after.cause) == (before.kind, before.cause)
+    return (after.kind, after.origin) == (before.kind, before.origin)

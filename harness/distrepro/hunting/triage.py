@@ -6,18 +6,20 @@ from dataclasses import dataclass, replace
 from distrepro.cases.model import CaseFile
 from distrepro.cases.script import compile_symptom
 from distrepro.hunting.candidates import Candidate
+from distrepro.hunting.endings import TriageEnd
 from distrepro.hunting.example import Options
 from distrepro.hunting.outcomes import Outcome
 from distrepro.hunting.runner import Stopped
 from distrepro.hunting.shrinking import Shrinker, is_still_failing
 from distrepro.hunting.space import Space
 
-HANG_SECONDS = 10.0
-_PATIENCE = 3  # times that, when confirming: a busy machine must not look like a hang
+# Time limits, on a clock that leaves out the ranks' waiting for a processor.
+HANG_SECONDS = 10.0  # for an example that is run again, or that shrinking tries
+PATIENCE = 3  # times that, before an example is first said to hang
 _CONFIRMATIONS = 2
 _TURNS = 3  # without a fix and with it, before its case is named
 
-Run = Callable[[Options, float, Sequence[CaseFile], bool], Outcome]  # as `ExampleRunner.run`
+Run = Callable[[Options, float, Sequence[CaseFile]], Outcome]  # as `ExampleRunner.run`
 
 
 @dataclass(frozen=True)
@@ -29,39 +31,52 @@ class Triage:
     cases: Sequence[CaseFile] = ()
     guards_fixes: bool = False
 
-    def attempt(self, options: Options, patience: float = 1, checks_collectives: bool = True) -> Outcome:
+    def attempt(self, options: Options, patience: float = 1) -> Outcome:
         seconds = HANG_SECONDS * patience
-        plain = self.run(options, seconds, (), checks_collectives)
+        plain = self.run(options, seconds, ())
         if not self.guards_fixes:
             return plain
         if plain.kind != "passed":
             return replace(plain, kind="upstream") if plain.failed else plain
-        fixed = self.run(options, seconds, self._fixes, checks_collectives)
-        # Even a refusal is harm, since the example worked.
-        return fixed if fixed.failed or fixed.kind == "passed" else replace(fixed, kind="crash")
+        fixed = self.run(options, seconds, self._fixes)
+        if fixed.failed or fixed.kind in ("passed", "slow"):
+            return fixed
+        return replace(fixed, kind="crash")  # even a refusal is harm, since the example worked
 
-    def candidate(self, failure: Outcome, known: Sequence[Candidate]) -> Candidate | None:
-        """None if it does not fail again."""
-        again = (self.attempt(failure.options, _PATIENCE) for _ in range(_CONFIRMATIONS))
-        if not (confirmed := next((outcome for outcome in again if outcome.failed), None)):
-            return None
+    def candidate(self, failure: Outcome, known: Sequence[Candidate]) -> Candidate:
+        """`failure` is from a patient run. The candidate's `end` says how far the work on it got."""
+        try:
+            confirmed = self._confirmed(failure)
+        except Stopped:
+            return Candidate(failure, end=TriageEnd.CUT_OFF_CONFIRMING)
+        if not confirmed:
+            return Candidate(failure, end=TriageEnd.DID_NOT_RECUR)
         shrinker = Shrinker(confirmed, self.space, self.attempt)
         try:
             shrinker.shrink(self._earlier_triggers(confirmed, known))
             smallest = shrinker.smallest
-            # Shrinking is less patient, so on a busy machine it can end at an example that is only slow.
-            if smallest.kind == "hang" and not self.attempt(smallest.options, _PATIENCE).failed:
-                return Candidate(confirmed, remark="it could not be shrunk, since examples ran slowly")
+            # Shrinking is less patient, so it can end at an example that is only slow.
+            is_new_hang = smallest.kind == "hang" and smallest is not confirmed
+            if is_new_hang and not self.attempt(smallest.options, PATIENCE).failed:
+                return Candidate(confirmed, end=TriageEnd.SHRANK_TO_SLOW)
             return replace(self.explained(smallest), control=shrinker.passing_neighbour)
         except Stopped:
             sure = confirmed if shrinker.smallest.kind == "hang" else shrinker.smallest
-            return Candidate(sure, remark="the hunt ended before this was shrunk and explained")
+            return Candidate(sure, end=TriageEnd.CUT_OFF_SHRINKING)
+
+    def _confirmed(self, failure: Outcome) -> Outcome | None:
+        """The first of some more runs that fails too. A hang has had its patient run already."""
+        for _ in range(_CONFIRMATIONS):
+            again = self.attempt(failure.options, 1 if failure.kind == "hang" else PATIENCE)
+            if again.failed:
+                return failure if again.kind == failure.kind == "hang" else again
+        return None
 
     def explained(self, failure: Outcome) -> Candidate:
         # An unsteady failure would seem to go away with any fix.
         again = (self.attempt(failure.options) for _ in range(_CONFIRMATIONS))
         if not all(is_still_failing(failure, outcome) for outcome in again):
-            return Candidate(failure, remark="it does not fail every time")
+            return Candidate(failure, end=TriageEnd.UNSTEADY)
         if self.guards_fixes:
             harmful = [case.id for case in self._fixes if not self._passes(failure, [case])]
             blamed = f"the fix for {' or '.join(harmful)}" if harmful else "our fixes together"
@@ -70,7 +85,7 @@ class Triage:
 
     def _earlier_triggers(self, failure: Outcome, known: Sequence[Candidate]) -> list[Options]:
         """Often it is a known bug again, with another value of one option."""
-        alike = [each for candidate in known for each in candidate.failures if each.cause == failure.cause]
+        alike = [each for candidate in known for each in candidate.failures if each.origin == failure.origin]
         return [each.options for each in alike if each.options.keys() <= failure.options.keys()]
 
     @property
@@ -78,7 +93,7 @@ class Triage:
         return [case for case in self.cases if case.fix]
 
     def _passes(self, failure: Outcome, fixes: Sequence[CaseFile]) -> bool:
-        return self.run(failure.options, HANG_SECONDS, fixes, True).kind == "passed"
+        return self.run(failure.options, HANG_SECONDS, fixes).kind == "passed"
 
     def _mended_by(self, failure: Outcome) -> str | None:
         if not (self._fixes and self._passes(failure, self._fixes)):

@@ -88,10 +88,12 @@ def _verdict(plan: Plan, reports: Sequence[HuntReport], coverage: Sequence[Cover
 
 def _doubts(plan: Plan, reports: Sequence[HuntReport]) -> list[str]:
     unconfirmed = sum(report.findings.unconfirmed_count for report in reports)
+    unfinished = sum(report.findings.unfinished_count for report in reports)
     unfit = sum(report.findings.counts["unfit"] for report in reports)
     started = {report.hunt.name for report in reports}
     return [
         *[f"{unconfirmed} failed and were not seen to fail again"] * bool(unconfirmed),
+        *[f"{unfinished} did not end"] * bool(unfinished),
         *[f"{unfit} did not fit this release"] * bool(unfit),
         *(f"{report.title} decided nothing" for report in reports if not report.decided),
         *(f"the {name} hunt did not run" for name in plan.hunts if name not in started),

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from distrepro.hunting.candidates import Candidate
-from distrepro.hunting.outcomes import FAILURES, Kind
+from distrepro.hunting.endings import SearchEnd
+from distrepro.hunting.outcomes import FAILURES, UNFINISHED, Kind
 from distrepro.hunting.report import HuntReport, options_text, value_text
 from distrepro.reports import markdown
 from distrepro.reports.terminal import print_lines
@@ -17,6 +18,8 @@ _ENDINGS: dict[Kind, str] = {
     "skipped": "did not apply",
     "unfit": "did not fit this release",
     "upstream": "failed without our fixes too",
+    "slow": "too slow to finish",
+    "cut off": "cut off",
 }
 _MOST_VALUES = 8
 _WIDTH = 600
@@ -79,6 +82,10 @@ def _summary(report: HuntReport) -> list[str]:
     ran = f"{count(findings.examples, 'example')} in {findings.seconds:.0f} s, with seed {report.seed}"
     lines = [f"{title}: {count(len(findings.candidates), 'candidate')} from {ran}: {', '.join(parts)}"]
     lines += [f"it could not go on: {obstacle}"] * bool(obstacle)
+    if findings.end in (SearchEnd.OVERTIME_UP, SearchEnd.INTERRUPTED):
+        lines.append(f"it was stopped, since {findings.end.value}")
+    for unfinished in filter(None, map(findings.first_of_kind.get, UNFINISHED)):
+        lines.append(f"the first that was {_ENDINGS[unfinished.kind]}: {report.command(unfinished.options)}")
     if unfit := findings.first_of_kind.get("unfit"):
         lines.append(f"the first that did not fit: {one_line(unfit.cause)}: {report.command(unfit.options)}")
     if findings.unconfirmed:

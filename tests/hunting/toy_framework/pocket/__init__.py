@@ -21,6 +21,23 @@ def mean(shares, rank, *, mode, bucket, overlap, clip, layout):
         os.kill(os.getpid(), signal.SIGSEGV)
     if "hang" in FAULTS and layout == "sparse" and overlap and rank == 1:
         time.sleep(600)
+    if "always-hangs" in FAULTS:
+        time.sleep(600)
+    while "spins" in FAULTS:
+        pass
+    if "crowded" in FAULTS and rank == 0:
+        _work_on_a_crowded_core(0.4)
     if "three" in FAULTS and len(shares) == 3 and mode == "split":
         return 0
     return sum(values) / len(values)
+
+
+def _work_on_a_crowded_core(seconds):
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    for _ in range(9):
+        if not os.fork():  # it is ended with the rank
+            while True:
+                pass
+    end = time.process_time() + seconds
+    while time.process_time() < end:
+        pass
