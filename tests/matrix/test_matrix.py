@@ -1,3 +1,6 @@
+import errno
+import json
+import py_compile
 import shlex
 import shutil
 from dataclasses import replace
@@ -188,6 +191,31 @@ def test_the_progress_line_and_the_table_both_show_why_nothing_was_decided(sandb
     assert output.count("TheCause") == 2
 
 
+@pytest.mark.parametrize("command", ["matrix", "repro"])
+def test_results_are_written_though_the_cache_has_no_room(quick, monkeypatch, command):
+    def is_full(action):
+        def refuse(path, *arguments, **keywords):
+            if quick.cache in path.parents and not path.is_dir():
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return action(path, *arguments, **keywords)
+
+        return refuse
+
+    quick.index.publish_toys("bad", "good")
+    quick.record()
+    quick.index.publish("toy", "1.2", "good")  # there is no room to install this one
+    monkeypatch.setattr(Path, "mkdir", is_full(Path.mkdir))
+    monkeypatch.setattr(Path, "replace", is_full(Path.replace))
+    words = ["toy", "--rerun"] if command == "matrix" else ["toy-1"]
+    outcome = quick.distrepro(command, *words, "--recorded", quick.recorded)
+    uninstalled = {"1.2": "inconclusive"} if command == "matrix" else {}
+    assert (outcome.status, outcome.verdicts()) == (
+        0,
+        {"1.0": "affected", "1.1": "not-affected", **uninstalled},
+    )
+    assert outcome.output.count("results cannot be saved") == 1
+
+
 def test_repeated_versions_add_up(quick):
     quick.index.publish_toys("bad", "bad", "good", "good")
     outcome = quick.distrepro(
@@ -201,6 +229,62 @@ def test_a_setting_that_is_given_twice_says_which_counts(quick):
     outcome = quick.distrepro("matrix", "toy", "--nproc", 3, "--nproc=4", "--rerun", "--rerun")
     assert [result["world_size"] for result in outcome.results] == [4]
     assert outcome.output.count("is given") == outcome.output.count("--nproc is given 2 times") == 1
+
+
+OWN_FILES = """
+import json, os, runpy, sys
+sys.path.append("far")
+import beside, package.inner, on_path, added
+try:
+    import optional
+except ImportError:
+    pass
+runpy.run_path("far/run.py")
+json.load(open("settings.json"))
+"""
+
+
+def test_a_saved_result_does_not_outlive_a_change_to_what_a_script_has_read(sandbox, monkeypatch):
+    def is_saved(script="reports/report.py"):
+        outcome = sandbox.distrepro("matrix", "toy", "--script", script, "--symptom", "BUG", "--nproc", 1)
+        assert outcome.verdicts() == {"1.0": "affected"}
+        return "(saved)" in outcome.output
+
+    sandbox.index.publish_toys("good")
+    files = ["reports/beside.py", "reports/package/inner.py", "site/on_path.py", "far/added.py", "far/run.py"]
+    for name in (*files, "settings.json"):
+        py_compile.compile(sandbox.write(name, "1"))
+    sandbox.write("reports/report.py", OWN_FILES + "os.write(2, b'BUG'); os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(sandbox.folder / "site"))
+    assert [is_saved(), is_saved()] == [False, True]
+    (saved,) = sandbox.cache.glob("results/*.json")
+    watched = dict(json.loads(saved.read_text())["inputs"])
+    assert watched.keys() >= {str(sandbox.folder / name) for name in (*files, "settings.json")}
+    for name in ("reports/beside.py", "far/optional.py"):
+        sandbox.write(name, "22")
+        assert [is_saved(), is_saved()] == [False, True], name
+    sandbox.write("reports/notes.txt", "nothing reads this")
+    assert is_saved()
+    monkeypatch.setenv("ANY_SETTING", "1")
+    assert not is_saved()
+    sandbox.write("parent.py", "import os, sys; os.system(f'{sys.executable} far/run.py'); assert 0, 'BUG'")
+    assert [is_saved("parent.py"), is_saved("parent.py")] == [False, False]
+
+
+def test_a_saved_result_does_not_outlive_a_module_that_a_case_imports_from_elsewhere(sandbox, monkeypatch):
+    def run():
+        outcome = sandbox.distrepro("matrix", "toy", "--nproc", 1)
+        return outcome.verdicts()["1.0"], "(saved)" in outcome.output
+
+    sandbox.index.publish_toys("good")
+    sandbox.write("site/team.py", "SHORT = 0")
+    monkeypatch.setenv("PYTHONPATH", str(sandbox.folder / "site"))
+    text = sandbox.case.read_text().replace("import toy", "import team, toy")
+    text = text.replace("kind=", "world_sizes=[1], kind=")
+    sandbox.case.write_text(text.replace("values.tolist())", "values.tolist()) - team.SHORT"))
+    assert [run(), run()] == [("not-affected", False), ("not-affected", True)]
+    sandbox.write("site/team.py", "SHORT = 2 + 2")
+    assert run() == ("affected", False)
 
 
 def test_a_saved_result_does_not_outlive_a_change_to_the_runner(sandbox, monkeypatch):

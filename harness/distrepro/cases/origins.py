@@ -34,9 +34,9 @@ class OriginWatch:
         Every step does this twice for thousands of modules, which is why its helpers have short cuts.
         """
         for name, module in list(sys.modules.items()):
-            spec = _spec_of(module) if self._is_watched(name) else None
+            spec = spec_of(module) if self._is_watched(name) else None
             # A package may list another's module under a name of its own.
-            if isinstance(spec, ModuleSpec) and (spec.name == name or name in self._places):
+            if spec and (spec.name == name or name in self._places):
                 self._check(name, spec)
 
     def _is_watched(self, name: str) -> bool:
@@ -76,11 +76,13 @@ def is_at(file: str, place: str) -> bool:
     return matches(os.path.join(os.path.realpath(folder), name), os.path.realpath(place))
 
 
-def _spec_of(module: object) -> object:
+def spec_of(module: object) -> ModuleSpec | None:
     """Statically, since any attribute of a lazy module would load it."""
     if type(module) is ModuleType:
-        return vars(module).get("__spec__")
-    return inspect.getattr_static(module, "__spec__", None)
+        spec = vars(module).get("__spec__")
+    else:
+        spec = inspect.getattr_static(module, "__spec__", None)
+    return spec if isinstance(spec, ModuleSpec) else None
 
 
 def _parents_first(name: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ from typing import Any
 import distrepro_fixes
 from distrepro import frameworks
 from distrepro.cases import inspection
+from distrepro.cases.inputs import InputWatch
 from distrepro.cases.installed import module_names
 from distrepro.cases.model import NotOffered
 from distrepro.cases.origins import OriginWatch, Places
@@ -33,12 +34,14 @@ class RunStep(Task):
     fix: str | None  # "bundled", "own" or "replacement"
     fix_module: str
     places: Places
+    known_inputs: Sequence[str] | None = None  # all other files that it reads are told; None: none is
 
 
 class RunScript(Task):
     path: str
     package: str
     places: Places
+    known_inputs: Sequence[str] | None = None
 
 
 class ImportFailed(Note):
@@ -60,7 +63,7 @@ def run_rank(process: RankProcess) -> None:
 
 class _Handlers:
     def on_run_step(self, task: RunStep, process: RankProcess) -> None:
-        watch = _watch(process, task.places)
+        watch = _watch(process, task)
         with process.failing_to_start(), _explained(process, watch):
             step, arguments = _load_step(process, task)
         process.tell(Started())
@@ -77,7 +80,7 @@ class _Handlers:
         """As `python script.py`, except that the rank outlives the script until its peers have finished."""
         sys.argv = [task.path]
         sys.path.insert(0, str(Path(task.path).parent))
-        watch = _watch(process, task.places)
+        watch = _watch(process, task)
         for name in module_names(task.package):  # perhaps only a process that the script starts imports it
             watch.find_spec(name)
         if prepare := frameworks.package(task.package).before_script:
@@ -93,9 +96,11 @@ class _Handlers:
             process.report_exception(error, "call")
 
 
-def _watch(process: RankProcess, places: Places) -> OriginWatch:
+def _watch(process: RankProcess, task: RunStep | RunScript) -> OriginWatch:
     # Not `tell`: what a process that the step has forked imports counts too.
-    watch = OriginWatch(places, process.channel.send)
+    if task.known_inputs is not None:
+        InputWatch([*task.known_inputs, task.path], process.channel.send).start()
+    watch = OriginWatch(task.places, process.channel.send)
     sys.meta_path.insert(0, watch)
     return watch
 

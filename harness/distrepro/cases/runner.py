@@ -11,11 +11,12 @@ from packaging.requirements import Requirement
 from distrepro import frameworks
 from distrepro.cases import conclusions
 from distrepro.cases.dependencies import unmet, worth_naming
+from distrepro.cases.inputs import Inputs
 from distrepro.cases.inspection import Built, Examine, Installation
 from distrepro.cases.model import CaseFile
 from distrepro.cases.rank_program import RunScript
 from distrepro.cases.script import Script, compile_symptom
-from distrepro.cases.steps import CaseSteps, RanOtherCode, Variant, run_step, symptom_rules
+from distrepro.cases.steps import CaseSteps, RanOtherCode, Variant, run_gathering, symptom_rules
 from distrepro.cases.verdicts import Judgement, Symptom, combine, judge_triggers
 from distrepro.errors import UserError
 from distrepro.frameworks import WorldConfig
@@ -40,12 +41,17 @@ class RunOptions:
 
 
 class CaseRunner:
-    """For one thread; only `cancel` may be called from another."""
+    """For one thread; only `cancel` may be called from another.
+
+    `inputs` are the files that went into the latest result. They are gathered only for the user's own cases
+    and scripts, in an environment that we built.
+    """
 
     def __init__(self, options: RunOptions, note: Callable[[str], None]) -> None:
         self._options = options
         self._note = functools.cache(note)  # each thing is said once
         self._pool = ZygotePool(options.start, self._note)
+        self.inputs: Inputs | None = None
 
     def __enter__(self) -> CaseRunner:
         return self
@@ -69,6 +75,7 @@ class CaseRunner:
     ) -> Iterator[Result]:
         for file in cases:
             blank = Result.blank(file.id, file.package, self._options.world_size, file.digest)
+            self.inputs = Inputs([built.cache]) if built and not file.is_bundled else None
             run = functools.partial(self._run_case, blank, file, interpreter, built, with_fix)
             yield self._guarded(blank, run)
 
@@ -76,6 +83,7 @@ class CaseRunner:
         self, script: Script, package: str, interpreter: Interpreter, built: Built | None = None
     ) -> Result:
         blank = Result.blank(script.id, package, self._options.world_size, script.digest)
+        self.inputs = Inputs([built.cache]) if built else None
         return self._guarded(blank, functools.partial(self._run_script, blank, script, interpreter, built))
 
     def _guarded(self, blank: Result, run: Callable[[], Result]) -> Result:
@@ -185,7 +193,7 @@ class CaseRunner:
     ) -> CaseSteps:
         start = functools.partial(start_world, self._pool.starter(program, preload), note=self._note)
         repeat = self._options.repeat or file.case.repeat
-        return CaseSteps(file, start, config, self._options.timeout, repeat, facts.places)
+        return CaseSteps(file, start, config, self._options.timeout, repeat, facts.places, self.inputs)
 
     def _run_script(
         self, blank: Result, script: Script, interpreter: Interpreter, built: Built | None
@@ -208,7 +216,10 @@ class CaseRunner:
         rules = replace(rules, on_mismatch="explain", must_exit=True)
         task = RunScript(str(script.path), blank.package, facts.places)
         try:
-            runs = [run_step(start, config, task, rules) for _ in range(self._options.repeat or 1)]
+            runs = [
+                run_gathering(self.inputs, start, config, task, rules)
+                for _ in range(self._options.repeat or 1)
+            ]
         except RanOtherCode as error:
             return conclusions.other_code(result, str(error))
         judgement = judge_triggers(runs, symptom)

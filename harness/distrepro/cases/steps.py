@@ -8,9 +8,10 @@ from typing import Any
 
 from distrepro.cases import verdicts
 from distrepro.cases.fair_clock import FairClock
+from distrepro.cases.inputs import Inputs
 from distrepro.cases.model import CaseFile
 from distrepro.cases.origins import OtherCode, Places
-from distrepro.cases.rank_program import ImportFailed, RunStep
+from distrepro.cases.rank_program import ImportFailed, RunScript, RunStep
 from distrepro.cases.script import compile_symptom
 from distrepro.cases.verdicts import Judgement, StepRun, Symptom
 from distrepro.frameworks import WorldConfig
@@ -57,6 +58,21 @@ def run_step(start_world: StartWorld, config: WorldConfig, task: Task, rules: Ru
     return StepRun(outcome.causes, not_offered, time.monotonic() - began, failed_import, notes)
 
 
+def run_gathering(
+    inputs: Inputs | None,
+    start_world: StartWorld,
+    config: WorldConfig,
+    task: RunStep | RunScript,
+    rules: Rules,
+) -> StepRun:
+    """As `run_step`. The files that the ranks read are added to `inputs`, where there are any."""
+    if inputs is None:
+        return run_step(start_world, config, task, rules)
+    run = run_step(start_world, config, replace(task, known_inputs=inputs.known_otherwise), rules)
+    inputs.add(run.notes)
+    return run
+
+
 def _pids_of(world: World) -> list[int]:
     return [handle.pid for handle in world.handles if isinstance(handle, LocalHandle) and handle.pid]
 
@@ -78,6 +94,7 @@ class CaseSteps:
     timeout: float | None
     repeat: int
     places: Places
+    inputs: Inputs | None = None  # gathers the files that the steps read
 
     def on_upstream(self) -> list[tuple[Variant, Judgement]]:
         case = self.file.case
@@ -132,4 +149,4 @@ class CaseSteps:
         task = RunStep(
             file.id, file.package, path, file.case.component, step, variant, fix, file.fix_module, self.places
         )
-        return run_step(self.start_world, self.config, task, rules)
+        return run_gathering(self.inputs, self.start_world, self.config, task, rules)

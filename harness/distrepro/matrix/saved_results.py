@@ -4,10 +4,14 @@ import functools
 import hashlib
 import inspect
 import os
+import re
+from collections.abc import Callable
 from pathlib import Path
 
 import distrepro
 import distrepro_fixes
+from distrepro.cases.inputs import Inputs, stamp_of
+from distrepro.cases.model import CaseFile
 from distrepro.cases.runner import RunOptions
 from distrepro.environments.builder import Environment
 from distrepro.environments.cache import Cache, key_of
@@ -18,6 +22,13 @@ from distrepro.results import storage
 from distrepro.results.model import Result
 
 _RUNNER = ("*.py", "frameworks/*.py", "ranks/**/*.py", "results/*.py", "cases/**/*.py", "matrix/*.py")
+# Variables of the shell and the terminal, which differ between two runs of one command.
+_SHELL_STATE = re.compile(r"_|OLDPWD|SHLVL|COLUMNS|LINES|WINDOWID|STY|(SSH|TERM|TMUX|XDG_SESSION).*")
+# Those that can steer what a bundled case runs.
+_STEERING = re.compile(
+    r"_*(PYTHON|LD_|DYLD_|OMP_|MKL_|CUDA|CUBLAS|NVIDIA|NCCL|GLOO|(PY)?TORCH|ATEN|JAX|XLA|TF_|DS_|DEEPSPEED"
+    r"|ACCELERATE|FSDP|HF_|TRANSFORMERS|TRL_|PL_|LIGHTNING|LT_).*"
+)
 
 
 @functools.cache
@@ -30,34 +41,46 @@ def runner_digest() -> str:
 
 
 class SavedResults:
-    def __init__(self, cache: Cache, options: RunOptions, with_fix: bool) -> None:
+    def __init__(
+        self, cache: Cache, options: RunOptions, with_fix: bool, note: Callable[[str], None]
+    ) -> None:
         self._folder = cache.root / "results"
         self._options = options
-        self._settings = [
-            runner_digest(),
-            options.world_size,
-            options.timeout,
-            options.repeat,
-            with_fix,
-            os.environ.get("PYTHONPATH"),  # the ranks inherit it
-        ]
+        self._note = functools.cache(note)
+        self._settings = [runner_digest(), options.world_size, options.timeout, options.repeat, with_fix]
 
     def find(self, subject: Subject, environment: Environment) -> Result | None:
         try:
-            (result,) = storage.load(self._path(subject, environment))
-        except (UserError, ValueError):  # missing or damaged, so it is run again
+            (result,), fields = storage.load_document(self._path(subject, environment))
+            is_current = all(stamp_of(path) == stamp for path, stamp in fields["inputs"])
+        except (UserError, ValueError, KeyError, TypeError):  # missing or damaged, so it is run again
             return None
-        return result
+        return result if is_current else None
 
-    def keep(self, subject: Subject, environment: Environment, result: Result) -> None:
-        """Never an inconclusive one: its cause may pass."""
-        if result.verdict == "inconclusive":
-            self._path(subject, environment).unlink(missing_ok=True)
-        else:
-            storage.save(self._path(subject, environment), [result])
+    def keep(self, subject: Subject, environment: Environment, result: Result, inputs: Inputs | None) -> None:
+        """Never an inconclusive one, since its cause may pass; nor one that depends on unknown files."""
+        path = self._path(subject, environment)
+        try:
+            path.unlink(missing_ok=True)
+            if result.verdict != "inconclusive" and (inputs is None or inputs.is_whole):
+                storage.save(path, [result], inputs=sorted(inputs.stamps) if inputs else [])
+        except (UserError, OSError):  # the run has its results all the same
+            self._note(
+                f"results cannot be saved for later runs: make room in {self._folder}, or make it writable"
+            )
 
     def _path(self, subject: Subject, environment: Environment) -> Path:
         options = self._options
         backend = backend_for(environment.interpreter.python, options.backend, options.world_size)
-        key = key_of(subject.id, subject.digest, environment.key, backend, self._settings)
+        key = key_of(
+            subject.id, subject.digest, environment.key, backend, self._settings, _setting_of(subject)
+        )
         return self._folder / f"{key}.json"
+
+
+def _setting_of(subject: Subject) -> object:
+    """What the ranks inherit. The user's own code may read any variable, and files by relative paths."""
+    if isinstance(subject, CaseFile) and subject.is_bundled:
+        return {name: value for name, value in os.environ.items() if _STEERING.fullmatch(name)}
+    variables = {name: value for name, value in os.environ.items() if not _SHELL_STATE.fullmatch(name)}
+    return [variables, os.getcwd(), subject.path]

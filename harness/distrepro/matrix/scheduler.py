@@ -48,7 +48,7 @@ class Scheduler:
             note(f"running {width} at a time, not {wanted}: `ulimit -n` allows too few open files for more")
         self._rerun, self._with_fix = rerun, with_fix
         self._by_indexes: dict[tuple[str, ...], Environments] = {}
-        self._saved = SavedResults(self.environments().cache, options, with_fix)
+        self._saved = SavedResults(self.environments().cache, options, with_fix, note)
         self._pipeline: Pipeline[_Arrival] = Pipeline(lambda: CaseRunner(options, note), width)
 
     def __enter__(self) -> Scheduler:
@@ -159,7 +159,7 @@ class Scheduler:
                 return
             subject = subjects[raw.case]
             result = self._placed(_confirmed(raw, job.target, environment), job, subject, environment)
-            self._saved.keep(subject, environment, result)
+            self._saved.keep(subject, environment, result, runner.inputs)
             yield result
 
     def _raw_results(self, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[Result]:
