@@ -91,7 +91,7 @@ class Cache:
 
         if layer := usable():
             return layer
-        with self.locked(kind, key):
+        with self._explaining_errors(), self.locked(kind, key):
             if failure := self._failures.get((kind, key)):  # many releases may wait for the same layer
                 raise failure
             try:
@@ -99,6 +99,14 @@ class Cache:
             except UserError as error:
                 self._failures[kind, key] = error
                 raise
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        """A full disk then fails one build, and the rest of the run keeps its results."""
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"cannot build in the cache folder {self.root}: {error}") from error
 
     @contextmanager
     def locked(self, kind: str, key: str) -> Iterator[None]:
