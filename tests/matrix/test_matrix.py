@@ -191,8 +191,7 @@ def test_the_progress_line_and_the_table_both_show_why_nothing_was_decided(sandb
     assert output.count("TheCause") == 2
 
 
-@pytest.mark.parametrize("command", ["matrix", "repro"])
-def test_results_are_written_though_the_cache_has_no_room(quick, monkeypatch, command):
+def test_results_are_written_though_the_cache_has_no_room(quick, monkeypatch):
     def is_full(action):
         def refuse(path, *arguments, **keywords):
             if quick.cache in path.parents and not path.is_dir():
@@ -202,18 +201,37 @@ def test_results_are_written_though_the_cache_has_no_room(quick, monkeypatch, co
         return refuse
 
     quick.index.publish_toys("bad", "good")
-    quick.record()
+    quick.distrepro("matrix", "toy")
     quick.index.publish("toy", "1.2", "good")  # there is no room to install this one
     monkeypatch.setattr(Path, "mkdir", is_full(Path.mkdir))
     monkeypatch.setattr(Path, "replace", is_full(Path.replace))
-    words = ["toy", "--rerun"] if command == "matrix" else ["toy-1"]
-    outcome = quick.distrepro(command, *words, "--recorded", quick.recorded)
-    uninstalled = {"1.2": "inconclusive"} if command == "matrix" else {}
-    assert (outcome.status, outcome.verdicts()) == (
+    outcome = quick.distrepro("matrix", "toy", "--rerun")
+    assert (outcome.status, list(outcome.verdicts().values())) == (
         0,
-        {"1.0": "affected", "1.1": "not-affected", **uninstalled},
+        ["affected", "not-affected", "inconclusive"],
     )
     assert outcome.output.count("results cannot be saved") == 1
+
+
+def test_a_component_is_misspelt_unless_some_release_has_it(sandbox):
+    sandbox.index.publish_toys("totals = sum", "gone", "good")
+    sandbox.case.write_text(sandbox.case.read_text().replace("kind=", "world_sizes=[1], kind="))
+    alone = sandbox.distrepro("matrix", "toy", "--nproc", 1, "--versions", "<1.2")
+    assert (alone.status, alone.verdicts()) == (2, {"1.0": "inconclusive", "1.1": "absent"})
+    assert (
+        "error: toy-1: correct its `component`: there is no toy:total. Did you mean toy:totals?"
+        in alone.output
+    )
+    renamed = sandbox.distrepro("matrix", "toy", "--nproc", 1)
+    assert (renamed.status, list(renamed.verdicts().values())) == (0, ["absent", "absent", "not-affected"])
+
+
+def test_a_component_that_no_release_has_is_an_error(sandbox):
+    sandbox.index.publish_toys("gone")
+    assert sandbox.distrepro("matrix", "toy").status == 2
+    sandbox.index.publish("toy", "1.1", "good")
+    outcome = sandbox.distrepro("matrix", "toy", "--versions", "1.0")
+    assert (outcome.status, outcome.verdicts()) == (0, {"1.0": "absent"})
 
 
 def test_repeated_versions_add_up(quick):

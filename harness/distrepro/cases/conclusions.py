@@ -27,6 +27,17 @@ def import_failure(result: Result, cause: str, evidence: str) -> Result:
     return replace(result, obstacle=Obstacle.IMPORT, detail=_reason(cause), evidence=shortened(evidence))
 
 
+def absent(result: Result, component: Sequence[str]) -> Result:
+    names = " or ".join(dict.fromkeys(name.partition(":")[2] for name in component))
+    detail, evidence = f"this release has no {names}", f"Looked for {', '.join(component)}"
+    return replace(result, verdict="absent", detail=detail, evidence=evidence, obstacle=Obstacle.NONE)
+
+
+def misspelt(result: Result, component: Sequence[str], lookalike: str) -> Result:
+    detail = f"correct its `component`: there is no {' or '.join(component)}. Did you mean {lookalike}?"
+    return replace(result, obstacle=Obstacle.COMPONENT, detail=_reason(detail))
+
+
 def other_code(result: Result, reason: str) -> Result:
     return replace(result, detail=_reason(reason))
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from distrepro.cases import installed
 from distrepro.cases.installed import Installed, module_names
 from distrepro.cases.origins import OriginWatch, OtherCode, Places, is_at
+from distrepro.cases.spelling import respelt
 from distrepro.ranks.worker.channel import Message
 
 
@@ -44,6 +45,7 @@ class Installation(Message):
     platform: str
     error: str = ""  # why an import failed, or which code is not the package's
     evidence: str = ""
+    lookalike: str = ""  # where the component is absent: a place that is spelt nearly like it
 
 
 def examine(question: Examine) -> Installation:
@@ -96,7 +98,7 @@ def _after_importing(question: Examine, facts: Installation) -> Installation:
         for module in question.imports:
             importlib.import_module(module)
     except Missing:
-        return replace(facts, state="absent")
+        return replace(facts, state="absent", lookalike=respelt(question.component))
     except BaseException as error:
         summary = f"an import failed: {import_failure(error) or summary_of(error)}"
         own = {module.partition(".")[0] for module in question.imports}

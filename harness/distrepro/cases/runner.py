@@ -27,6 +27,7 @@ from distrepro.ranks.limits import DEFAULT_RANKS, DEFAULT_TIMEOUT
 from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 from distrepro.results.model import Obstacle, Result
+from distrepro.results.recorded import load_recorded
 
 _DECIDED = ("affected", "not-affected")
 
@@ -140,10 +141,10 @@ class CaseRunner:
             result = replace(result, obstacle=Obstacle.WORLD_SIZE, detail=detail)
         elif facts.state == "import":
             result = conclusions.import_failure(result, facts.error, facts.evidence)
+        elif facts.lookalike and not _has_recorded_run(file):
+            return conclusions.misspelt(result, case.component, facts.lookalike)
         elif facts.state == "absent":
-            names = " or ".join(dict.fromkeys(name.partition(":")[2] for name in case.component))
-            result = replace(result, verdict="absent", detail=f"this release has no {names}")
-            result = replace(result, evidence=f"Looked for {', '.join(case.component)}")
+            result = conclusions.absent(result, case.component)
         else:
             steps = self._steps(file, program, program.imports, config, facts)
             judgements = steps.on_upstream()
@@ -230,6 +231,12 @@ class CaseRunner:
     def _backend(self, interpreter: Interpreter) -> str:
         options = self._options
         return gpus.choose_backend(interpreter.python, options.backend, options.world_size, self._note)
+
+
+def _has_recorded_run(file: CaseFile) -> bool:
+    """Then some release has its component, spelt as it is."""
+    recorded = load_recorded() if file.is_bundled else []
+    return any(each.digest == file.digest and each.verdict in _DECIDED for each in recorded)
 
 
 def _with_remedies(

@@ -1,5 +1,5 @@
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -16,7 +16,7 @@ from distrepro.matrix.jobs import Selection
 from distrepro.matrix.releases import parse_shard, run_all, search, targets_of
 from distrepro.reports import terminal
 from distrepro.results import storage
-from distrepro.results.model import Result
+from distrepro.results.model import Obstacle, Result
 from distrepro.results.recorded import RECORDED, load_recorded
 
 
@@ -68,15 +68,29 @@ def command(
     _show(found, published)
     if json_path:
         storage.save(json_path, found)
+    if errors := list(_errors_in_components(selection, found, published)):
+        raise UserError("; ".join(errors))
     if found and all(result.verdict == "inconclusive" for result in found):
         note("error: nothing could be decided" + (", so nothing is recorded" if record else ""))
         sys.exit(ExitStatus.UNDECIDED)
-    for case in sorted({result.case for result in found}):
-        if all(result.verdict == "absent" for result in found if result.case == case):
-            note(f"{case} is absent from all that was run; if that is unexpected, check its `component`")
     if record and found:
         path = recording.record(recorded_folder or RECORDED, package, found, scheduler.environments())
         note(f"recorded in {path}")
+
+
+def _errors_in_components(
+    selection: Selection, found: Sequence[Result], published: Sequence[Version]
+) -> Iterator[str]:
+    """Where only some releases were run, a component that none of them has gets a note."""
+    for case in selection.subjects:
+        own = [result for result in found if result.case == case.id]
+        if misspelt := next((result for result in own if result.obstacle is Obstacle.COMPONENT), None):
+            yield f"{case.id}: {misspelt.detail}"
+        elif {result.verdict for result in own} - {"inconclusive"} == {"absent"}:
+            if published and {str(version) for version in published} <= {result.version for result in own}:
+                yield f"correct the `component` of {case.id}, or its control: no release was found to have it"
+            else:
+                note(f"{case.id} is absent from all that was run; run more releases to find one that has it")
 
 
 def _check_recordable(selection: Selection, location: str | None, folder: Path | None) -> None:

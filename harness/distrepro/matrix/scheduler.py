@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from distrepro.cases import conclusions
 from distrepro.cases.conclusions import MAX_REASON
 from distrepro.cases.inspection import Built
 from distrepro.cases.model import CaseFile
@@ -26,6 +27,7 @@ from distrepro.text import one_line, redacted
 from distrepro.versions import parse_release
 
 MAX_JOBS = 64
+_HAS_COMPONENT = ("affected", "not-affected")
 
 _Arrival = tuple[int, Result, bool]  # the job's number, a result, and whether it was a saved one
 
@@ -47,6 +49,7 @@ class Scheduler:
         if (width := reserve_open_files(options.world_size, wanted)) < wanted:
             note(f"running {width} at a time, not {wanted}: `ulimit -n` allows too few open files for more")
         self._rerun, self._with_fix = rerun, with_fix
+        self._spelt_right: set[str] = set()  # digests of the cases whose component some release has had
         self._by_indexes: dict[tuple[str, ...], Environments] = {}
         self._saved = SavedResults(self.environments().cache, options, with_fix, note)
         self._pipeline: Pipeline[_Arrival] = Pipeline(lambda: CaseRunner(options, note), width)
@@ -103,7 +106,16 @@ class Scheduler:
             number, result, was_saved = self._pipeline.next_output()
             found[number][result.case] = result
             show(jobs[number], result, was_saved)
-        return [found[number][subject.id] for number, job in enumerate(jobs) for subject in job.subjects]
+        ran = [(subject, found[at][subject.id]) for at, job in enumerate(jobs) for subject in job.subjects]
+        self._spelt_right |= {subject.digest for subject, result in ran if result.verdict in _HAS_COMPONENT}
+        return [self._unless_renamed(subject, result) for subject, result in ran]
+
+    def _unless_renamed(self, subject: Subject, result: Result) -> Result:
+        """A component only looks misspelt on one release if another release has it."""
+        is_renamed = result.obstacle is Obstacle.COMPONENT and subject.digest in self._spelt_right
+        if is_renamed and isinstance(subject, CaseFile):
+            return conclusions.absent(result, subject.case.component)
+        return result
 
     def _for_this_machine(self, job: Job) -> Job:
         backend, world_size = self.options.backend, self.options.world_size

@@ -21,6 +21,7 @@ class Obstacle(StrEnum):
     NO_GPU = "no-gpu"
     IMPORT = "import"
     BUILD = "build"
+    COMPONENT = "component"  # it looks misspelt
 
     @property
     def says_nothing_of_the_release(self) -> bool:
