@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distrepro
+from distrepro import frameworks
 from distrepro.matrix import scheduler
 from distrepro.matrix.releases import WIDEST_GAP, next_places
 
@@ -180,6 +181,22 @@ def test_a_dependency_that_is_imported_late_is_tried_as_of_the_releases_day(sand
     script = sandbox.write("report.py", "import toy\nassert toy.total([1, 2, 4]) == 7, 'BUG'")
     (result,) = sandbox.distrepro("matrix", "toy", "--script", script, "--symptom", "BUG").results
     assert (result["verdict"], result["environment"]["dependencies"]) == ("affected", "as of 2025-01-01")
+
+
+def test_a_script_gets_all_that_the_release_declares_and_a_case_the_short_list(sandbox, monkeypatch):
+    toy = frameworks.Package("toy", short_requirements={"1.0": "listed"})
+    monkeypatch.setattr(
+        frameworks, "package", lambda name, real=frameworks.package: toy if name == "toy" else real(name)
+    )
+    sandbox.index.publish("listed", "1.0")
+    sandbox.index.publish("declared", "1.0")
+    sandbox.index.publish("toy", "1.0", "gone", requires=["declared"])
+    sandbox.distrepro("matrix", "toy")
+    assert not list(sandbox.cache.glob("dependencies/**/declared.py"))
+    # Without the dependency this passes, which no fallback would mend.
+    source = "import importlib.util, listed\nassert not importlib.util.find_spec('declared'), 'BUG'"
+    words = ["--script", sandbox.write("report.py", source), "--symptom", "BUG", "--nproc", 1]
+    assert sandbox.distrepro("matrix", "toy", *words).verdicts() == {"1.0": "affected"}
 
 
 def test_the_progress_line_and_the_table_both_show_why_nothing_was_decided(sandbox):

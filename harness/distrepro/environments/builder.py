@@ -46,6 +46,7 @@ class Recipe:
     required: tuple[str, ...] = ()  # by the cases
     chosen: tuple[str, ...] = ()  # by the user; these win over what the release declares
     cpu_only: bool = False  # no rank will use a GPU, so torch's CPU build will do
+    as_declared: bool = False  # all that the release declares, although we have a short list for it
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ class Environments:
         lists += [[line] for line in requirements.undeclared(target.package, target.version or "0")]
         torch = requirements.TORCH_VERSION, os.environ.get("UV_TORCH_BACKEND")
         beside = {"framework": recipe.framework, "required": recipe.required, "chosen": recipe.chosen}
+        beside |= {"as": "declared"} if recipe.as_declared else {}
         contents = self._layers.identity(target), beside, requirements.file_stamps(recipe.chosen)
         unusual = [*self._layers.steering, *(["cpu"] if self._takes_cpu_torch(recipe) else [])]
         key = key_of(*contents, kind, running_python(), lists, torch, *unusual)
@@ -144,7 +146,8 @@ class Environments:
             python, release = self._layers.release(target, python)
             version = release.facts["version"]
             declared = applicable(release.facts["requires"], python.version)
-            own = requirements.dependencies(target.package, version, declared, widely=kind == "wide")
+            widely = kind == "wide" or recipe.as_declared
+            own = requirements.dependencies(target.package, version, declared, widely=widely)
         chosen = applicable(recipe.chosen, python.version)
         required = applicable(recipe.required, python.version)
         if not release:

@@ -8,7 +8,7 @@ from distrepro.cases.model import CaseFile
 from distrepro.cases.runner import RunOptions
 from distrepro.cases.script import Script
 from distrepro.environments.builder import Recipe, Target
-from distrepro.environments.requirements import framework_of
+from distrepro.environments.requirements import framework_of, short_lists
 from distrepro.grouping import grouped
 from distrepro.matrix.pins import pins_of
 from distrepro.results.model import Result
@@ -80,5 +80,7 @@ def jobs_for(runs: Iterable[tuple[Target, Subject, Sequence[str]]], indexes: Seq
 def _recipe(target: Target, subject: Subject, chosen: Sequence[str]) -> Recipe:
     """It never depends on what else was asked for, so the subject's saved result stays valid."""
     if isinstance(subject, Script):
-        return Recipe(framework_of(target.package), (), tuple(chosen))
+        # Our short lists hold only what our cases use.
+        is_shortened = bool(short_lists(target.package))
+        return Recipe(framework_of(target.package), (), tuple(chosen), as_declared=is_shortened)
     return Recipe(subject.case.framework, tuple(sorted(subject.case.requires)), tuple(chosen))
