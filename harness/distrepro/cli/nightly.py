@@ -79,7 +79,7 @@ def command(
                 jobs = planner.jobs(part, sources)[share]
                 hunts = [hunt for hunt in distrepro_hunts.HUNTS if hunts_too and hunt.package == part]
                 targets = [planner.newest(part, sources)] if hunts else []
-            except UserError as error:  # one source that is down must not hide what the others say
+            except (UserError, OSError) as error:  # a source that is down must not hide what the others say
                 summary.add_failure(part, str(error))
             else:
                 summary.add(part, scheduler.run(jobs))
