@@ -1,3 +1,6 @@
+import errno
+import json
+import py_compile
 import shlex
 import shutil
 from dataclasses import replace
@@ -8,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distrepro
+from distrepro import frameworks
 from distrepro.matrix import scheduler
 from distrepro.matrix.releases import WIDEST_GAP, next_places
 
@@ -179,6 +183,22 @@ def test_a_dependency_that_is_imported_late_is_tried_as_of_the_releases_day(sand
     assert (result["verdict"], result["environment"]["dependencies"]) == ("affected", "as of 2025-01-01")
 
 
+def test_a_script_gets_all_that_the_release_declares_and_a_case_the_short_list(sandbox, monkeypatch):
+    toy = frameworks.Package("toy", short_requirements={"1.0": "listed"})
+    monkeypatch.setattr(
+        frameworks, "package", lambda name, real=frameworks.package: toy if name == "toy" else real(name)
+    )
+    sandbox.index.publish("listed", "1.0")
+    sandbox.index.publish("declared", "1.0")
+    sandbox.index.publish("toy", "1.0", "gone", requires=["declared"])
+    sandbox.distrepro("matrix", "toy")
+    assert not list(sandbox.cache.glob("dependencies/**/declared.py"))
+    # Without the dependency this passes, which no fallback would mend.
+    source = "import importlib.util, listed\nassert not importlib.util.find_spec('declared'), 'BUG'"
+    words = ["--script", sandbox.write("report.py", source), "--symptom", "BUG", "--nproc", 1]
+    assert sandbox.distrepro("matrix", "toy", *words).verdicts() == {"1.0": "affected"}
+
+
 def test_the_progress_line_and_the_table_both_show_why_nothing_was_decided(sandbox):
     sandbox.index.publish_toys("good")
     script = sandbox.write(
@@ -186,6 +206,49 @@ def test_the_progress_line_and_the_table_both_show_why_nothing_was_decided(sandb
     )
     output = sandbox.distrepro("matrix", "toy", "--script", script, "--symptom", "BUG").output
     assert output.count("TheCause") == 2
+
+
+def test_results_are_written_though_the_cache_has_no_room(quick, monkeypatch):
+    def is_full(action):
+        def refuse(path, *arguments, **keywords):
+            if quick.cache in path.parents and not path.is_dir():
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return action(path, *arguments, **keywords)
+
+        return refuse
+
+    quick.index.publish_toys("bad", "good")
+    quick.distrepro("matrix", "toy")
+    quick.index.publish("toy", "1.2", "good")  # there is no room to install this one
+    monkeypatch.setattr(Path, "mkdir", is_full(Path.mkdir))
+    monkeypatch.setattr(Path, "replace", is_full(Path.replace))
+    outcome = quick.distrepro("matrix", "toy", "--rerun")
+    assert (outcome.status, list(outcome.verdicts().values())) == (
+        0,
+        ["affected", "not-affected", "inconclusive"],
+    )
+    assert outcome.output.count("results cannot be saved") == 1
+
+
+def test_a_component_is_misspelt_unless_some_release_has_it(sandbox):
+    sandbox.index.publish_toys("totals = sum", "gone", "good")
+    sandbox.case.write_text(sandbox.case.read_text().replace("kind=", "world_sizes=[1], kind="))
+    alone = sandbox.distrepro("matrix", "toy", "--nproc", 1, "--versions", "<1.2")
+    assert (alone.status, alone.verdicts()) == (2, {"1.0": "inconclusive", "1.1": "absent"})
+    assert (
+        "error: toy-1: correct its `component`: there is no toy:total. Did you mean toy:totals?"
+        in alone.output
+    )
+    renamed = sandbox.distrepro("matrix", "toy", "--nproc", 1)
+    assert (renamed.status, list(renamed.verdicts().values())) == (0, ["absent", "absent", "not-affected"])
+
+
+def test_a_component_that_no_release_has_is_an_error(sandbox):
+    sandbox.index.publish_toys("gone")
+    assert sandbox.distrepro("matrix", "toy").status == 2
+    sandbox.index.publish("toy", "1.1", "good")
+    outcome = sandbox.distrepro("matrix", "toy", "--versions", "1.0")
+    assert (outcome.status, outcome.verdicts()) == (0, {"1.0": "absent"})
 
 
 def test_repeated_versions_add_up(quick):
@@ -201,6 +264,62 @@ def test_a_setting_that_is_given_twice_says_which_counts(quick):
     outcome = quick.distrepro("matrix", "toy", "--nproc", 3, "--nproc=4", "--rerun", "--rerun")
     assert [result["world_size"] for result in outcome.results] == [4]
     assert outcome.output.count("is given") == outcome.output.count("--nproc is given 2 times") == 1
+
+
+OWN_FILES = """
+import json, os, runpy, sys
+sys.path.append("far")
+import beside, package.inner, on_path, added
+try:
+    import optional
+except ImportError:
+    pass
+runpy.run_path("far/run.py")
+json.load(open("settings.json"))
+"""
+
+
+def test_a_saved_result_does_not_outlive_a_change_to_what_a_script_has_read(sandbox, monkeypatch):
+    def is_saved(script="reports/report.py"):
+        outcome = sandbox.distrepro("matrix", "toy", "--script", script, "--symptom", "BUG", "--nproc", 1)
+        assert outcome.verdicts() == {"1.0": "affected"}
+        return "(saved)" in outcome.output
+
+    sandbox.index.publish_toys("good")
+    files = ["reports/beside.py", "reports/package/inner.py", "site/on_path.py", "far/added.py", "far/run.py"]
+    for name in (*files, "settings.json"):
+        py_compile.compile(sandbox.write(name, "1"))
+    sandbox.write("reports/report.py", OWN_FILES + "os.write(2, b'BUG'); os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(sandbox.folder / "site"))
+    assert [is_saved(), is_saved()] == [False, True]
+    (saved,) = sandbox.cache.glob("results/*.json")
+    watched = dict(json.loads(saved.read_text())["inputs"])
+    assert watched.keys() >= {str(sandbox.folder / name) for name in (*files, "settings.json")}
+    for name in ("reports/beside.py", "far/optional.py"):
+        sandbox.write(name, "22")
+        assert [is_saved(), is_saved()] == [False, True], name
+    sandbox.write("reports/notes.txt", "nothing reads this")
+    assert is_saved()
+    monkeypatch.setenv("ANY_SETTING", "1")
+    assert not is_saved()
+    sandbox.write("parent.py", "import os, sys; os.system(f'{sys.executable} far/run.py'); assert 0, 'BUG'")
+    assert [is_saved("parent.py"), is_saved("parent.py")] == [False, False]
+
+
+def test_a_saved_result_does_not_outlive_a_module_that_a_case_imports_from_elsewhere(sandbox, monkeypatch):
+    def run():
+        outcome = sandbox.distrepro("matrix", "toy", "--nproc", 1)
+        return outcome.verdicts()["1.0"], "(saved)" in outcome.output
+
+    sandbox.index.publish_toys("good")
+    sandbox.write("site/team.py", "SHORT = 0")
+    monkeypatch.setenv("PYTHONPATH", str(sandbox.folder / "site"))
+    text = sandbox.case.read_text().replace("import toy", "import team, toy")
+    text = text.replace("kind=", "world_sizes=[1], kind=")
+    sandbox.case.write_text(text.replace("values.tolist())", "values.tolist()) - team.SHORT"))
+    assert [run(), run()] == [("not-affected", False), ("not-affected", True)]
+    sandbox.write("site/team.py", "SHORT = 2 + 2")
+    assert run() == ("affected", False)
 
 
 def test_a_saved_result_does_not_outlive_a_change_to_the_runner(sandbox, monkeypatch):
