@@ -114,15 +114,15 @@ def _explained(process: RankProcess, watch: OriginWatch) -> Iterator[None]:
 
 
 def _load_step(process: RankProcess, task: RunStep) -> tuple[Any, dict[str, Any]]:
-    """A bundled fix goes in before the case's file runs, so that what the file imports is the fixed code."""
+    """A bundled fix goes in first, as at the top of a script, where nothing else can have helped it."""
     component = None
     if task.fix == "replacement":
         component = importlib.import_module(task.fix_module).REPLACEMENT
     else:
-        if start := frameworks.package(task.package).start:
-            start()
         if task.fix == "bundled":
             distrepro_fixes.apply(task.case)
+        if start := frameworks.package(task.package).start:
+            start()
     module = load_case_file(Path(task.path))
     if task.fix == "own":
         module.fix()

@@ -12,6 +12,7 @@ from distrepro import frameworks
 from distrepro.cases import conclusions
 from distrepro.cases.dependencies import unmet, worth_naming
 from distrepro.cases.inspection import Built, Examine, Installation
+from distrepro.cases.installed import module_names
 from distrepro.cases.model import CaseFile
 from distrepro.cases.rank_program import RunScript
 from distrepro.cases.script import Script, compile_symptom
@@ -23,6 +24,7 @@ from distrepro.ranks.cluster import gpus
 from distrepro.ranks.cluster.local import start_world
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.limits import DEFAULT_RANKS, DEFAULT_TIMEOUT
+from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 from distrepro.results.model import Obstacle, Result
@@ -162,8 +164,10 @@ class CaseRunner:
         # After the package, so that a failure in these cannot change how that imports.
         imports = [*filter(None, [framework]), *preload, "distrepro.invariants"]
         program = program_for(interpreter, question.package, backend)
-        program = replace(program, base=base if framework == "torch" else None, imports=imports)
+        package_only = module_names(question.package)[:1]
+        program = replace(program, base=base if framework == "torch" else None, imports=package_only)
         facts = self._facts(program, replace(question, component=(), imports=()))
+        program = replace(program, base=program, name="preloaded", imports=imports)
         if facts.state == "ready" and (question.component or question.imports):
             program = replace(program, base=program, name=repr((question.component, question.imports)))
             facts = self._facts(program, question)
@@ -185,7 +189,12 @@ class CaseRunner:
     ) -> CaseSteps:
         start = functools.partial(start_world, self._pool.starter(program, preload), note=self._note)
         repeat = self._options.repeat or file.case.repeat
-        return CaseSteps(file, start, config, self._options.timeout, repeat, facts.places)
+        bare = next(each for each in program.lineage() if each.name == file.package)
+
+        def start_bare(config: WorldConfig) -> World:
+            return start_world(self._pool.starter(bare, bare.imports), config, note=self._note)
+
+        return CaseSteps(file, start, start_bare, config, self._options.timeout, repeat, facts.places)
 
     def _run_script(
         self, blank: Result, script: Script, interpreter: Interpreter, built: Built | None

@@ -67,7 +67,8 @@ def symptom_rules(symptom: Symptom, timeout: float) -> Rules:
 @dataclass(frozen=True)
 class CaseSteps:
     file: CaseFile
-    start_world: StartWorld
+    start_world: StartWorld  # its ranks have done the case's imports
+    start_bare_world: StartWorld  # its ranks have imported only the package, as `apply` would in a script
     config: WorldConfig
     timeout: float | None
     repeat: int
@@ -126,4 +127,5 @@ class CaseSteps:
         task = RunStep(
             file.id, file.package, path, file.case.component, step, variant, fix, file.fix_module, self.places
         )
-        return run_step(self.start_world, self.config, task, rules)
+        start_world = self.start_bare_world if fix == "bundled" else self.start_world
+        return run_step(start_world, self.config, task, rules)
