@@ -1,10 +1,13 @@
 """The fix for torch-164929, on more optimizers than its case has."""
 
+import contextlib
+
 import pytest
 
 import distrepro_fixes
 
 torch = pytest.importorskip("torch")
+dcp = pytest.importorskip("torch.distributed.checkpoint")
 state_dicts = pytest.importorskip("torch.distributed.checkpoint.state_dict")
 
 MENDED = [
@@ -12,13 +15,32 @@ MENDED = [
     ("Adam", {"fused": True}),
     ("AdamW", {"foreach": True}),
     ("SGD", {"momentum": 0.9, "weight_decay": 0.5, "nesterov": True}),
+    ("RMSprop", {"momentum": 0.9, "centered": True, "weight_decay": 0.5}),
+    *((name, {"weight_decay": 0.5}) for name in ("Adadelta", "Adafactor", "Adamax", "NAdam", "RAdam")),
+    ("ASGD", {}),
+    ("Rprop", {}),
+    ("Heir", {}),
 ]
+
+
+class Heir(torch.optim.AdamW):
+    pass
+
+
+class OwnOptimizer(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            scale = self.state[parameter].setdefault("scale", torch.ones(())).mul_(0.5)
+            parameter.data -= self.param_groups[0]["lr"] * scale * parameter.grad
 
 
 def build(name, options):
     torch.manual_seed(0)
     model = torch.nn.Linear(2, 2)
-    return model, getattr(torch.optim, name)(model.parameters(), lr=0.1, **options)
+    return model, (globals().get(name) or getattr(torch.optim, name))(model.parameters(), lr=0.1, **options)
 
 
 def trained(model, optimizer, get_before=None):
@@ -57,9 +79,25 @@ def test_a_load_in_place_still_reaches_the_optimizer():
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("NAdam", {}), ("Rprop", {}), ("SGD", {"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.5})],
+    [("OwnOptimizer", {}), ("SGD", {"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.5})],
 )
-def test_an_optimizer_that_does_not_start_from_zeros_is_left_alone(name, options):
+def test_an_optimizer_whose_first_state_is_unknown_is_left_alone_and_named(name, options, caplog):
     with distrepro_fixes.apply("torch-164929"):
         got = trained(*build(name, options), get_before=0)
     assert torch.equal(got, trained(*build(name, options), get_before=0))
+    assert f"torch has made this {name} take a step" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("saved_with_the_fix", [False, True])
+def test_a_checkpoint_loads_with_the_fix_and_without(tmp_path, saved_with_the_fix):
+    first, second = build("NAdam", {}), build("NAdam", {})
+    with distrepro_fixes.apply("torch-164929") if saved_with_the_fix else contextlib.nullcontext():
+        trained(*first)
+        dcp.save(state_dicts.get_optimizer_state_dict(*first), checkpoint_id=tmp_path)
+    second[0].load_state_dict(first[0].state_dict())
+    with contextlib.nullcontext() if saved_with_the_fix else distrepro_fixes.apply("torch-164929"):
+        state = state_dicts.get_optimizer_state_dict(*second)
+        dcp.load(state, checkpoint_id=tmp_path)
+        state_dicts.set_optimizer_state_dict(*second, state)
+    assert torch.equal(trained(*second), trained(*first))
