@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import itertools
-import logging.handlers
 import random
 import sys
 import time
@@ -233,24 +232,18 @@ def leading_empty_parameter(stage):
     expect(same_with("8279", program), stairs_after(2, [0, 8, 8]))
 
 
-def messages_of(names):
-    log = logging.handlers.BufferingHandler(100)
-    logging.getLogger("distrepro_fixes").addHandler(log)
-    logging.getLogger("distrepro_fixes").setLevel(logging.INFO)
-    apply(*names)
-    return [record.getMessage() for record in log.buffer]
-
-
 def needless_fixes(expected):
-    messages = messages_of([case_id.removeprefix("deepspeed-") for case_id in FIXES])
-    expect([message for message in messages if "not applied" in message], [])
-    expect([int(message[10:14]) for message in messages if "needs none" in message], expected)
+    needless = [case_id for case_id in FIXES if not distrepro_fixes.apply(case_id).case_ids]
+    expect([case_id.removeprefix("deepspeed-") for case_id in needless], list(map(str, expected)))
 
 
 def unknown_offload_code():
     optimizer = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
     with mock.patch.object(optimizer, "copy_grads_in_partition", lambda self, param: self.renamed(param)):
-        (message,) = messages_of(["7981"])
+        try:
+            message = str(apply("7981"))
+        except RuntimeError as error:
+            message = str(error)
     assert "was not applied" in message, f"found {message}"
 
 
@@ -326,6 +319,23 @@ def filled_with(value):
     for weight in model.parameters():
         torch.nn.init.constant_(weight, value)
     return model
+
+
+def checkpoint_of_other_groups(folder):
+    def start(value, is_split):
+        model = filled_with(value)
+        groups = [{"params": [each]} for each in model.parameters()] if is_split else model.parameters()
+        return start_engine(model, torch.optim.Adam(groups, lr=0.25), bf16={"enabled": True})
+
+    apply("7786", "7837", "step-at-start")
+    start(8.0, is_split=True).save_checkpoint(folder)
+    engine = start(1.0, is_split=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        engine.load_checkpoint(folder)
+    assert any("starts again" in str(warning.message) for warning in caught), "found no warning"
+    train(engine, steps=1)
+    expect(weights_of(engine.module), [7.75] * 5)
 
 
 def no_step_at_start(folder):

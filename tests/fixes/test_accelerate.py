@@ -142,12 +142,30 @@ def test_what_a_sampler_chose_is_gathered_exactly_once(run, world_size):
     run("sampling.check_the_chosen_samples_are_gathered_once", NEWEST, drawn, world_size)
 
 
+def test_samplers_that_do_not_tell_their_length_are_counted(run):
+    run("sampling.check_other_samplers_are_counted", NEWEST)
+
+
 def test_an_order_saved_as_tensors_still_loads(run):
     run("resuming.check_an_order_saved_as_tensors_loads", NEWEST, world_size=1)
 
 
 def test_checkpoints_load_with_and_without_the_fixes(run):
     run("resuming.check_checkpoints_load_with_and_without_the_fixes", NEWEST)
+
+
+def test_a_state_loads_with_and_without_the_fixes_however_it_was_stored(run):
+    jobs = [{}, {"workers": 1}, {"seedable": True}, {"dispatch": True}]
+    run("checkpoints.check_states_load_either_way", NEWEST, [(job,) for job in jobs])
+
+
+def test_ranks_that_were_seeded_apart_resume_from_any_ranks_state(run):
+    run("checkpoints.check_any_ranks_state_does_for_all", NEWEST, [(0,), (2,)])
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_results_that_are_not_one_for_each_sample_are_never_cut(run, world_size):
+    run("sampling.check_no_result_is_dropped", OLDER, world_size=world_size)
 
 
 @pytest.mark.parametrize("version", [NEWEST, OLDER])
@@ -218,8 +236,8 @@ class TestWhatWasRightStaysTheSame:
         examples = [(0, [5, 6]), (0, [0, 0, 1, None]), (7, [None])]
         run("harmless.check_a_sampler_keeps_the_epoch_that_the_script_set", BEFORE_3556, examples)
 
-    def test_samplers_that_do_not_tell_their_padding(self, run):
-        run("sampling.check_other_samplers_are_left_alone", NEWEST)
+    def test_a_loss_repeated_to_the_batch_size(self, run):
+        run("sampling.check_a_whole_dataset_is_still_cut_by_accelerate", NEWEST, world_size=1)
 
     @pytest.mark.parametrize(
         "check",
@@ -243,12 +261,16 @@ def test_a_sampler_left_to_the_loader_follows_its_count(run):
 
 
 @pytest.mark.parametrize(
-    ("version", "needless", "not_applied"),
+    ("version", "needless"),
     [
-        (NEWEST, [3280, 3556, 4245], []),
-        (BEFORE_3556, [], []),
-        ("0.25.0", [], [3952, 4165, 4195, 4245, "dispatch-dataset-state", "split-dispatch-resume"]),
+        (NEWEST, [3280, 3556, 4245]),
+        (BEFORE_3556, []),
+        ("0.25.0", [3952, 4165, 4195, 4245, "dispatch-dataset-state", "split-dispatch-resume"]),
     ],
 )
-def test_a_fix_says_whether_it_is_needless_or_lost(run, version, needless, not_applied):
-    run("harmless.check_what_the_fixes_say", version, [(needless, not_applied)])
+def test_a_fix_is_needless_without_its_bug_or_its_feature(run, version, needless):
+    run("harmless.check_which_fixes_are_needless", version, [(needless,)])
+
+
+def test_a_renamed_part_is_not_taken_for_a_missing_feature(run):
+    run("harmless.check_a_renamed_part_is_not_taken_for_a_missing_feature", NEWEST, world_size=1)

@@ -38,6 +38,9 @@ FIXES = {
     "toyframe_moved": 'patches.wrap(core, "send", lambda _: str); patches.wrap(core.Base, "gone", str)',
     "toyframe_idle": "pass",
     "toyframe_needless": "patches.none_needed()",
+    "toyframe_featureless": 'patches.wrap(core, "send", lambda _: str); patches.wrap(core, "gone", str)\n'
+    "def has_feature(): return False",
+    "toyframe_renamed": 'patches.wrap(core, "gone", str)\ndef has_feature(): return True',
     "missingframe_1": "raise AssertionError",
 }
 WORDS = {"toyframe-1": "one", "toyframe-2": "two", "toyframe-3": "three"}
@@ -114,28 +117,41 @@ def test_a_property_is_wrapped(toyframe):
     assert toyframe.Base().size == 1
 
 
-@pytest.mark.parametrize(("case_id", "missing"), [("moved", "Base.gone"), ("idle", "what it patches")])
-def test_a_fix_that_does_not_find_its_place_warns_and_patches_nothing(toyframe, caplog, case_id, missing):
-    with caplog.at_level(logging.INFO, "distrepro_fixes"), distrepro_fixes.apply(f"toyframe-{case_id}"):
-        assert toyframe.send() == "send"
-    (record,) = caplog.records
-    assert record.levelno == logging.WARNING
-    assert f"toyframe-{case_id} was not applied, as it did not find {missing}" in record.message
+@pytest.mark.parametrize(
+    ("name", "missing"),
+    [("moved", "Base.gone"), ("idle", "what it patches"), ("renamed", "toyframe.core.gone")],
+)
+def test_a_fix_that_does_not_find_its_place_raises_and_patches_nothing(toyframe, name, missing):
+    for _ in range(2):
+        with pytest.raises(
+            RuntimeError, match=f"toyframe-{name} was not applied, as it did not find {missing}"
+        ):
+            distrepro_fixes.apply(f"toyframe-{name}")
+    assert toyframe.send() == "send"
 
 
-def test_a_fix_that_saw_a_sound_release_says_that_it_needs_none(toyframe, caplog):
-    with caplog.at_level(logging.INFO, "distrepro_fixes"), distrepro_fixes.apply("toyframe-needless"):
-        assert caplog.messages == ["toyframe-needless: patched nothing, as this release needs none"]
+@pytest.mark.parametrize("case_id", ["toyframe-needless", "toyframe-featureless"])
+def test_a_release_that_cannot_have_the_bug_gets_no_patch_and_no_error(toyframe, caplog, case_id):
+    with caplog.at_level(logging.INFO, "distrepro_fixes"), distrepro_fixes.apply(case_id) as applied:
+        assert (applied.case_ids, toyframe.send()) == ((), "send")
+        assert caplog.messages == [f"{case_id}: patched nothing, as this release needs none"]
 
 
-def test_apply_all_takes_the_installed_frameworks_and_logs_what_it_patched(toyframe, caplog):
+def test_apply_all_holds_what_it_patched_and_names_what_it_left_out(toyframe, caplog):
+    patched = tuple(f"toyframe-{number}" for number in range(1, 6))
     with caplog.at_level(logging.INFO, "distrepro_fixes"), distrepro_fixes.apply_all() as applied:
         assert toyframe.Heir().name() == "base one two three"
-        assert "missingframe-1" not in applied.case_ids
+        assert applied.case_ids == patched
     assert toyframe.Heir().name() == "base"
     assert "toyframe-4: patched toyframe.core.send" in caplog.messages
-    summary = "distrepro_fixes applied: " + ", ".join(f"toyframe-{number}" for number in range(1, 6))
-    assert caplog.record_tuples[-1] == ("distrepro_fixes", logging.WARNING, summary)
+    *refusals, summary = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    for name, refusal in zip(("idle", "moved", "renamed"), refusals, strict=True):
+        assert "left out" in refusal
+        assert f"toyframe-{name} was not applied" in refusal
+    assert summary == (
+        f"distrepro_fixes applied: {', '.join(patched)}; "
+        "left out, as these releases need none: toyframe-featureless, toyframe-needless"
+    )
 
 
 def test_a_folder_with_a_frameworks_name_is_not_the_framework(toyframe, tmp_path):

@@ -118,6 +118,9 @@ class TestWhatWasRightStaysTheSame:
     def test_a_checkpoint_of_an_fp32_run_loads_in_bf16(self, check, tmp_path):
         check("0.18.4", "fp32_checkpoint_in_bf16", folder=str(tmp_path))
 
+    def test_a_checkpoint_loads_into_other_parameter_groups(self, check, tmp_path):
+        check("0.18.4", "checkpoint_of_other_groups", folder=str(tmp_path))
+
     def test_a_discarded_backward_pass(self, check):
         check("0.18.5", "discarded_pass")
 

@@ -2,13 +2,12 @@
 
 import dataclasses
 import json
-import logging.handlers
 from pathlib import Path
 from unittest import mock
 
 import accelerate
 import torch
-from common import Stream, start
+from common import Stream, error_of, start
 from padding import prepare
 from resuming import STEPS, Job, fixes, save_counting, shared_folder, skip
 from torch.utils.data import DataLoader
@@ -202,13 +201,12 @@ def check_a_script_may_drop_its_workers_repeats_itself():
     assert assert_unchanged(program, 4359) == list(range(10))
 
 
-def check_what_the_fixes_say(needless, not_applied):
-    log = logging.handlers.BufferingHandler(100)
-    logging.getLogger("distrepro_fixes").addHandler(log)
-    logging.getLogger("distrepro_fixes").setLevel(logging.INFO)
-    for case_id in distrepro_fixes.available():
-        if case_id.startswith("accelerate-"):
-            distrepro_fixes.apply(case_id)
-    for words, names in (("needs none", needless), ("was not applied", not_applied)):
-        found = [record.args[0] for record in log.buffer if words in record.getMessage()]
-        assert found == [f"accelerate-{name}" for name in names], f"{words}: {found}"
+def check_which_fixes_are_needless(expected):
+    own = [case_id for case_id in distrepro_fixes.available() if case_id.startswith("accelerate-")]
+    found = [case_id for case_id in own if not distrepro_fixes.apply(case_id).case_ids]
+    assert found == [f"accelerate-{name}" for name in expected], found
+
+
+def check_a_renamed_part_is_not_taken_for_a_missing_feature():
+    with mock.patch.object(accelerate.data_loader, "DataLoaderAdapter", None):
+        assert "was not applied" in error_of(RuntimeError, distrepro_fixes.apply, "accelerate-4195")
