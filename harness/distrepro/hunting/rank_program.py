@@ -1,5 +1,6 @@
 """The program of a hunt's zygotes and ranks. It runs in the Python under test, on the standard library."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -20,6 +21,7 @@ from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.messages import Done, Note, Started, Task
 from distrepro.ranks.worker.rank import RankProcess
 from distrepro.ranks.worker.zygote import import_if_possible, serve
+from distrepro_fixes._applying import NotApplied
 
 
 class Description(Message):
@@ -79,7 +81,8 @@ def _run_example(task: RunExample, process: RankProcess) -> None:
             if path:
                 load_case_file(Path(path)).fix()
             else:
-                distrepro_fixes.apply(case_id)
+                with contextlib.suppress(NotApplied):  # it neither mends nor harms the example
+                    distrepro_fixes.apply(case_id)
         hunt = importlib.import_module(task.module)
     assert current_task.running
     rank, world_size = process.config.rank, process.config.world_size
