@@ -131,9 +131,11 @@ def check_an_order_saved_as_tensors_loads():
     """The form that distrepro 0.1.0 wrote, for a sampler that has no generator when the job restarts."""
     generator = torch.Generator().manual_seed(7)
     order = {"generator": generator.get_state(), "workers_alive": False, "iteration": 3}
+    state = Job(stateful=True).start(seed=1)[1].state_dict()
     with fixes(4195):
         _, loader = Job(stateful=True).start(seed=1)
-        loader.load_state_dict({**loader.state_dict(), "distrepro_order": order})
+        loader.load_state_dict({**state, "distrepro_order": order})
+        loader.load_state_dict(loader.state_dict())
         assert samples_of(loader) == torch.randperm(2 * STEPS, generator=generator).tolist()
     assert loader.iteration == 4
 
