@@ -342,6 +342,9 @@ def no_step_at_start(folder):
     class Foreign(torch.optim.Adam):
         pass
 
+    class OneBit(torch.optim.Adam):  # the real ones need a compressing backend
+        __module__ = "deepspeed.runtime.fp16.onebit.adam"
+
     def start(kind=torch.optim.Adam):
         model = filled_with(1.0)
         optimizer = kind(model.parameters(), lr=0.25)
@@ -356,7 +359,7 @@ def no_step_at_start(folder):
     expect(fused_copy(), [0.5] * 5)
     apply("step-at-start")
     expect(fused_copy(), [1.0] * 5)
-    expect(counts(start(Foreign)[0]), [1, 1])
+    expect((counts(start(Foreign)[0]), counts(start(OneBit)[0])), ([], [1, 1]))
     _, engine = start()
     train(engine, steps=2)
     engine.save_checkpoint(folder)

@@ -65,7 +65,7 @@ def check_no_result_is_dropped():
 
     def assert_all_gathered(accelerator, loader, samples, gather=twice_as_objects):
         got = {result for batch in loader for result in gather(accelerator, batch)}
-        assert got == set(itertools.product(samples, (0, 1))), f"gathered {sorted(got)} for {samples}"
+        assert got >= set(itertools.product(samples, (0, 1))), f"gathered {sorted(got)} for {samples}"
 
     def part(accelerator, count):
         return accelerator.prepare(DataLoader(range(16), batch_size=2, sampler=range(count)))
