@@ -120,7 +120,7 @@ def remove_upload_times(index):
 def test_our_own_tests_do_not_get_what_came_out_yesterday(sandbox, evaluate, monkeypatch, has_times):
     sandbox.index.publish("helper", "1.0", "AGE = 'old'")
     sandbox.index.publish("helper", "2.0", "AGE = 'new'", date="2998-01-01")
-    sandbox.index.publish("toy", "1.0", "from helper import AGE", requires=["helper"], date="2998-01-01")
+    sandbox.index.publish("toy", "1.0", "from helper import AGE", requires=["helper"])
     monkeypatch.setenv("UV_EXCLUDE_NEWER", "")  # so that it is put back
     monkeypatch.delenv("UV_EXCLUDE_NEWER")
     if has_times:

@@ -86,8 +86,7 @@ class Installer:
         with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
             lock = Path(scratch, "pylock.toml")
             options = ["--python", python, "--no-deps", "--output-file", str(lock)]
-            lines = list(pins)
-            self._pip("compile", "-", *options, *_of_any_date(lines), stdin="\n".join(lines))
+            self._pip("compile", "-", *options, stdin="\n".join(pins))
             return list(tomllib.loads(lock.read_text(encoding="utf-8")).get("packages", []))
 
     def install(
@@ -103,10 +102,8 @@ class Installer:
         options += ["--target", str(target)] if target else []
         # uv would take a wheel rebuilt in a find-links folder for the one that it has cached.
         options += [f"--refresh-package={refresh}"] if refresh else []
-        lines = list(pins)
-        options += _of_any_date(lines)
         # Not `install --no-deps`, in which an override replaces even an exact pin.
-        self._pip("sync", "-", *options, stdin="\n".join(lines), variables=variables)
+        self._pip("sync", "-", *options, stdin="\n".join(pins), variables=variables)
 
     def make_venv(self, python: str, folder: Path) -> Path:
         """Gives its site-packages."""
@@ -153,13 +150,6 @@ class Installer:
         if "proxy" in self.pip:
             variables.setdefault("ALL_PROXY", self.pip["proxy"])
         return variables
-
-
-def _of_any_date(pins: Iterable[str]) -> list[str]:
-    """Pins are settled already, so UV_EXCLUDE_NEWER is left only the packages that build them."""
-    if not os.environ.get("UV_EXCLUDE_NEWER"):
-        return []
-    return [f"--exclude-newer-package={name}={_NEVER}" for name in pins_from(pins)]
 
 
 def _is_unstamped(line: str) -> bool:
