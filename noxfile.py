@@ -96,6 +96,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def unit(session: nox.Session) -> None:
+    """Run the tests that need no ranks, environments or browser."""
+    install(session, *group("tests"))
+    session.run("pytest", "-m", "unit", *(session.posargs or IN_PARALLEL))
+
+
+@nox.session
 def minimums(session: nox.Session) -> None:
     """Run the quicker tests on the lowest versions that pyproject.toml allows."""
     declared = [*PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"]["xdist"]]

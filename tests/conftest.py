@@ -10,17 +10,18 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-
 from tools.dated import date_environments
 
 from .support.made_up_results import command, history, own_catalog, report, result  # noqa: F401
 from .support.sandbox import quick, sandbox  # noqa: F401
 from .support.toy_cases import toy, write_case  # noqa: F401
 
+pytest_plugins = ["tests.support.unit_tests"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# The samples use CPU tensors, which NCCL refuses, so the ranks must not find GPUs.
+# These tests hold runs against what gloo says and what was recorded on it, and must not wait for a lease.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # torch's idle threads would spin, and take a core from the other tests.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

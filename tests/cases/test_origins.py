@@ -45,7 +45,7 @@ def clone(tmp_path):
 
 
 @pytest.fixture
-def run_script(tmp_path, clone):
+def run_script(tmp_path, clone, real_ranks):
     def run(code, *paths, package="toy", symptom="BUG|^hang|died"):
         script = tmp_path / "report.py"
         script.write_text(f"import importlib.util, os, sys, time\nCLONE = {str(clone)!r}\n{code}\n")

@@ -325,6 +325,7 @@ def test_optimised_python_keeps_the_assertions(write_case, toy, tmp_path, monkey
         ("BUG BUG", "inconclusive"),
     ],
 )
+@pytest.mark.usefixtures("real_ranks")
 def test_scripts(toy, tmp_path, code, verdict):
     script = tmp_path / "report.py"
     script.write_text(f"import atexit, os, sys, time\nrank = int(os.environ['RANK'])\n{code}\n")
@@ -335,6 +336,7 @@ def test_scripts(toy, tmp_path, code, verdict):
     assert (result.case, result.verdict) == ("report", verdict)
 
 
+@pytest.mark.usefixtures("real_ranks")
 def test_a_script_that_hangs(toy, tmp_path):
     script = tmp_path / "report.py"
     code = """

@@ -44,6 +44,7 @@ def test_check_excuses_a_world_size_but_not_a_lack_of_gpus(write_case, toy, tmp_
     assert [distrepro(*chosen, "--backend", backend).exit_code for backend in ("gloo", "nccl")] == [0, 2]
 
 
+@pytest.mark.usefixtures("real_ranks")
 def test_check_on_an_empty_environment_decides_nothing(tmp_path):
     venv.create(tmp_path, symlinks=True)
     done = distrepro("check", "--python", tmp_path)

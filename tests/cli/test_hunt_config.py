@@ -286,6 +286,7 @@ def test_deepspeed_loses_gradients_and_touches_nothing_that_the_file_names(tmp_p
     assert {use.option for use in uses} >= set(deepspeed_plan.OPTIONS.values())
 
 
+@pytest.mark.usefixtures("real_ranks")
 def test_fsdp2_runs_with_the_files_settings(tmp_path):
     job = """
         distributed_type: FSDP

@@ -84,6 +84,7 @@ def test_the_checks_pass_on_a_real_release(tmp_path, checks, version, framework,
 
 
 @pytest.mark.parametrize("case_id", ["maxtext-4122", "torchtitan-4288"])
+@pytest.mark.usefixtures("real_ranks")
 def test_a_whole_replacement_holds_without_its_package(case_id):
     case = load_catalog().get(case_id)
     if importlib.util.find_spec(case.package):

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from distrepro.cases.reading import read_case
 from distrepro.cases.runner import CaseRunner, RunOptions
 from distrepro.ranks.interpreter import Interpreter
@@ -46,6 +48,7 @@ def trigger():
 """
 
 
+@pytest.mark.usefixtures("real_ranks")
 def test_the_shifts_are_those_of_a_plain_tensor(tmp_path):
     (tmp_path / "case.py").write_text(CHECKS)
     with CaseRunner(RunOptions(2, "gloo"), print) as runner:

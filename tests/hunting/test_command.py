@@ -36,6 +36,7 @@ def test_bad_input(arguments, message):
     assert (done.exit_code, message in done.stderr) == (2, True)
 
 
+@pytest.mark.usefixtures("real_ranks")
 def test_an_empty_environment_decides_nothing(tmp_path):
     venv.create(tmp_path, symlinks=True)
     done = CliRunner().invoke(main, ["hunt", "--python", str(tmp_path)], catch_exceptions=False)

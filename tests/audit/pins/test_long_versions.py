@@ -19,6 +19,7 @@ FILES = [
 
 
 @pytest.mark.parametrize(("name", "text"), FILES)
+@pytest.mark.usefixtures("own_catalog")
 def test_a_number_of_5000_digits_gets_a_short_message(audit, write, monkeypatch, name, text):
     monkeypatch.setenv("LONG", LONG)
     outcome = audit(write(name, text.format(LONG)))

@@ -269,6 +269,7 @@ def test_yaml_aliases_do_not_multiply_the_work(write):
         pytest.param("e.yml", "#" * (2**20 + 1), "limit of 1 MiB", id="large"),
     ],
 )
+@pytest.mark.usefixtures("own_catalog")
 def test_bad_files_are_refused(write, audit, name, text, message):
     outcome = audit(write(name, text))
     assert (outcome.exit_code, outcome.stdout) == (2, "")

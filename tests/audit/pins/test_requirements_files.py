@@ -143,6 +143,7 @@ def test_the_depth_of_includes_is_limited(write):
         pytest.param("\n".join(f"deepspeed!={n}" for n in range(201)), "limit of 200 pins", id="many pins"),
     ],
 )
+@pytest.mark.usefixtures("own_catalog")
 def test_bad_input_is_refused_with_its_place(write, audit, content, message):
     outcome = audit(write("r.txt", content))
     assert (outcome.exit_code, outcome.stdout) == (2, "")
