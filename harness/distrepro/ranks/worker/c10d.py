@@ -12,7 +12,8 @@ from distrepro.ranks.worker.unmocked import Real
 __builtins__ = unmocked.BUILTINS
 
 OWN_FOLDER = os.path.dirname(__file__) + os.sep
-_GO_BETWEENS = ("typing_extensions", "warnings", "_py_warnings", "contextlib")  # torch's decorators use them
+# torch's decorators use the first four, and the others call a tensor's methods.
+_GO_BETWEENS = ("typing_extensions", "warnings", "_py_warnings", "contextlib", "copy", "pickle")
 
 
 class Operator(NamedTuple):
