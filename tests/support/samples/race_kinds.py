@@ -127,6 +127,7 @@ WAITS = [
         "never waited: work.get_future()",
         "sound: l = []; work.get_future().add_done_callback(l.append) / while not l: pass / total.sum()",
         "sound: torch._C.wait(work.get_future()) / total.sum()",
+        "sound: assert work.wait.__qualname__.endswith('wait') / work.wait()",  # DeepSpeed asks for it
         "sound: work.is_completed() or work.wait() / total.sum()",
         "sound: torch._C._distributed_c10d._create_work_from_future(work.get_future()).wait() / total.sum()",
     ]
