@@ -1,10 +1,6 @@
-import pytest
-
-
-@pytest.mark.parametrize("flags", [[], ["--ranks-adopt"]], ids=["own", "adopted"])
-def test_a_rank_leaves_what_a_real_exit_leaves(project, flags):
+def test_a_rank_flushes_and_closes_what_it_left_open(project):
     project.copy_sample("shutdown")
-    run = project.run(*flags)
+    run = project.run("--ranks-adopt")
     assert list(run.outcomes().values()) == ["passed"] * 3
-    assert ("distrepro: adopted 3 tests" in run.output) == bool(flags)
+    assert "distrepro: adopted 3 tests" in run.output
     assert "fresh interpreters" not in run.output

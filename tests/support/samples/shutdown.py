@@ -1,4 +1,7 @@
-"""What a spawned process leaves behind when it exits. These pass with and without --ranks-adopt."""
+"""What a spawned process leaves behind when it exits.
+
+A real exit leaves the same, except that its collector may close the file under a gzip or zip writer first.
+"""
 
 import atexit
 import csv
@@ -6,7 +9,6 @@ import ctypes
 import gzip
 import logging.handlers
 import os
-import sys
 import tempfile
 import threading
 import zipfile
@@ -50,10 +52,10 @@ def leave_open(rank, folder):
     opened("binary", "wb").write(b"done")
     KEPT.append(csv.writer((folder / "csv").open("w"), lineterminator=""))
     KEPT[-1].writerow(["done"])
-    # Not in KEPT, which the collector frees: it may close the file under such a writer first.
-    sys.kept = [gzip.open(folder / "gzip", "wt"), zipfile.ZipFile(folder / "zip", "w")]  # noqa: SIM115
-    sys.kept[0].write("done")
-    sys.kept[1].writestr("member", "done")
+    KEPT.append(gzip.open(folder / "gzip", "wt"))  # noqa: SIM115
+    KEPT[-1].write("done")
+    KEPT.append(zipfile.ZipFile(folder / "zip", "w"))
+    KEPT[-1].writestr("member", "done")
     KEPT.append(rows(folder / "generator"))
     next(KEPT[-1])
     KEPT.append(tempfile.NamedTemporaryFile(dir=folder, prefix="temporary"))  # noqa: SIM115
