@@ -48,10 +48,13 @@ def _wrapped(function: Any, wrapper: Wrapper) -> Any:
 
 class _Method:
     def __init__(self, owner: type, name: str, wrapper: Wrapper, applies: Callable[[Any, Any], bool]) -> None:
-        self._method, self._applies = vars(owner)[name], applies
-        self._wrapped = _wrapped(getattr(owner, name), wrapper)
-        entry_points.add(_Method.__get__.__code__)
+        self._method, self._wrapper, self._applies = vars(owner)[name], wrapper, applies
+        entry_points.update((wrapper.__code__, _Method.__get__.__code__))
 
     def __get__(self, instance: Any, kind: type | None = None) -> Any:
-        chosen = self._wrapped if self._applies(instance, kind) else self._method
-        return chosen.__get__(instance, kind)
+        if not self._applies(instance, kind):
+            return self._method.__get__(instance, kind)
+        unbound = self._method.__get__(None, kind)
+        # Not a function's `__get__`, on which the compiler of torch 2.6 fails.
+        bound = functools.partial(self._wrapper, unbound, *([] if instance is None else [instance]))
+        return functools.update_wrapper(bound, unbound)
