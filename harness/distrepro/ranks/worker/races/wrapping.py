@@ -55,4 +55,6 @@ class _Method:
         if not self._applies(instance, kind):
             return self._method.__get__(instance, kind)
         unbound = self._method.__get__(None, kind)
-        return functools.partial(self._wrapper, unbound, *([] if instance is None else [instance]))
+        # Not a function's `__get__`, on which the compiler of torch 2.6 fails.
+        bound = functools.partial(self._wrapper, unbound, *([] if instance is None else [instance]))
+        return functools.update_wrapper(bound, unbound)
