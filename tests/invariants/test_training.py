@@ -95,7 +95,7 @@ def test_the_example_of_trainer_in_the_docs(project):
         "use_cpu=True", "use_cpu=True, average_tokens_across_devices=False"
     )
     fixtures = (root / "tests/support/samples/trainer_training.py").read_text()
-    project.write(test_trainer="\n\n".join([fixtures, example, faulty]))
+    project.write("test_trainer.py", "\n\n".join([fixtures, example, faulty]))
     tests = run_with(interpreter_for("transformers", "5.27.1", ["accelerate"]), project)
     assert tests["test_trainer"].outcome == "passed", tests["test_trainer"].text
     assert "it matches a mean of means" in tests["test_faulty"].text

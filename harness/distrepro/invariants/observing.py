@@ -65,7 +65,7 @@ class Observer:
         import torch
         from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-        wrapped = [
+        wrapped: list[tuple[Any, str, Callable[[Any], Any]]] = [
             (torch.nn.utils.clip_grad, "_clip_grads_with_norm_", self._clipping),
             (torch.nn.utils, "clip_grads_with_norm_", self._clipping),
             (torch.autocast, "__enter__", self._entering_autocast),

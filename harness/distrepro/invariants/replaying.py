@@ -156,7 +156,7 @@ def _collectives_so_far() -> int:
 
     if distributed.get_backend() not in ("gloo", "nccl"):  # others may not count them
         return 0
-    return int(distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+    return int(distributed.group.WORLD._get_sequence_number_for_group())
 
 
 def _half_precision_in(loss: Tensor) -> Any:

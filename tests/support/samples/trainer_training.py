@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, default_data_collator
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, default_data_collator
 
 from distrepro.invariants import assert_training_matches_reference
 
@@ -18,10 +18,8 @@ def sgd(model):
 def model():
     """With dropout, and in evaluation mode, as a model is when it has been loaded."""
     torch.manual_seed(0)
-    config = GPT2Config(
-        vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
-    )
-    return GPT2LMHeadModel(config).eval()
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, attention_dropout=0.2)).eval()
 
 
 @pytest.fixture
