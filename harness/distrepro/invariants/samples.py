@@ -14,6 +14,10 @@ def assert_each_sample_once(seen: Iterable[Any], expected: Iterable[Any], *, gro
     shares = gather(_as_lists(seen), group)
     found = Counter(_hashable(sample) for share in shares.values() for sample in share)
     wanted = Counter(map(_hashable, _as_lists(expected)))
+    if not (found or wanted):
+        raise ValueError(
+            "no sample is expected and none was seen, which shows nothing: give the ranks some data"
+        )
     if found == wanted:
         return
     faults = {
