@@ -36,7 +36,13 @@ RELEASES = {
     "torchtitan": (["0.3.0"], []),
     "transformers": (["5.27.1"], ["accelerate"]),
 }
-SCRIPT = 'import distrepro_fixes; distrepro_fixes.apply("{case_id}")\nimport os, runpy, sys\n'
+SCRIPT = """import distrepro_fixes; distrepro_fixes.apply("{case_id}")
+import contextlib, importlib, os, runpy, sys
+
+for module in {slow_imports}:  # once, rather than in each step on each rank
+    with contextlib.suppress(ImportError):
+        importlib.import_module(module)
+"""
 # The exported script starts JAX's ranks itself.
 ON_JAX = 'runpy.run_path("report.py", run_name="__main__")'
 # Two forks stand in for torchrun, which would import everything three times.
@@ -78,9 +84,10 @@ def test_the_bug_is_gone_from_an_affected_release(case_id, cases, affected, tmp_
     (tmp_path / "distrepro_fixes").symlink_to(Path(distrepro_fixes.__file__).parent)
     (tmp_path / "report.py").write_text(export_case(file, []))
     ranks = ON_JAX if file.case.framework == "jax" else ON_TORCH
-    (tmp_path / "train.py").write_text(SCRIPT.format(case_id=case_id) + ranks)
+    package = frameworks.package(file.package)
+    (tmp_path / "train.py").write_text(SCRIPT.format(case_id=case_id, slow_imports=package.preload) + ranks)
     variables = {
-        **frameworks.package(file.package).variables_for("gloo"),
+        **package.variables_for("gloo"),
         "PYTHONPATH": os.pathsep.join(interpreter.paths),
         "TMPDIR": str(tmp_path),
         "OMP_NUM_THREADS": "1",
