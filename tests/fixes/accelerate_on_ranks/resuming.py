@@ -174,6 +174,8 @@ def check_checkpoints_load_with_and_without_the_fixes():
         assert first_after_loading(folder) % 1000 == 5, "without the fixes, all ranks get one rank's state"
     assert not log.buffer, log.buffer
     with shared_folder() as folder:
+        with fixes(3996, 4165, 4195):
+            save_counting(folder)  # what only the fixes write stays behind, and must not be read
         save_counting(folder)
         with fixes(3996, 4165, 4195):
             assert first_after_loading(folder) % 1000 == 5
