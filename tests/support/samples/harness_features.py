@@ -243,13 +243,14 @@ def sleep(rank):
     time.sleep(600)
 
 
-def test_spawn_left_running():
-    Path(__file__).with_name("left").write_text(str(mp.spawn(sleep, join=False).pids()[0]))
-
-
 @pytest.mark.timeout(3)
 def test_spawn_under_pytest_timeout():
     mp.spawn(sleep)
+
+
+# A launch after this one needs new zygotes, for which the test above has no time.
+def test_spawn_left_running():
+    Path(__file__).with_name("left").write_text(str(mp.spawn(sleep, join=False).pids()[0]))
 
 
 def test_own_way_fork():
