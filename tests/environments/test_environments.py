@@ -147,7 +147,7 @@ def test_a_full_disk_leaves_nothing(sandbox):
         (folder / "half").touch()
         raise OSError(28, "No space left on device")
 
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(UserError, match="No space"):
         Cache().obtain("release", "key", fill)
     assert [path.name for path in (sandbox.cache / "release").iterdir() if path.suffix != ".lock"] == []
 
