@@ -141,6 +141,18 @@ def test_a_dead_zygote_is_replaced(pool, program, notes):
     assert notes == ["the zygote died, and a new one was started"]
 
 
+def test_an_interrupted_wait_for_imports_leaves_no_answer_behind(pool, program, monkeypatch):
+    earlier = sources(pool.starter(program, ()))
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "distrepro.ranks.supervisor.zygote_pool.wait_for_answers", lambda _: pytest.fail("alarm")
+        )
+        with pytest.raises(pytest.fail.Exception):
+            pool.starter(program, ["common"])
+    assert [source.zygote.closed for source in earlier] == [True, True]
+    assert [source.zygote.is_alive() for source in sources(pool.starter(program, ["common"]))] == [True, True]
+
+
 def test_a_cancelled_pool_starts_nothing(pool, program):
     pool.cancel()
     with pytest.raises(UserError, match="cancelled"):

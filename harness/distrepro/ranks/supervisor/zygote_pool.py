@@ -15,7 +15,7 @@ from functools import partial
 from distrepro.errors import UserError
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.rendezvous import LOOPBACK, rank_config, reserved_port
-from distrepro.ranks.supervisor.zygote_handle import Program, Seat, ZygoteHandle, ZygoteLost, wait_for_answers
+from distrepro.ranks.supervisor.zygote_handle import Program, Seat, ZygoteHandle, wait_for_answers
 from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Answer, Ask
 from distrepro.ranks.worker.rank_variables import OF_ONE_WORLD
@@ -169,7 +169,7 @@ class ZygotePool:
             zygote.ask(ask)
         try:
             wait_for_answers(zygotes)
-        except ZygoteLost:
+        except BaseException:  # also pytest-timeout's alarm: a late answer would look like a death
             self.forget(program)
             raise
 
