@@ -71,9 +71,8 @@ def _waited_for(rank: RankTranscript, pending: list[Pending]) -> list[Pending]:
         return []
     if frames[-1].file.endswith(_BLOCKING_FUNCTIONS) and _is_endless_wait(frames[-1]):
         return [each for each in pending if each.call is rank.last_call]
-    if frames[-1].file.endswith(
-        _WAITS_IN_CPP
-    ):  # or it computes, as a pipeline's stage does between transfers
+    if frames[-1].file.endswith(_WAITS_IN_CPP):
+        # With only transfers open it may be computing, as a pipeline's stage does.
         return [each for each in pending if not each.call.is_transfer]
     return pending if _is_endless_wait(frames[-1]) else []
 
