@@ -9,7 +9,7 @@ def test_reports_on_collectives(project):
         """
         import pytest, unittest, torch, torch.distributed as dist
 
-        @pytest.mark.ranks(5, timeout=2, check_collectives=True)
+        @pytest.mark.ranks(5, check_collectives=True)
         def test_it(rank):
             if rank == 3:
                 dist.recv(torch.empty(2), src=0)
@@ -43,7 +43,7 @@ def test_reports_on_collectives(project):
         """,
     )
     tests = project.run("--ranks-no-collective-check").tests
-    assert tests["test_it"].text.startswith("hang: ranks 0-3 did not finish within 2 s")
+    assert tests["test_it"].text.startswith("hang: ranks 0-3 cannot go on, since rank 4 has finished")
     states = [line for line in tests["test_it"].text.splitlines() if line.startswith("rank")]
     assert states == [
         "ranks 0-2: waiting in barrier()",
