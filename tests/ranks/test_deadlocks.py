@@ -9,9 +9,12 @@ from distrepro.cases.script import Script
 from distrepro.ranks.interpreter import Interpreter
 
 EACH_OTHER = "hang: ranks 0, 1 wait for each other in different calls"
-START = (
-    'import time, torch, torch.distributed as dist\ndist.init_process_group("gloo")\nrank = dist.get_rank()\n'
-)
+START = """
+import time, torch, torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+"""
 
 
 def test_in_marked_tests(project):
@@ -23,6 +26,10 @@ def test_in_marked_tests(project):
         "test_chain_of_receives": "hang: ranks 0, 1 cannot go on, since rank 2 has finished",
         "test_both_send": EACH_OTHER,
         "test_groups_in_another_order": EACH_OTHER,
+        "test_group_made_by_one_rank": "hang: rank 0 cannot go on, since rank 1 has finished",
+        "test_monitored_barrier_beside_another_call": EACH_OTHER,
+        "test_sound_a_member_is_late_and_an_outsider_has_finished": "",
+        "test_sound_a_monitored_barrier_times_out": "",
         "test_sound_both_post_a_receive_and_work": "",
         "test_sound_a_thread_makes_the_call": "",
         "test_sound_it_expects_a_timeout[group]": "",
@@ -55,9 +62,10 @@ def test_in_an_adopted_test(project):
     [
         ("rank or dist.barrier()", 60, "affected", "hang: rank 0 cannot go on, since rank 1 has finished"),
         ("dist.barrier() if rank else dist.broadcast(torch.ones(1), 1)", 60, "affected", EACH_OTHER),
+        ("rank or DDP(torch.nn.Linear(2, 2))", 60, "affected", "hang: rank 0 cannot go on"),
         ("while True: dist.barrier(); time.sleep(0.1)", 6, "inconclusive", "too slow: "),
     ],
-    ids=["finished", "another call", "slow"],
+    ids=["finished", "another call", "constructor", "slow"],
 )
 def test_in_a_script(project, body, timeout, verdict, detail):
     script = Script.read(project.write("report.py", START + body), "^hang|slow|collectives")

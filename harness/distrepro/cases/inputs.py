@@ -20,10 +20,8 @@ _MISSING = "missing"
 _SYSTEM = ("/proc", "/sys", "/dev")
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
 _RUNS_CODE = re.compile(r"python|torchrun|\.py\b|\.sh\b")
-_SPAWNERS = (
-    "popen_spawn_posix.py",
-    "popen_forkserver.py",
-)  # multiprocessing imports one when it first spawns
+# multiprocessing imports one of these when it first spawns.
+_SPAWNERS = ("popen_spawn_posix.py", "popen_forkserver.py")
 
 
 class InputRead(Note):

@@ -45,6 +45,27 @@ def test_groups_in_another_order(rank):
     functional.all_reduce(torch.ones(1), "sum", groups[1 - rank]).tolist()
 
 
+def test_group_made_by_one_rank(rank):
+    if rank == 0:
+        dist.new_group([0, 1])
+
+
+def test_monitored_barrier_beside_another_call(rank):
+    dist.all_reduce(torch.ones(1)) if rank else dist.monitored_barrier()
+
+
+@pytest.mark.ranks(3)
+def test_sound_a_member_is_late_and_an_outsider_has_finished(rank):
+    time.sleep(LONG if rank == 1 else 0)
+    dist.new_group([0, 1])
+
+
+def test_sound_a_monitored_barrier_times_out(rank):
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="failed to pass"):
+            dist.monitored_barrier(timeout=datetime.timedelta(seconds=LONG))
+
+
 def test_sound_both_post_a_receive_and_work(rank):
     receiving = dist.irecv(torch.ones(1), 1 - rank)
     time.sleep(LONG)

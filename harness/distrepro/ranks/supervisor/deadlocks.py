@@ -14,7 +14,13 @@ from distrepro.ranks.supervisor.transcript import RankTranscript, Transcript
 
 _DEFAULT_GROUP_TIMEOUT = 600.0  # NCCL's. gloo's is longer, and no test means to wait for either.
 _BLOCKING_FUNCTIONS = "/torch/distributed/distributed_c10d.py"
-_WAITS_IN_CPP = ("/torch/autograd/graph.py", "/torch/nn/parallel/distributed.py")  # for DDP's collectives
+_MEETING_PLACES = ("monitored_barrier", "_new_process_group_helper")  # functions of that file
+# For DDP's collectives: those of its backward pass, its forward pass and its constructor.
+_WAITS_IN_CPP = (
+    "/torch/autograd/graph.py",
+    "/torch/nn/parallel/distributed.py",
+    "/torch/distributed/utils.py",
+)
 _DISPATCHER = re.compile(r"/torch/(_ops\.py|_library/)")
 _ENDLESS_WAIT = re.compile(r"\bwait\(\)|\bwait_tensor\(")
 _CALLS_NO_COLLECTIVE = re.compile(r"/lib/python[\d.]+t?/(?!(site|dist)-packages/)|/tqdm/|/torch/utils/data/")
@@ -44,9 +50,7 @@ def deadlocked(transcript: Transcript, time_limit: float, must_pair: bool) -> di
                 waits[rank.number] = [each.awaited for each in calls]
     for rank in transcript.ranks:
         if must_pair and not rank.settled:
-            collectives = [
-                each for each in transcript.calls.pending(rank.number) if not each.call.is_transfer
-            ]
+            collectives = _collectives(transcript.calls.pending(rank.number))
             if abandoned := [each.awaited for each in collectives if each.awaited & finished]:
                 waits[rank.number] = abandoned
     return _stuck(waits, finished)
@@ -69,12 +73,18 @@ def _waited_for(rank: RankTranscript, pending: list[Pending]) -> list[Pending]:
     frames = [frame for frame in rank.frames() if not _DISPATCHER.search(frame.file)]
     if not frames:
         return []
-    if frames[-1].file.endswith(_BLOCKING_FUNCTIONS) and _is_endless_wait(frames[-1]):
+    frame = frames[-1]
+    is_blocked = frame.function in _MEETING_PLACES or _is_endless_wait(frame)
+    if is_blocked and frame.file.endswith(_BLOCKING_FUNCTIONS):
         return [each for each in pending if each.call is rank.last_call]
-    if frames[-1].file.endswith(_WAITS_IN_CPP):
+    if frame.file.endswith(_WAITS_IN_CPP):
         # With only transfers open it may be computing, as a pipeline's stage does.
-        return [each for each in pending if not each.call.is_transfer]
-    return pending if _is_endless_wait(frames[-1]) else []
+        return _collectives(pending)
+    return [each for each in pending if not each.call.is_meeting] if _is_endless_wait(frame) else []
+
+
+def _collectives(pending: list[Pending]) -> list[Pending]:
+    return [each for each in pending if not (each.call.is_transfer or each.call.is_meeting)]
 
 
 def _is_endless_wait(frame: Frame) -> bool:

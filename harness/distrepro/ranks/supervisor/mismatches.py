@@ -19,6 +19,7 @@ class _Group(NamedTuple):
     name: str
     members: tuple[int, ...]
     is_transfer: bool
+    is_meeting: bool
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class CallLedger:
         self.completed = 0  # calls that every partner has made too, or whose partners are not known
 
     def add(self, rank: int, call: Called) -> None:
-        group = _Group(call.group, tuple(call.members), call.is_transfer)
-        if not call.must_match or not self._is_checked(group):
+        group = _Group(call.group, tuple(call.members), call.is_transfer, call.is_meeting)
+        if not (call.must_match or call.is_meeting) or not self._is_checked(group):
             self.completed += 1
             return
         queues = self._unpaired.setdefault(group, {member: deque() for member in group.members})
@@ -87,7 +88,7 @@ class CallLedger:
         return [
             Mismatch(group.members, self._paired[group] + 1, heads, group.is_transfer)
             for group, queues in self._unpaired.items()
-            if (heads := _heads(queues))
+            if not group.is_meeting and (heads := _heads(queues))
         ]
 
     def unpaired(self) -> list[Mismatch]:

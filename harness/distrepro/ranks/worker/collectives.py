@@ -5,6 +5,8 @@ torch's flight recorder lacks the reduction and the root, and is lost when a mis
 A test may have mocked any function of torch.distributed, so this calls none.
 """
 
+import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -78,6 +80,7 @@ def install() -> None:
         _recorder.library = torch.library.Library("c10d", "IMPL")
         for name, kernel in kernels.items():
             _recorder.library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        vars(c10d)["_new_process_group_helper"] = _telling_of_new_groups(c10d._new_process_group_helper)
     except (AttributeError, RuntimeError, TypeError) as error:
         _recorder.problem = f"torch {torch.__version__} cannot be hooked into ({error})"
         say_if_off()
@@ -87,21 +90,46 @@ def _kernel(operator: Any, name: str, below: Any) -> Any:
     parameters = [argument.name for argument in operator._schema.arguments]
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        if _recorder.channel and Real.getpid() == _recorder.pid:  # a test's own fork is no rank
-            try:
-                messages = _describe(name, dict(zip(parameters, arguments, strict=False)))
-            except Exception as error:  # the call still has to run
-                messages = [
-                    Unchecked(f"a call of {OPERATORS[name].title} could not be read ({error!r})", "all")
-                ]
-            for message in messages:
-                _recorder.channel.send(message)
-                if isinstance(message, Called) and message.must_match:
-                    compared = f"{message.group}{message.members}{message.must_match}{message.reduction}"
-                    _recorder.checksum = Real.crc32(compared.encode(), _recorder.checksum)
+        _tell(name, dict(zip(parameters, arguments, strict=False)))
         return operator.redispatch(keys & below, *arguments, **keywords)
 
     return kernel
+
+
+def _telling_of_new_groups(make: Callable[..., Any]) -> Callable[..., Any]:
+    """gloo's ranks wait for each other as they make a group, and that passes through no operator."""
+    parameters = list(inspect.signature(make).parameters)
+
+    @functools.wraps(make)
+    def telling(*arguments: Any, **keywords: Any) -> Any:
+        _tell("new_group", dict(zip(parameters, arguments, strict=False), **keywords))
+        return make(*arguments, **keywords)
+
+    return telling
+
+
+def _tell(name: str, given: dict[str, Any]) -> None:
+    if not _recorder.channel or Real.getpid() != _recorder.pid:  # a test's own fork is no rank
+        return
+    try:
+        messages = _describe(name, given) if name in OPERATORS else _describe_new_group(given)
+    except Exception as error:  # the call still has to run
+        title = OPERATORS[name].title if name in OPERATORS else name
+        messages = [Unchecked(f"a call of {title} could not be read ({error!r})", "all")]
+    for message in messages:
+        _recorder.channel.send(message)
+        if isinstance(message, Called) and message.must_match:
+            compared = f"{message.group}{message.members}{message.must_match}{message.reduction}"
+            _recorder.checksum = Real.crc32(compared.encode(), _recorder.checksum)
+
+
+def _describe_new_group(given: dict[str, Any]) -> list[Message]:
+    members = sorted(given["global_ranks_in_group"])  # empty for a new world
+    if _recorder.rank not in members or not _numbers_ranks_as_we_do():
+        return []
+    seen = (f"new_group({members})", caller(_recorder.folder), *_handling())
+    timeout = given["timeout"].total_seconds()
+    return [Called(*seen, given["group_name"], members, is_meeting=True, timeout=timeout)]
 
 
 def _describe(name: str, given: dict[str, Any]) -> list[Message]:
@@ -125,16 +153,19 @@ def _describe(name: str, given: dict[str, Any]) -> list[Message]:
     )
 
     reaches_a_peer = group.size() > 1 and backend not in ("fake", "threaded")
-    if not (compared and reaches_a_peer) or any(t.is_meta or hasattr(t, "fake_mode") for t in tensors):
+    if not reaches_a_peer or any(t.is_meta or hasattr(t, "fake_mode") for t in tensors):
         return [Called(*seen)]
-    is_transfer, layout = "tag" in given, _layout(tensors, compared)
+    is_transfer = "tag" in given
     if members and len(members) == _recorder.world_size and not is_transfer:
         members = list(range(len(members)))  # every rank, however this group numbers them
     elif not members:
         return [Unchecked("a group was made without torch.distributed's functions", "partial"), Called(*seen)]
-    elif (known.default_pg.rank(), known.default_pg.size()) != (_recorder.rank, _recorder.world_size):
+    elif not _numbers_ranks_as_we_do():
         return [Unchecked("a test started a world that numbers the ranks anew", "partial"), Called(*seen)]
     timeout = _timeout(group, given)
+    if not compared:
+        return [Called(*seen, group.group_name, members, is_meeting=True, timeout=timeout)]
+    layout = _layout(tensors, compared)
     if not is_transfer:
         must_match = repr((title, options, layout))
         return [Called(*seen, group.group_name, members, must_match, reduction, timeout=timeout)]
@@ -144,6 +175,11 @@ def _describe(name: str, given: dict[str, Any]) -> list[Message]:
     ends = [_recorder.rank, peer] if title == "send" else [peer, _recorder.rank]
     tag = 0 if tensors[0].is_cuda and "nccl" in backend else given["tag"]  # NCCL ignores it
     return [Called(*seen, f"{group.group_name} {tag}", ends, repr(layout), is_transfer=True, timeout=timeout)]
+
+
+def _numbers_ranks_as_we_do() -> bool:
+    world = _recorder.c10d._world.default_pg
+    return (world.rank(), world.size()) == (_recorder.rank, _recorder.world_size)
 
 
 def _timeout(group: Any, given: dict[str, Any]) -> float:

@@ -81,6 +81,7 @@ class Called(Message):  # a collective, before it starts
     must_match: str = ""  # empty where the call is not compared
     reduction: str = ""  # must match too, where torch tells it
     is_transfer: bool = False  # a send or a receive; `members` are then its sender and its receiver
+    is_meeting: bool = False  # it is not compared, but may block until all `members` have made it
     timeout: float = 0.0  # the seconds after which it gives up by itself; 0 where that is not known
 
 
