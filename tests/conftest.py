@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -44,6 +45,17 @@ def pytest_runtest_logreport(report):
         with open(os.path.join(os.path.dirname(__file__), "reports.jsonl"), "a") as file:
             print(json.dumps(entry), file=file)
 """
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make is never garbage, and searching it again and again slows the tests."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
