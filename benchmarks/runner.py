@@ -60,8 +60,8 @@ def over_a_long_run(folder: Path) -> None:
 
 
 def over_world_sizes(folder: Path) -> None:
+    count = 120  # at every size, since each rank's zygote tunes itself once, after a dozen tests
     for size in (2, 4, 8, 16):
-        count = 240 // size
         ours = time_tests(folder, "distrepro_ranks", count, RANKS=str(size)).each_further
         floor = _floor(folder, size, count)
         show(
