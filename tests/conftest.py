@@ -87,7 +87,6 @@ class Project:
     def __init__(self, folder):
         self.folder = folder
         self.write("pytest.ini", "[pytest]\n")
-        # In conftest.py, this hook would keep shared ranks from running ahead.
         self.write("logged_reports.py", REPORT_LOG)
         self.write("conftest.py", 'pytest_plugins = ["logged_reports"]\n')
 

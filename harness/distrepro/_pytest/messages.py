@@ -42,7 +42,7 @@ class WantsLine(Note): ...
 
 
 class Reported(Note):
-    report: dict[str, Any]  # without its keywords, where they are those of the phase before
+    report: dict[str, Any]
 
 
 class ExpectsToFail(Note):  # an xfail marker applies on this rank

@@ -129,54 +129,7 @@ def test_a_message_goes_to_its_base_classes_handler_and_one_without_is_an_error(
         transcript.add(0, Leave())
 
 
-def test_gathering_makes_room_for_a_writer_and_loses_nothing(link):
-    _, sender, receiver = link
-    sent = [Carrying(f"{number:5000}") for number in range(200)]
-    for message in sent:
-        sender.post(message)
-    assert sender.unsent
-    while not receiver.gather(sent[-1]):
-        sender.flush()
-    assert list(receiver.messages()) == sent
-
-
-def test_a_gathered_message_is_received_with_no_wait_for_more(link):
-    _, sender, receiver = link
-    sender.send(Started())
-    assert receiver.gather(Started())
-    sender.send(Hello(1))
-    assert receiver.receive(Message) == Started()
-    assert not receiver.unread
-    assert receiver.receive(Message) == Hello(1)
-
-
-def test_gathering_tells_only_of_a_new_arrival_of_what_is_awaited(link):
-    _, sender, receiver = link
-    assert not receiver.gather(Started())
-    sender.send(Started())
-    assert receiver.gather(Started())
-    sender.send(TearingDown())
-    assert not receiver.gather(Started())
-    assert list(receiver.messages()) == [Started(), TearingDown()]
-
-
-def test_messages_that_recur_are_told_apart(link):
-    _, sender, receiver = link
-    for number in [*range(3), *range(600), *range(3)]:
-        for message in (Done("passed", vote=number), Done("failed", vote=number), Started(), TearingDown()):
-            sender.send(message)
-            assert receiver.receive(Message) == message
-
-
 def test_messages_are_equal_by_kind_and_fields():
     messages = [Started(), TearingDown(), Hello(1), Hello(2), Carrying(1)]
     assert [each == Hello(1) for each in messages] == [False, False, True, False, False]
     assert len({*messages, Started(), Hello(2)}) == len(messages)
-
-
-def test_equal_data_of_a_users_is_not_shared(link):
-    _, sender, receiver = link
-    sender.send(Carrying([1]))
-    receiver.receive(Carrying).value.clear()
-    sender.send(Carrying([1]))
-    assert receiver.receive(Carrying) == Carrying([1])

@@ -17,7 +17,6 @@ from distrepro import frameworks
 from distrepro._pytest import dependencies, messages, other_launchers
 from distrepro._pytest.addresses import AddressBook, NeedsGpu
 from distrepro._pytest.options import KEY
-from distrepro._pytest.rank_side import log_capture
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
@@ -42,11 +41,10 @@ def warm_up() -> None:
 class RankTestRunner:
     _process: RankProcess
     _item: pytest.Item
-    _told_keywords: object = None
 
     def __init__(self, session: pytest.Session, addresses: AddressBook) -> None:
         self._session, self._config, self._addresses = session, session.config, addresses
-        self._is_testing = self._raised_xfail = self._must_stop = False
+        self._is_testing = self._raised_xfail = False
         manager = self._config.pluginmanager
         for name in _REPORTING_HOOKS:  # they run in the supervisor, on the merged reports
             caller = getattr(manager.hook, name)
@@ -60,7 +58,6 @@ class RankTestRunner:
     def work(self, process: RankProcess, coverage_settings: dict[str, Any] | None) -> NoReturn:
         self._process = process
         rank_variables.stop_watching()
-        log_capture.keep_handlers_attached()
         sys.stdin = _SupervisorsInput(process)
         when_imported("torch.distributed", _use_pytests_debugger)
         if self._config.stash[KEY].mark_all:
@@ -84,8 +81,7 @@ class RankTestRunner:
                 process.report_exception(error, "call")
             imported = lazy_imports.done_here()
             holds_fixtures = bool(self._session._setupstate.stack)
-            done = messages.TestDone("passed", holds_fixtures, imported, self._has_group())
-            process.finish(done, may_go_on=done.has_group and not self._must_stop)
+            process.finish(messages.TestDone("passed", holds_fixtures, imported, self._has_group()))
         Real.exit(0)
 
     def on_run_test(self, task: messages.RunTest) -> None:
@@ -94,7 +90,7 @@ class RankTestRunner:
         following = task.next_address and self._addresses.find(task.next_address, task.gpus_hidden)
         self._process.tell(Started())
         self._session._setupstate.teardown_exact(item)  # the test that was to come next may not have
-        self._is_testing, self._must_stop, self._item = True, False, item
+        self._is_testing, self._item = True, item
         self._share_seeds(task)
         dependencies.restore(item, task.earlier_outcomes)
         self._say_if_expected_to_fail(item)
@@ -163,11 +159,10 @@ class RankTestRunner:
         xpassed = isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]")
         # Plugins invent outcomes, such as "rerun".
         failed = is_expected or not (report.passed or report.skipped or (xpassed and not is_subtest))
-        self._must_stop |= xfailed or xpassed  # the second may end the run, as under -x
         if failed or xfailed:
             self._session.shouldstop = "these ranks will be replaced"  # so pytest tears down every fixture
         if not is_subtest:
-            self._tell_report(report, with_text=not failed)
+            process.tell(messages.Reported(_as_data(report, with_text=not failed)))
         if failed:
             self._tell_failure(report, is_subtest, is_expected)
         elif xfailed and not is_subtest:
@@ -175,13 +170,6 @@ class RankTestRunner:
         elif report.skipped and not is_subtest:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
             process.tell(Withdrew("skipped", reason.removeprefix("Skipped").lstrip(": ")))
-
-    def _tell_report(self, report: pytest.TestReport, with_text: bool) -> None:
-        data = _as_data(report, with_text)
-        if report.when != "setup" and report.keywords == self._told_keywords:
-            del data["keywords"]
-        self._told_keywords = report.keywords
-        self._process.tell(messages.Reported(data))
 
     def _tell_failure(self, report: pytest.TestReport, is_subtest: bool, is_expected: bool) -> None:
         crash: Any = getattr(report.longrepr, "reprcrash", None)
@@ -242,7 +230,7 @@ class _SupervisorsInput(io.TextIOBase):
             return ""
         self._process.tell(Debugging(True))
         self._process.tell(messages.WantsLine())
-        line = self._process.queue.reply(messages.TypedLine)
+        line = self._process.channel.receive(messages.TypedLine)
         return line.text if line else ""
 
     def read(self, size: int | None = -1, /) -> str:

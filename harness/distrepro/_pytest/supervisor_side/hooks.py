@@ -69,8 +69,6 @@ class RankTests:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        if self._launcher:
-            self._launcher.expect(item)
         if not marker.is_marked(item):
             options = self._config.stash[KEY]
             if options.mark_all and not options.adopt and (harness := harness_of(item)):

@@ -21,8 +21,6 @@ from distrepro.frameworks import WorldConfig
 from distrepro.ranks.cluster import Cluster, gpus
 from distrepro.ranks.limits import DEFAULT_RANKS
 
-_BETWEEN_TESTS = ("logreport", "logfinish", "logstart", "protocol")
-
 
 class Skip(Exception):
     pass
@@ -41,16 +39,12 @@ class Jobs:
     def __init__(self, config: pytest.Config, addresses: AddressBook, cluster: Callable[[], Cluster]) -> None:
         self._config, self._cluster = config, cluster
         self._address = functools.lru_cache(2)(addresses.address)  # each is sent as the next one, too
-        self._with_backend = functools.cache(self._choose_backend)
         self._seed = secrets.randbits(32)
         self._numbers = itertools.count()
         self._next_sharing: dict[pytest.Item, pytest.Item] | None = None
-        self._successors: dict[pytest.Item, pytest.Item | None] | None = None
 
-    def job(self, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan | None = None) -> Job:
-        if not plan:  # an unmarked test may have changed which GPUs can be seen
-            self._with_backend.cache_clear()
-        plan, upcoming = plan or self._plan(item), self._plan_if_any(nextitem)
+    def job(self, item: pytest.Item, nextitem: pytest.Item | None) -> Job:
+        plan, upcoming = self._plan(item), self._plan_if_any(nextitem)
         if upcoming and upcoming.shared and plan.shared and upcoming.config == plan.config:
             sharer = nextitem
         else:
@@ -66,28 +60,6 @@ class Jobs:
             folder=self.new_folder(),
         )
         return Job(item, plan, upcoming, sharer, task)
-
-    def follows_at_once(self, job: Job) -> bool:
-        """Its ranks have the very next test too, and may start it before this one has been reported."""
-        if self._successors is None:
-            items = job.item.session.items if self._may_run_ahead() else []
-            self._successors = dict(itertools.zip_longest(items, items[1:]))
-        if job.sharer is None or job.sharer is not self._successors.get(job.item):
-            return False
-        # Where the next test is outside a scope that unmarked tests have left open, its fixtures end first.
-        return all(scope in job.sharer.listchain() for scope in job.item.session._setupstate.stack)
-
-    def following(self, job: Job) -> Job:
-        assert job.sharer
-        assert self._successors
-        return self.job(job.sharer, self._successors[job.sharer], job.upcoming)
-
-    def _may_run_ahead(self) -> bool:
-        """A project's own hook may count on running between two tests. xdist tells of only one test ahead."""
-        hooks = [getattr(self._config.hook, f"pytest_runtest_{name}") for name in _BETWEEN_TESTS]
-        owners = [each.plugin_name for hook in hooks for each in hook.get_hookimpls()]
-        is_alone = not (hasattr(self._config, "workerinput") or self._cluster().size)
-        return is_alone and not any(name.endswith("conftest.py") for name in owners)
 
     def _plan(self, item: pytest.Item) -> Plan:
         started = self._cluster().size
@@ -109,7 +81,7 @@ class Jobs:
             raise UserError(f"this test resumes on {size} ranks, and torchrun started only {started}")
         return self._with_backend(replace(config, world_size=size, launch=restarts))
 
-    def _choose_backend(self, config: WorldConfig) -> WorldConfig:
+    def _with_backend(self, config: WorldConfig) -> WorldConfig:
         if config.framework == "jax":
             return config
         wanted = self._config.stash[KEY].backend
@@ -136,14 +108,10 @@ class Jobs:
         return self._next_sharing.get(item)
 
     def new_folder(self) -> str:
-        return f"{self.base_folder}/ranks{next(self._numbers)}"
-
-    @functools.cached_property
-    def base_folder(self) -> str:
         factory: Any = getattr(self._config, "_tmp_path_factory", None)
         if factory is None:
             raise UserError("rank tests need pytest's tmpdir plugin, which is turned off")
-        return str(factory.getbasetemp())
+        return f"{factory.getbasetemp()}/ranks{next(self._numbers)}"
 
 
 @functools.cache

@@ -13,7 +13,6 @@ from distrepro._pytest.messages import Quit, TearDown, TestDone
 from distrepro._pytest.supervisor_side import merged_reports
 from distrepro._pytest.supervisor_side.console import Console
 from distrepro._pytest.supervisor_side.jobs import Job, Jobs, Skip
-from distrepro._pytest.supervisor_side.lookahead import Lookahead
 from distrepro._pytest.supervisor_side.program import RUNNER_FOLDERS, PytestProgram
 from distrepro._pytest.supervisor_side.world_reuse import Worlds
 from distrepro.errors import UserError
@@ -35,7 +34,6 @@ class Launcher:
         cluster = LocalCluster(self.program.starter, self.note)
         self.worlds = Worlds(cluster, self.program, self._tear_down)
         self._jobs = Jobs(config, addresses, lambda: self.worlds.cluster)
-        self._lookahead = Lookahead(self._jobs)
         self._interrupted = False
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -73,7 +71,7 @@ class Launcher:
         hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def _run_on_ranks(self, item: pytest.Item, nextitem: pytest.Item | None) -> Outcome:
-        job = self._lookahead.begun or self._jobs.job(item, nextitem)
+        job = self._jobs.job(item, nextitem)
         plan = job.plan
         outcome = run_with_restarts(functools.partial(self._attempt, job), plan.config.world_size)
         if plan.shared and not job.sharer and not hasattr(self._config, "workerinput"):
@@ -81,16 +79,16 @@ class Launcher:
         return outcome
 
     def _attempt(self, job: Job, restarts: int, world_size: int) -> Outcome:
-        plan, convoy = job.plan, self._lookahead.convoy
-        config = self._jobs.restarted(plan.config, restarts, world_size) if restarts else plan.config
-        shared = plan.shared and not restarts
-        world = convoy.world if convoy else self.worlds.take(config, shared, str(job.item.path))
+        config, task, shared = job.plan.config, job.task, job.plan.shared
+        if restarts:
+            config, shared = self._jobs.restarted(config, restarts, world_size), False
+            task = replace(task, restarts=restarts, next_address=None)
+        world = self.worlds.take(config, shared, str(job.item.path))
         kept = False
         try:
-            outcome = self._follow(job, convoy or self._send(job, world, restarts))
+            world.send(task)
+            outcome = self._follow(job, world)
             kept = shared and _can_go_on(outcome)
-            if self._lookahead.goes_on(outcome.transcript if kept else None):
-                return outcome
             if kept:
                 self.worlds.keep(world)
             elif holders := [rank.number for rank in outcome.transcript.ranks if rank.needs_teardown]:
@@ -98,14 +96,7 @@ class Launcher:
             return outcome
         finally:
             if not kept:
-                self._lookahead.goes_on(None)
                 world.close()
-
-    def _send(self, job: Job, world: World, restarts: int) -> World:
-        if not restarts:
-            return self._lookahead.begin(job, world)
-        world.send(replace(job.task, restarts=restarts, next_address=None))
-        return world
 
     def _follow(self, job: Job, world: World) -> Outcome:
         if job.upcoming and not job.upcoming.shared:
@@ -117,14 +108,6 @@ class Launcher:
             self.program.preload(rank.done.imported if isinstance(rank.done, TestDone) else ())
         return outcome
 
-    def expect(self, item: pytest.Item | None) -> None:
-        """Stops any ranks that have gone on to another test: a plugin has ended the run, or reordered it."""
-        if (job := self._lookahead.begun) and job.item is not item:
-            self._lookahead.stop_soon()
-            while job := self._lookahead.begun:
-                self._attempt(job, 0, job.plan.config.world_size)
-                self.note(f"{job.item.nodeid} was run ahead of its turn, and that run does not count")
-
     def _tear_down(self, world: World) -> None:
         world.send(TearDown(folder=self._jobs.new_folder()))
         for cause in supervise(world, Rules(_FINAL_TEARDOWN_SECONDS, "explain")).causes[:1]:
@@ -134,15 +117,11 @@ class Launcher:
         """Shared ranks still hold fixtures when the run stops early, as under -x."""
         try:
             if not self._interrupted:
-                self.expect(None)
                 self.worlds.retire_shared()
         finally:
             self.close()
 
     def close(self) -> None:
-        if convoy := self._lookahead.convoy:
-            self._lookahead.goes_on(None)
-            convoy.world.close()
         self.worlds.close()
         self.program.pool.close()
 

@@ -47,8 +47,6 @@ def merge_reports(item: pytest.Item, outcome: Outcome, began: float) -> Reports:
     by_phase: dict[str, list[dict[str, Any]]] = defaultdict(list)
     latest: dict[int, dict[str, Any]] = {}
     for number, note in notes_of(outcome, Reported):
-        if "keywords" not in note.report:
-            note.report["keywords"] = dict(latest[number]["keywords"]) if number in latest else {}
         by_phase[note.report["when"]].append(note.report)
         latest[number] = note.report
     if not outcome.causes:

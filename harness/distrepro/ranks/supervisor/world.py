@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from distrepro.frameworks import WorldConfig
 from distrepro.ranks.supervisor.rank_handle import RankHandle, wait_for_any
-from distrepro.ranks.worker.channel import Message, encoded
+from distrepro.ranks.worker.channel import Message
 
 _EXIT_WAIT = 5.0
 
@@ -38,10 +38,9 @@ class World:
             for message in handle.read(ready)
         ]
 
-    def send(self, *messages: Message) -> None:
-        lines = b"".join(map(encoded, messages))
+    def send(self, message: Message) -> None:
         for handle in self.handles:
-            handle.channel.post(lines)
+            handle.channel.post(message)
 
     def part(self, ranks: Sequence[int]) -> World:
         """Some of the ranks, for a task. They still belong to this world."""

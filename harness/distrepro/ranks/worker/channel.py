@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import itertools
 import os
 import re
 import select
@@ -28,9 +27,6 @@ _SURE_TO_FIT = 1024  # bytes; such a socket counts as writable once it has room 
 _ROOM_FOR_FDS = socket.CMSG_LEN(32 * array.array("i").itemsize)
 _KIND = "#kind"
 _KINDS: dict[str, type] = {repr(RankConfig): RankConfig}  # the only classes that a channel will build
-_KNOWN_LINES: dict[bytes, Message] = {}
-_LATEST_SENT: dict[type, tuple[dict[str, Any] | None, bytes]] = {}  # of each kind that recurs
-_MOST_KNOWN_LINES, _LONGEST_KNOWN_LINE = 256, 1024
 
 
 class UnknownMessage(Exception):
@@ -45,7 +41,6 @@ class Message:
     """
 
     handlers: ClassVar[tuple[str, ...]] = ()
-    recurs: ClassVar[bool] = False  # equal ones are common: they are encoded and decoded once, and shared
 
     def __init_subclass__(cls) -> None:
         _KINDS[repr(cls)] = dataclass(repr=False, eq=False)(cls)
@@ -77,11 +72,10 @@ class Channel:
         self._socket = Real.socket(fileno=connection.detach())
         self._sending = threading.RLock()
         self._partial = bytearray()
-        self._lines: deque[bytes] = deque()
         self._fds: deque[int] = deque()
         self.unsent = bytearray()
         # Typed only when taken, since a message may tell us what to import.
-        self.unread: deque[tuple[bytes, Any]] = deque()
+        self.unread: deque[Any] = deque()
 
     @classmethod
     def from_fd(cls, fd: int) -> Channel:
@@ -95,7 +89,7 @@ class Channel:
 
         The message's descriptors may be closed as soon as this returns.
         """
-        line = encoded(message)
+        line = _encoded(message)
         try:
             with self._sending:
                 if not hasattr(message, "fds"):
@@ -125,9 +119,9 @@ class Channel:
             os.close(receipt)
             os.close(theirs)
 
-    def post(self, message: Message | bytes) -> None:
+    def post(self, message: Message) -> None:
         """Sends without waiting for a reader, which may be waiting for us. `flush` sends what is `unsent`."""
-        self.unsent += message if isinstance(message, bytes) else encoded(message)
+        self.unsent += _encoded(message)
         self.flush()
 
     def flush(self) -> None:
@@ -150,20 +144,8 @@ class Channel:
 
     def read(self) -> bool:
         """Wait for data, and keep its messages for `messages`. False at the end of the stream."""
-        is_open = self._take_lines(0)
-        self._parse_lines()
-        return is_open
-
-    def gather(self, awaited: Message) -> bool:
-        """Makes room for the writer, and leaves the work to `messages`. True where `awaited` came anew."""
-        earlier = len(self._lines)
-        with Real.suppress(BlockingIOError):
-            self._take_lines(socket.MSG_DONTWAIT)
-        return encoded(awaited).strip() in itertools.islice(self._lines, earlier, None)
-
-    def _take_lines(self, flags: int) -> bool:
         try:
-            data, rights, _, _ = self._socket.recvmsg(2**16, _ROOM_FOR_FDS, flags)
+            data, rights, _, _ = self._socket.recvmsg(2**16, _ROOM_FOR_FDS)
         except ConnectionError:
             return False
         fds = [fd for _, _, packed in rights for fd in memoryview(packed).cast("i")]
@@ -172,29 +154,19 @@ class Channel:
         self._fds += fds
         self._partial += data
         if b"\n" in data:
-            *lines, rest = bytes(self._partial).split(b"\n")
-            self._partial = bytearray(rest)
-            self._lines += filter(None, lines)
+            *lines, self._partial = self._partial.split(b"\n")
+            for line in filter(None, lines):
+                with Real.suppress(ValueError):  # its writer was killed, which is reported
+                    self.unread.append(_DECODER.decode(line.decode()))
         return bool(data)
-
-    def _parse_lines(self) -> None:
-        while self._lines:
-            line = self._lines.popleft()
-            try:
-                self.unread.append((line, _KNOWN_LINES.get(line) or _DECODER.decode(line.decode())))
-            except ValueError:
-                continue  # its writer was killed, which is reported
 
     def messages(self) -> Iterator[Message]:
         """Those that have been read, without waiting for more."""
-        self._parse_lines()
         while self.unread:
-            line, content = self.unread.popleft()
-            yield content if isinstance(content, Message) else _remembered(line, self._decoded(content))
+            yield self._decoded(self.unread.popleft())
 
     def receive(self, *expected: type[Expected]) -> Expected | None:
         """Wait for the next message. None at the end of the stream."""
-        self._parse_lines()
         while not self.unread:
             if not self.read():
                 return None
@@ -235,14 +207,6 @@ def _give_receipt(pipe: int) -> None:
     os.close(pipe)
 
 
-def _remembered(line: bytes, message: Message) -> Message:
-    if isinstance(message, Message) and message.recurs and len(line) <= _LONGEST_KNOWN_LINE:
-        if len(_KNOWN_LINES) >= _MOST_KNOWN_LINES:
-            _KNOWN_LINES.clear()
-        _KNOWN_LINES[line] = message
-    return message
-
-
 def _as_json(value: object) -> object:
     kind = repr(type(value))
     return {_KIND: kind, **vars(value)} if kind in _KINDS else str(value)
@@ -252,16 +216,6 @@ _ENCODER = Real.JSONEncoder(default=_as_json, skipkeys=True)
 _DECODER = Real.JSONDecoder()
 
 
-def encoded(message: Message) -> bytes:
-    if not message.recurs:
-        return _line(message)
-    latest, line = _LATEST_SENT.get(type(message), (None, b""))
-    if vars(message) != latest:
-        line = _line(message)
-        _LATEST_SENT[type(message)] = (vars(message), line)
-    return line
-
-
-def _line(message: Message) -> bytes:
+def _encoded(message: Message) -> bytes:
     """The leading newline ends a line that a killed writer left open."""
     return f"\n{_ENCODER.encode(_as_json(message))}\n".encode()

@@ -36,7 +36,6 @@ class _Recorder:
     library: Any = None
     problem: str = ""  # why it could not be installed
     is_told_reduction: bool = False  # slow to ask each time
-    checksum: int = 0  # of the calls that must match
     # Of torch, as they were at its import.
     c10d: Any = None
     unbox: Any = None
@@ -61,12 +60,6 @@ def say_if_off() -> None:
         _recorder.channel.send(Unchecked(_recorder.problem, "all"))
 
 
-def take_checksum() -> int:
-    """Ranks with the same one have made the same calls since it was last taken."""
-    checksum, _recorder.checksum = _recorder.checksum, 0
-    return checksum
-
-
 def install() -> None:
     torch, c10d = sys.modules.get("torch"), sys.modules.get("torch.distributed.distributed_c10d")
     if not (torch and c10d) or _recorder.library or _recorder.problem:
@@ -88,9 +81,10 @@ def install() -> None:
 
 def _kernel(operator: Any, name: str, below: Any) -> Any:
     parameters = [argument.name for argument in operator._schema.arguments]
+    title, describe = OPERATORS[name].title, functools.partial(_describe, name)
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        _tell(name, dict(zip(parameters, arguments, strict=False)))
+        _tell(title, describe, dict(zip(parameters, arguments, strict=False)))
         return operator.redispatch(keys & below, *arguments, **keywords)
 
     return kernel
@@ -102,25 +96,21 @@ def _telling_of_new_groups(make: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(make)
     def telling(*arguments: Any, **keywords: Any) -> Any:
-        _tell("new_group", dict(zip(parameters, arguments, strict=False), **keywords))
+        _tell("new_group", _describe_new_group, dict(zip(parameters, arguments, strict=False), **keywords))
         return make(*arguments, **keywords)
 
     return telling
 
 
-def _tell(name: str, given: dict[str, Any]) -> None:
+def _tell(title: str, describe: Callable[[dict[str, Any]], list[Message]], given: dict[str, Any]) -> None:
     if not _recorder.channel or Real.getpid() != _recorder.pid:  # a test's own fork is no rank
         return
     try:
-        messages = _describe(name, given) if name in OPERATORS else _describe_new_group(given)
+        messages = describe(given)
     except Exception as error:  # the call still has to run
-        title = OPERATORS[name].title if name in OPERATORS else name
         messages = [Unchecked(f"a call of {title} could not be read ({error!r})", "all")]
     for message in messages:
         _recorder.channel.send(message)
-        if isinstance(message, Called) and message.must_match:
-            compared = f"{message.group}{message.members}{message.must_match}{message.reduction}"
-            _recorder.checksum = Real.crc32(compared.encode(), _recorder.checksum)
 
 
 def _describe_new_group(given: dict[str, Any]) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Imports and batches of messages make many objects and little garbage, so it is looked for less often."""
+"""Imports make many objects and little garbage, so it is looked for less often."""
 
 import gc
 

@@ -51,9 +51,6 @@ class Task(Message):  # to a rank, as is `Leave`; the program's subclass says wh
     _: KW_ONLY
     folder: str = ""
     restarts: int = 0
-    gate: str = ""  # where the ranks agree whether to go straight on to the next task
-    number: int = 0  # for their votes there
-    is_ahead: bool = False  # to be dropped unless they have agreed so
 
 
 class Leave(Message): ...
@@ -63,15 +60,13 @@ class Hello(Message):  # from a rank, as are all down to `Note`
     pid: int
 
 
-class Started(Message):
-    recurs = True
+class Started(Message): ...
 
 
 class Importing(Message): ...
 
 
 class Called(Message):  # a collective, before it starts
-    recurs = True
     text: str
     line: str
     handling: str = ""  # the exception during which it was called
@@ -118,8 +113,7 @@ class Withdrew(Message):
     reason: str
 
 
-class TearingDown(Message):
-    recurs = True
+class TearingDown(Message): ...
 
 
 class Debugging(Message):
@@ -131,11 +125,8 @@ class TimeLimit(Message):
 
 
 class Done(Message):
-    recurs = True
     outcome: Literal["passed", "failed", "restart"]
     needs_teardown: bool = False  # it has kept something for a later task
-    _: KW_ONLY
-    vote: int = 0  # as cast at the task's gate
 
 
 class Restarting(Done):

@@ -16,9 +16,8 @@ from distrepro.ranks.limits import checked_count
 from distrepro.ranks.worker import collectives, current_task, loopback, processes, unmocked
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.import_hooks import Heartbeat
-from distrepro.ranks.worker.messages import Done, Failed, Hello, Importing, Restarting, Task, Withdrew
+from distrepro.ranks.worker.messages import Done, Failed, Hello, Importing, Leave, Restarting, Task, Withdrew
 from distrepro.ranks.worker.races.watch import RaceWatch
-from distrepro.ranks.worker.task_queue import TaskQueue
 from distrepro.ranks.worker.unmocked import Real
 
 __builtins__ = unmocked.BUILTINS
@@ -35,8 +34,7 @@ class RankProcess:
         self._stack_fd, *listener = fds
         self.channel, self.config = channel, replace(config, listener=listener[0] if listener else None)
         self.before_done: list[Callable[[], None]] = []
-        self._joined = self._has_failed = self._has_raced = False
-        self._withdrawal = ""
+        self._joined = self._has_failed = self._has_withdrawn = False
         self._pid = Real.getpid()
         os.environ.update(config.variables)
         self._catch_faults()
@@ -45,8 +43,7 @@ class RankProcess:
         has_server = config.has_torch_group and not config.store_path
         loopback.keep_stores_local(config.port if has_server else None, config.store_path)
         collectives.report_to(channel if config.record_calls else None, config.rank, config.world_size)
-        self.races = RaceWatch(self._tell_race)
-        self.queue = TaskQueue(channel, config, self._stack_fd)
+        self.races = RaceWatch(channel.send)
 
     def join(self) -> None:
         if not self._joined:
@@ -69,7 +66,7 @@ class RankProcess:
         """The tasks that the supervisor sends, until it says to leave."""
         self.join()
         sys.meta_path.insert(0, Heartbeat(self._say_importing))
-        while task := self.queue.take():
+        while isinstance(task := self.channel.receive(Task, Leave), Task):
             self._catch_faults()  # again, since test runners and some imports install their own handlers
             current_task.running = current_task.RunningTask(
                 self.config.rank, self.config.world_size, task.folder, task.restarts, self._await_restart
@@ -78,7 +75,7 @@ class RankProcess:
             yield task
 
     def begin_task(self) -> None:
-        self._has_failed, self._has_raced, self._withdrawal = False, False, ""
+        self._has_failed = self._has_withdrawn = False
         collectives.say_if_off()
 
     def _catch_faults(self) -> None:
@@ -94,13 +91,8 @@ class RankProcess:
         if isinstance(message, Failed | Withdrew):
             self.races.forget()
         self._has_failed |= isinstance(message, Failed)
-        if isinstance(message, Withdrew):
-            self._withdrawal = self._withdrawal or message.outcome
+        self._has_withdrawn |= isinstance(message, Withdrew)
         self.channel.send(message)
-
-    def _tell_race(self, race: Message) -> None:
-        self._has_raced = True
-        self.channel.send(race)
 
     def report_exception(self, error: BaseException, phase: str) -> None:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_ours(frame.filename)]
@@ -117,11 +109,10 @@ class RankProcess:
         )
         self.tell(failure)
 
-    def finish(self, done: Done, may_go_on: bool = False) -> None:
-        """`may_go_on`: to a task that was sent ahead, if this one has gone well and alike on every rank."""
+    def finish(self, done: Done) -> None:
         self._end_if_forked()
         task = current_task.running
-        if task and task.restarts_reached < task.restarts and not (self._has_failed or self._withdrawal):
+        if task and task.restarts_reached < task.restarts and not (self._has_failed or self._has_withdrawn):
             self.tell(Failed("call", "the new ranks never reached the check that asked for the restart"))
         self.races.end_task()
         for action in self.before_done:
@@ -130,11 +121,9 @@ class RankProcess:
             with Real.suppress(Exception):
                 stream.flush()
         _libc.fflush(None)  # what C code printed would be lost in the kill
-        checksum = Real.crc32(self._withdrawal.encode(), collectives.take_checksum())
-        vote = self.queue.vote(checksum if may_go_on and not (self._has_failed or self._has_raced) else None)
         # A failure is said twice, so that no one lost message can make a pass of it.
         outcome = "failed" if self._has_failed else done.outcome
-        self.tell(type(done)(**{**vars(done), "outcome": outcome, "vote": vote}))
+        self.tell(type(done)(**{**vars(done), "outcome": outcome}))
 
     def wait_to_be_ended(self) -> NoReturn:
         while self.channel.read():

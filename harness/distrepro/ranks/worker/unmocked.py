@@ -11,7 +11,6 @@ import os
 import socket
 import sys
 import time
-import zlib
 from typing import Any
 
 BUILTINS: Any = dict(vars(builtins))
@@ -33,9 +32,7 @@ class Real:
     socket = socket.SocketType
     suppress = contextlib.suppress
     exit = os._exit
-    open, read, write, close, access = os.open, os.read, os.write, os.close, os.access
-    crc32 = zlib.crc32
-    getpid, listdir = os.getpid, os.listdir
+    getpid = os.getpid
     monotonic = time.monotonic
     exception = sys.exception
     getframe = sys._getframe
