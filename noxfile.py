@@ -47,12 +47,11 @@ def install(
     session: nox.Session, *requirements: str, newest: bool = False, unlocked: Collection[str] = ()
 ) -> None:
     """The versions are the lock's, unless the `newest` are wanted or a name is `unlocked`."""
-    # The tests start hundreds of Pythons, and each would compile our source again.
+    # The tests start hundreds of Pythons, and each would compile what it imports again.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     # pip, unlike uv, follows the user's index and find-links settings, and so finds their CPU torch.
     variables = {} if newest else constraints(session, unlocked)
     session.install("--no-compile", "--editable", ".", *requirements, env=variables)
-    session.run_install("python", "tools/compile_installed.py")
 
 
 def constraints(session: nox.Session, unlocked: Collection[str]) -> dict[str, str]:

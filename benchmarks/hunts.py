@@ -10,18 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+from tools.releases import interpreter_for
 
 import distrepro
 import distrepro_hunts
 from benchmarks.measuring import TORCHRUN, WORKLOADS, show, show_target, timed
 from distrepro import frameworks
-from distrepro.environments.builder import interpreter_for
-from distrepro.hunting.example import RANKS, Hunt, Options
+from distrepro.hunting.catalog import HuntFile, load_hunts
+from distrepro.hunting.example import RANKS, Options
 from distrepro.hunting.runner import ExampleRunner
 from distrepro.hunting.search import Budget, Findings, Search
 from distrepro.hunting.space import Space
 from distrepro.hunting.triage import HANG_SECONDS, Triage
-from distrepro.matrix.capacity import default_hunt_width
+from distrepro.ranks.capacity import default_hunt_width
 from distrepro.ranks.interpreter import Interpreter
 
 RELEASES = {"deepspeed": "0.20.3", "accelerate": "1.16.0", "torch": "2.13.0", "transformers": "5.27.1"}
@@ -32,7 +33,7 @@ LONG_HUNT = 5000
 def beside_torchrun(folder: Path) -> None:
     for module in (distrepro, distrepro_hunts):  # for torchrun's ranks, whose Python has neither
         (folder / module.__name__).symlink_to(module.__path__[0])
-    for hunt in distrepro_hunts.HUNTS:
+    for hunt in load_hunts().values():
         interpreter = interpreter_for(hunt.package, RELEASES[hunt.package], hunt.requires)
         each, launch, passed = _time_examples(hunt, interpreter, folder)
         figure = f"{1 / each:.1f} a second against {1 / launch:.2f} ({launch / each:.0f}x)"
@@ -43,12 +44,13 @@ def beside_torchrun(folder: Path) -> None:
             show(label, figure)
 
 
-def _time_examples(hunt: Hunt, interpreter: Interpreter, folder: Path) -> tuple[float, float, int]:
+def _time_examples(hunt: HuntFile, interpreter: Interpreter, folder: Path) -> tuple[float, float, int]:
     """Only examples that pass are timed, since one that is refused ends early and would flatter us."""
     with (
-        ExampleRunner(hunt, interpreter, None, print) as runner,
+        ExampleRunner(hunt, print) as runner,
         ThreadPoolExecutor(default_hunt_width()) as threads,
     ):
+        runner.load(interpreter)
 
         def passing(examples: list[Options]) -> list[Options]:
             outcomes = threads.map(lambda options: runner.run(options, HANG_SECONDS), examples)
@@ -64,7 +66,7 @@ def _time_examples(hunt: Hunt, interpreter: Interpreter, folder: Path) -> tuple[
         return statistics.median(seconds), statistics.median(launches), len(passed)
 
 
-def _launch(hunt: Hunt, interpreter: Interpreter, options: Options, folder: Path) -> float:
+def _launch(hunt: HuntFile, interpreter: Interpreter, options: Options, folder: Path) -> float:
     script = [
         str(WORKLOADS / "hunt_example.py"),
         hunt.name,
@@ -82,7 +84,7 @@ def _launch(hunt: Hunt, interpreter: Interpreter, options: Options, folder: Path
 
 def over_a_long_hunt(folder: Path) -> None:
     """An example's own memory goes with its ranks, so a cheap hunt shows all that could grow."""
-    hunt = Hunt("sums", "torch", "sums_hunt")
+    hunt = HuntFile("sums", "sums_hunt", "torch")
     samples = []
 
     def sample(findings: Findings) -> None:
@@ -91,7 +93,8 @@ def over_a_long_hunt(folder: Path) -> None:
             zygotes = sum(child.memory_info().rss for child in own.children())
             samples.append((own.memory_info().rss, zygotes))
 
-    with ExampleRunner(hunt, Interpreter(sys.executable, (str(WORKLOADS),)), None, print) as runner:
+    with ExampleRunner(hunt, print) as runner:
+        runner.load(Interpreter(sys.executable, (str(WORKLOADS),)))
         search = Search(Triage(Space(runner.space), runner.run), runner.cancel, sample)
         search.run("1", Budget(examples=LONG_HUNT), default_hunt_width())
     counts = ", ".join(f"{number} {kind}" for kind, number in search.findings.counts.most_common())

@@ -8,11 +8,12 @@ import sys
 import time
 from pathlib import Path
 
+from tools.releases import interpreter_for
+
 from benchmarks.measuring import TORCHRUN, show, show_target, timed
 from distrepro.cases.catalog import load_catalog
-from distrepro.cases.export.script import export_case
+from distrepro.cases.code.export import export_case
 from distrepro.cli import main
-from distrepro.environments.builder import interpreter_for
 from distrepro.results import storage
 
 RELEASES = ">=0.19.0,<=0.20.3"

@@ -16,7 +16,7 @@ from distrepro.cases.catalog import load_catalog
 from distrepro.cases.model import CaseFile
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
-from distrepro.frameworks import known_packages
+from distrepro.frameworks.records import PACKAGES
 from distrepro.grouping import grouped
 from distrepro.reports.markdown import code, link, table, text
 from distrepro.reports.terminal import fix_summary
@@ -130,7 +130,7 @@ def section(entry: Entry) -> Iterator[str]:
     affected = [release for release in ranges.releases(entry.results) if release.affected]
     patch = fix_summary(entry.results).removeprefix("our patch ").removeprefix("is ") or "not run"
     tried = ranges.workaround_outcome(entry.results).replace("none", "not run")
-    source = link(file.path.name, f"../repros/{file.path.name}")
+    source = link(file.path.name, f"../repros/{file.path.parent.name}/{file.path.name}")
     facts = {
         "Trigger": prose(case.when),
         "Harm": prose(case.harm),
@@ -189,7 +189,7 @@ def main(arguments: Sequence[str], root: Path) -> int:
     check = parser.parse_args(arguments).check
     try:
         found, readme, project = entries(), root / "README.md", root / "pyproject.toml"
-        extras = [f"{each.name} = {json.dumps(each.extra)}" for each in known_packages() if each.extra]
+        extras = [f"{each.name} = {json.dumps(each.extra)}" for each in PACKAGES if each.extra]
         wanted = {
             root / "docs" / "cases.md": catalogue(found),
             readme: filled(readme, "<!-- recorded:start -->", overview(found)),

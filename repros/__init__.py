@@ -1,1 +1,1 @@
-"""The bundled cases, one file each. Installed as `distrepro_repros`."""
+"""The bundled cases: a folder for each package, and a file for each case. Installed as `distrepro_repros`."""

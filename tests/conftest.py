@@ -13,6 +13,7 @@ import pytest
 from hypothesis import settings
 from tools.dated import date_environments
 
+from .support.configuration_files import read  # noqa: F401
 from .support.made_up_results import command, history, own_catalog, report, result  # noqa: F401
 from .support.sandbox import quick, sandbox  # noqa: F401
 from .support.toy_cases import toy, write_case  # noqa: F401

@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from distrepro.environments.builder import interpreter_for
+from tools.releases import interpreter_for
 
 pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("installing")]
 

@@ -10,8 +10,8 @@ import sys
 import warnings
 from pathlib import Path
 
-from distrepro.environments.installer import Installer
 from distrepro.environments.requirements import TORCH_VERSION
+from distrepro.environments.sources.installer import Installer
 from distrepro.environments.subprocesses import CommandFailed
 
 LOCK = Path(__file__).parents[1] / "constraints.txt"

@@ -9,14 +9,12 @@ import torch.distributed as distributed
 
 from distrepro import frameworks
 from distrepro.hunting.example import Example
-from distrepro_hunts import HUNTS
 
 name, options, folder = sys.argv[1:]
-(hunt,) = [each for each in HUNTS if each.name == name]
-module = importlib.import_module(hunt.module)
+hunt = importlib.import_module(f"distrepro_hunts.{name}").HUNT
 distributed.init_process_group("gloo")
 if start := frameworks.package(hunt.package).start:
     start()
 rank, world_size = distributed.get_rank(), distributed.get_world_size()
-module.run(Example(module.OPTIONS, json.loads(options), rank, world_size, lambda: Path(folder)))
+hunt.run(Example(hunt.options, json.loads(options), rank, world_size, lambda: Path(folder)))
 print("the example passed")

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as distributed
 
-from distrepro.hunting.example import Example, Option
+from distrepro.hunting.example import Example, Hunt, Option
 
 OPTIONS = {"length": Option(*range(1, 100), chance=1.0), **{name: Option(0, 1, 2) for name in "abcdef"}}
 
@@ -17,3 +17,6 @@ def run(example: Example) -> None:
     if c and d:
         total.view(-1, 1000)
     assert total[0] + (e == f == 2) == example.world_size, "a planted wrong sum"
+
+
+HUNT = Hunt(package="torch", options=OPTIONS, run=run)

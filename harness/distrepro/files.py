@@ -1,11 +1,18 @@
 """Reading files of a bounded size, and writing them whole or not at all."""
 
+import json
 import os
+import re
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
 from distrepro.errors import UserError
+
+MAX_TEXT_BYTES = 16 * 2**20
+
+# Colours from a terminal, and the BOM in the middle of files that were joined end to end.
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|\ufeff")
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
@@ -17,6 +24,15 @@ def read_bounded(path: Path, limit: int) -> bytes:
     if len(content) > limit:
         raise UserError(f"{path} is larger than the limit of {limit / 2**20:g} MiB")
     return content
+
+
+def read_text(path: Path) -> str:
+    """As people save it: in UTF-8 or UTF-16, with any line ends. What does not decode is in a comment."""
+    content = read_bounded(path, MAX_TEXT_BYTES)
+    text = content.decode(json.detect_encoding(content), "replace")
+    if "\0" in text:
+        raise UserError(f"{path} is not text, or mixes encodings; save it as UTF-8")
+    return _INVISIBLE.sub("", text).replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 import pytest
 
 from distrepro._pytest import marker, options
-from distrepro._pytest.supervisor_side.hooks import RankTests
+from distrepro._pytest.supervisor_side.hooks import SupervisorHooks
 from distrepro.cases.recognise import is_case_file
 from distrepro.errors import UserError
-from distrepro.ranks.worker import rank_variables
+from distrepro.ranks.worker.forking import rank_variables
 
 __all__: list[str] = []
 
@@ -28,7 +28,7 @@ def pytest_configure(config: pytest.Config) -> None:
     except UserError as error:
         raise pytest.UsageError(str(error)) from error
     if not _rank_side(config):
-        config.pluginmanager.register(RankTests(config), "distrepro-ranks")
+        config.pluginmanager.register(SupervisorHooks(config), "distrepro-ranks")
         config.pluginmanager.register(_CaseResults(config), "distrepro-results")
         if config.stash[options.KEY].adopt:
             from distrepro._pytest.adoption.hooks import Adoption
@@ -93,7 +93,7 @@ def _rank_side(config: pytest.Config) -> Any:
 
 def _rank_config(config: pytest.Config, fixture: str) -> Any:
     if not _rank_side(config):
-        hint = " (started by torchrun, an unmarked test runs on rank 0 alone)" * ("RANK" in os.environ)
+        hint = " (started by torchrun, an unmarked test runs on rank 0 alone)" if "RANK" in os.environ else ""
         pytest.fail(f"the fixture {fixture} needs ranks: add @pytest.mark.ranks{hint}", pytrace=False)
     return _rank_side(config).process.config
 
@@ -130,7 +130,7 @@ def shared_tmp_path(pytestconfig: pytest.Config) -> Path:
 
 @pytest.fixture
 def nan_memory() -> Iterator[None]:
-    """Fill the memory of `torch.empty` and its kin with NaN."""
+    """Fill the memory of `torch.empty` and similar functions with NaN."""
     from distrepro.invariants import nan_filled_memory
 
     with nan_filled_memory():

@@ -20,6 +20,12 @@ def one_line(text: str, width: int = 300) -> str:
     return line if len(line) <= width else line[: width - 3] + "..."
 
 
+def without_middle(text: str, limit: int, gap: str = " ... ") -> str:
+    """For a message whose cause may be at its start or at its end."""
+    half = (limit - len(gap)) // 2
+    return text if len(text) <= limit else text[:half] + gap + text[-half:]
+
+
 def redacted(text: str) -> str:
     """Drops user names, passwords and query tokens from every URL. An ssh login name is no secret."""
     without_user = _USER_INFO.sub(lambda user: user[0] if _SSH_USER.match(text, user.start()) else "", text)

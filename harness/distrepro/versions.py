@@ -6,11 +6,7 @@ import re
 from packaging.version import Version
 
 from distrepro.errors import UserError
-from distrepro.text import one_line, redacted
-
-# packaging accepts any number, and fails when it first compares one that is too long for `int`.
-MAX_DIGITS = 100
-_OVERLONG = re.compile(rf"(?<!\d)\d{{{MAX_DIGITS + 1}}}")
+from distrepro.text import one_line
 
 # A label such as +cu121 names a build of the release. Any other, such as a commit's hash, is other code:
 # DeepSpeed's main calls itself 0.19.6+<hash> before 0.19.6 is out.
@@ -18,18 +14,7 @@ HARDWARE_WORDS = {"cpu", "cu", "cuda", "cudnn", "rocm", "xpu", "tpu", "torch", "
 HARDWARE_WORDS |= {"with", "pypi"}  # torch 2.1.0+cu121.with.pypi.cudnn
 
 
-def has_overlong_number(text: str) -> bool:
-    return bool(_OVERLONG.search(text))
-
-
-def refuse_overlong_numbers(text: str, where: str = "") -> None:
-    if has_overlong_number(text):
-        shown = f"{where}: " * bool(where) + repr(one_line(redacted(text), 40))
-        raise UserError(f"{shown} has a number longer than the limit of {MAX_DIGITS} digits")
-
-
 def checked_version(text: str) -> Version:
-    refuse_overlong_numbers(text)
     try:
         return Version(text)
     except ValueError:

@@ -10,14 +10,15 @@ import os
 from pathlib import Path
 
 import pytest
+from tools.releases import interpreter_for
 
-from distrepro.audit.configurations.reading import read_configuration
-from distrepro.audit.configurations.triggers import bearing_on, certain_values
+from distrepro.audit.triggers import certain_values, relevance_of
 from distrepro.cases.catalog import load_catalog
-from distrepro.cases.reading import read_case
-from distrepro.cases.runner import CaseRunner, RunOptions
-from distrepro.cases.settings import KEYS, problem_with
-from distrepro.environments.builder import interpreter_for
+from distrepro.cases.reading import _settings_problem, read_case
+from distrepro.cases.runner import CaseRunner
+from distrepro.configurations.deepspeed_file import values_of
+from distrepro.configurations.reading import read_configuration
+from distrepro.ranks.options import RankOptions
 from distrepro.results.ranges import releases_of, versions_by_package
 from distrepro.results.recorded import load_recorded
 
@@ -39,7 +40,7 @@ release = functools.cache(interpreter_for)
 
 @pytest.fixture(scope="module")
 def runner():
-    with CaseRunner(RunOptions(world_size=2, backend="gloo"), print) as runner:
+    with CaseRunner(RankOptions(nproc=2, backend="gloo"), print) as runner:
         yield runner
 
 
@@ -52,7 +53,7 @@ def watch(runner, tmp_path):
         log.write_text("")
         options = {"spy": str(SPY), "log": str(log), "forced": forced or {}, "stops_at_first": stops_at_first}
         path.write_text(file.path.read_text() + ADDITION.format(**options))
-        [result] = runner.run([read_case(path)], release(file.package, str(version)), with_fix=False)
+        result = runner.run(read_case(path), release(file.package, str(version)), with_fix=False)
         print(f"{file.id} on {version} with {forced}: {result.verdict}: {result.detail}")
         seen = []
         for note in map(json.loads, set(log.read_text().splitlines())):
@@ -74,7 +75,7 @@ def check_declared(file, seen):
         for key, needed in file.case.settings.items():
             assert key in values, f"the trigger leaves {key} open, so it does not show that the bug needs it"
             assert values[key] in needed
-        assert bearing_on(file.case, [configuration]).can_trigger
+        assert relevance_of(file.case, [configuration]).can_trigger
         for key, value in values.items():
             if key.startswith("zero_optimization.") and value is not None:
                 assert deepspeeds[key.partition(".")[2]] == value, f"DeepSpeed reads {key} otherwise"
@@ -102,9 +103,9 @@ def test_the_symptom_is_gone_with_each_value_that_the_case_rules_out(watch, case
     assert result.verdict == "affected"
     check_declared(file, seen)
     for key, needed in file.case.settings.items():
-        for value in (value for value in KEYS[key].values if value not in needed):
+        for value in (value for value in values_of(key) if value not in needed):
             result, seen = watch(file, version, {key: value})
-            assert not any(bearing_on(file.case, [configuration]).can_trigger for configuration, _ in seen)
+            assert not any(relevance_of(file.case, [configuration]).can_trigger for configuration, _ in seen)
             assert result.verdict != "affected", f"the bug shows with {key} = {value} too"
 
 
@@ -120,4 +121,4 @@ def test_the_symptom_is_gone_with_each_value_that_the_case_rules_out(watch, case
     ],
 )
 def test_a_declaration_that_no_file_could_meet_is_refused(settings, problem):
-    assert problem in problem_with(settings)
+    assert problem in _settings_problem(settings)

@@ -6,9 +6,10 @@ import textwrap
 import pytest
 
 from distrepro.cases.reading import read_case
-from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.cases.runner import CaseRunner
 from distrepro.cases.script import Script
 from distrepro.ranks.interpreter import Interpreter
+from distrepro.ranks.options import RankOptions
 
 pytestmark = pytest.mark.xdist_group("verdicts")
 
@@ -24,17 +25,16 @@ RACY = "path = __file__ + '.count'\nif rank == 0:\n    open(path, 'a').write('x'
 
 @pytest.fixture(scope="module")
 def runner():
-    with CaseRunner(RunOptions(backend="gloo"), print) as runner:
+    with CaseRunner(RankOptions(backend="gloo"), print) as runner:
         yield runner
 
 
 @pytest.fixture
 def run(runner, write_case, toy, tmp_path):
     def run(**case):
-        (result,) = runner.run(
-            [read_case(write_case(tmp_path, "1", **case))], Interpreter(sys.executable, (str(toy),))
+        return runner.run(
+            read_case(write_case(tmp_path, "1", **case)), Interpreter(sys.executable, (str(toy),))
         )
-        return result
 
     return run
 
@@ -222,7 +222,7 @@ def test_each_distinct_control_runs_once_with_the_fix(runner, write_case, toy, t
     path = write_case(
         tmp_path, "1", control=control, arguments="rank, stage", variants=variants, rest=fix, **FIXABLE
     )
-    (result,) = runner.run([read_case(path)], Interpreter(sys.executable, (str(toy),)))
+    result = runner.run(read_case(path), Interpreter(sys.executable, (str(toy),)))
     log = path.with_suffix(".py.log").read_text().splitlines()
     assert (result.fix, log) == ("holds", ["1 False", "2 False", "1 True", "2 True"])
 
@@ -253,7 +253,7 @@ def run_in_turn(runner, write_case, tmp_path):
         for name, text in modules.items():
             (site / f"{name}.py").write_text(text)
         files = [read_case(write_case(tmp_path, str(number), **case)) for number, case in enumerate(cases)]
-        return [result.verdict for result in runner.run(files, Interpreter(sys.executable, (str(site),)))]
+        return [runner.run(file, Interpreter(sys.executable, (str(site),))).verdict for file in files]
 
     return run
 
@@ -305,8 +305,8 @@ def test_a_case_runs_offline_and_with_its_packages_variables(run_in_turn):
 def test_optimised_python_keeps_the_assertions(write_case, toy, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONOPTIMIZE", "1")
     case = read_case(write_case(tmp_path, "1", BUG))
-    with CaseRunner(RunOptions(backend="gloo"), print) as runner:
-        (result,) = runner.run([case], Interpreter(sys.executable, (str(toy),)))
+    with CaseRunner(RankOptions(backend="gloo"), print) as runner:
+        result = runner.run(case, Interpreter(sys.executable, (str(toy),)))
     assert result.verdict == "affected"
 
 
@@ -331,10 +331,8 @@ def test_optimised_python_keeps_the_assertions(write_case, toy, tmp_path, monkey
 def test_scripts(toy, tmp_path, code, verdict):
     script = tmp_path / "report.py"
     script.write_text(f"import atexit, os, sys, time\nrank = int(os.environ['RANK'])\n{code}\n")
-    with CaseRunner(RunOptions(backend="gloo", timeout=1 if "sleep" in code else None), print) as runner:
-        result = runner.run_script(
-            Script.read(script, "BUG"), "toy", Interpreter(sys.executable, (str(toy),))
-        )
+    with CaseRunner(RankOptions(backend="gloo", timeout=1 if "sleep" in code else None), print) as runner:
+        result = runner.run(Script.read(script, "BUG", "toy"), Interpreter(sys.executable, (str(toy),)))
     assert (result.case, result.verdict) == ("report", verdict)
 
 
@@ -348,9 +346,9 @@ def test_a_script_that_hangs(toy, tmp_path):
             dist.barrier()
     """
     script.write_text(textwrap.dedent(code))
-    with CaseRunner(RunOptions(backend="gloo", timeout=8), print) as runner:
-        result = runner.run_script(
-            Script.read(script, "waiting in barrier"), "toy", Interpreter(sys.executable, (str(toy),))
+    with CaseRunner(RankOptions(backend="gloo", timeout=8), print) as runner:
+        result = runner.run(
+            Script.read(script, "waiting in barrier", "toy"), Interpreter(sys.executable, (str(toy),))
         )
     assert result.verdict == "affected"
     assert "rank 0: finished" in result.evidence

@@ -58,7 +58,7 @@ def test_check_on_an_empty_environment_decides_nothing(tmp_path):
     [
         (["check", "--case", "accelerate-4395"], "Did you mean accelerate-4359?"),
         (["show", "deepsped-8298"], "Did you mean deepspeed-8298?"),
-        (["check", "--nproc", "0"], "1<=x<=64"),
+        (["check", "--nproc", "0"], "from 1 to 64"),
         (["check", "--python", "nowhere"], "there is no Python at nowhere"),
         (["check", "--python", "false"], "does not run as a Python"),
         (["list", "--cases", "nowhere"], "does not exist"),

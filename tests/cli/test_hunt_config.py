@@ -9,20 +9,21 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from distrepro.audit.configurations import accelerate_file, deepspeed_file, deepspeed_plan
-from distrepro.audit.configurations.planning import plan_for
-from distrepro.audit.configurations.plans import Open, Plan, Use, fitted
-from distrepro.audit.configurations.reading import read_configuration
 from distrepro.cli import hunt as hunt_command
 from distrepro.cli import main
+from distrepro.configurations import accelerate_file, deepspeed_file
+from distrepro.configurations.reading import read_configuration
 from distrepro.errors import UserError
+from distrepro.hunting.configurations import deepspeed_plan
+from distrepro.hunting.configurations.planning import plan_for
+from distrepro.hunting.configurations.plans import Open, Plan, Use, fitted
 from distrepro.hunting.example import Option
 from distrepro.hunting.faults import Origin
-from distrepro.hunting.outcomes import Outcome
+from distrepro.hunting.hunter import Hunter
+from distrepro.hunting.outcomes import ExampleOutcome
 from distrepro.hunting.report import HuntReport
 from distrepro.hunting.search import GRACE_SECONDS
 from distrepro.hunting.space import Space
-from distrepro.matrix.hunts import Hunter
 
 ZERO2 = {"zero_optimization": {"stage": 2}}
 DDP = "distributed_type: MULTI_GPU\n"
@@ -63,16 +64,19 @@ def made_up(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     hunts = SimpleNamespace(counts={"passed": 5}, unread=(), unconfirmed=0, missing=(), started=[])
 
-    def in_existing(hunter, hunt, interpreter, words, hold):
+    def in_existing(hunter, hunt, interpreter, words):
         hunts.started.append((hunt.name, hunter._settings.budget))
-        report = HuntReport(hunt, 0, "1.0", space=Space(MADE_UP_OPTIONS, hold(MADE_UP_OPTIONS)))
+        held = hunter._settings.hold(hunt.name, MADE_UP_OPTIONS)
+        report = HuntReport(hunt, 0, "1.0", space=Space(MADE_UP_OPTIONS, held))
         hunter.reports.append(report)
         if hunt.name in hunts.missing:
             report.obstacle, report.is_installed = f"it needs {hunt.package}", False
             return
         found, origin = report.findings, Origin("error", "a cause")
         found.counts, found.unconfirmed_count = Counter(hunts.counts), hunts.unconfirmed
-        found.first_of_kind = {kind: Outcome({}, kind, origin, "its own words") for kind in hunts.counts}
+        found.first_of_kind = {
+            kind: ExampleOutcome({}, kind, origin, "its own words") for kind in hunts.counts
+        }
         read = MADE_UP_OPTIONS.keys() - hunts.unread if found.counts["passed"] else ()
         found.exercised = {(name, value) for name in read for value in report.space.values_of(name)}
 
@@ -219,7 +223,7 @@ def uses_of_every_key(folder, spellings, around):
             place[last] = value
             with contextlib.suppress(UserError):
                 plan = plan_for(read_configuration(write(content, folder)))
-                yield from (use for use in (*plan.implied, *plan.fates.values()) if isinstance(use, Use))
+                yield from (use for use in (*plan.implied, *plan.uses.values()) if isinstance(use, Use))
 
 
 def lacking(uses, options):

@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-from distrepro.environments import cpu_torch, subprocesses
-from distrepro.environments.builder import Environments, Recipe, Target
-from distrepro.environments.installer import Installer
-from distrepro.environments.settings import uv_settings
+from distrepro.environments import subprocesses
+from distrepro.environments.builder import Environments, Recipe
+from distrepro.environments.sources import installer, uv_settings
+from distrepro.environments.sources.installer import Installer
+from distrepro.environments.targets import Target
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the usual build has no CUDA")
 
@@ -19,8 +20,10 @@ def server(sandbox, serve, monkeypatch):
     monkeypatch.setenv("UV_DEFAULT_INDEX", f"{server.url}/index")
     monkeypatch.setenv("PIP_INDEX_URL", f"{server.url}/index")
     monkeypatch.setattr(uv_settings, "public_index", lambda: f"{server.url}/index")
-    monkeypatch.setattr(cpu_torch, "ADDRESS", f"{server.url}/cpu")
+    monkeypatch.setattr(installer, "CPU_INDEX", f"{server.url}/cpu")
     sandbox.new_index("cpu").publish_torch("2.13.0+cpu")
+    for name in ("torchvision", "torchaudio"):
+        sandbox.new_index("cpu").publish(name, "0.1.0+cpu")
     sandbox.index.publish("toy", "1.0", "from importlib.metadata import version", requires=["torch"])
     return server
 
@@ -65,8 +68,7 @@ def test_a_user_who_named_a_source_gets_no_other(sandbox, server, installed, mon
 @pytest.mark.parametrize("place", ["variable", "file"])
 def test_a_users_torch_backend_decides(configure_uv, monkeypatch, place):
     def applies():  # nothing is built, since uv would then go to torch's real index
-        environments = Environments()
-        return cpu_torch.CpuTorch(environments.installer, environments.index).applies
+        return Installer().may_take_cpu_torch
 
     assert applies()
     if place == "variable":

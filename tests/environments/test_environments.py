@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import pytest
 from tools.dated import date_environments
+from tools.releases import interpreter_for
 
-from distrepro.environments.builder import Environments, Recipe, Target, interpreter_for
+from distrepro.environments.builder import Environments, Recipe
 from distrepro.environments.cache import Cache
 from distrepro.environments.pythons import python_for
+from distrepro.environments.targets import Target
 from distrepro.errors import UserError
 from distrepro.results import recorded, storage
 from distrepro.results.model import Result

@@ -2,9 +2,11 @@ import base64
 import time
 
 import pytest
+from tools.releases import interpreter_for
 
-from distrepro.environments.builder import Environments, Recipe, Target, interpreter_for
-from distrepro.environments.index import parse_specifier
+from distrepro.environments.builder import Environments, Recipe
+from distrepro.environments.sources.index import parse_specifier
+from distrepro.environments.targets import Target
 from distrepro.errors import UserError
 
 LOGIN = f"Basic {base64.b64encode(b'me:s3cret').decode()}"

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from distrepro.environments.builder import Environments, Recipe, Target
-from distrepro.environments.repository import Repository
+from distrepro.environments.builder import Environments, Recipe
+from distrepro.environments.sources.repository import Repository
+from distrepro.environments.targets import Target
 from distrepro.errors import UserError
 
 TOY = Target("toy", "1.0")
@@ -50,7 +51,7 @@ def test_the_release_or_commit_asked_for_is_installed(sandbox, override, evaluat
 @pytest.mark.parametrize("other", ["version", "source"])
 def test_a_cached_layer_with_other_code_is_replaced(sandbox, evaluate, other):
     sandbox.index.publish_toys("bad")
-    home = Path(build().home)
+    home = Path(build().built.home)
     (info,) = home.glob("*.dist-info")
     for linked in (home / "toy.py", info / "METADATA"):  # to uv's cache, which must stay as it is
         linked.unlink()
@@ -71,7 +72,7 @@ def test_a_release_of_torch_is_never_another(sandbox, override):
         build()  # this may have the other torch, whose layer is then in the cache
     override()
     environment = build(Target("torch", "2.13.0"))
-    assert (environment.version, Path(environment.home, "torch-2.13.0.dist-info").is_dir()) == (
+    assert (environment.version, Path(environment.built.home, "torch-2.13.0.dist-info").is_dir()) == (
         "2.13.0",
         True,
     )
@@ -82,7 +83,7 @@ def test_a_cached_layer_with_another_torch_is_replaced(sandbox):
     (marker,) = sandbox.cache.glob("torch/*.json")
     marker.write_text(marker.read_text().replace("2.13.0", "2.6.0"))
     after = build(Target("torch", "2.13.0"))
-    assert (after.version, after.home == before.home) == ("2.13.0", False)
+    assert (after.version, after.built == before.built) == ("2.13.0", False)
 
 
 def test_dependencies_follow_the_overrides_as_they_come_change_and_go(helpers, override, evaluate):

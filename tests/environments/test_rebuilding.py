@@ -3,57 +3,14 @@
 import sys
 
 import pytest
+from tools.releases import interpreter_for
 
-from distrepro.environments import failures, pruning
-from distrepro.environments.builder import Environments, Recipe, Target, interpreter_for
-from distrepro.environments.cache import Cache
+from distrepro.environments.builder import Environments, Recipe
 from distrepro.environments.pythons import python_for
+from distrepro.environments.targets import Target
 from distrepro.errors import UserError
 
 from ..support.sandbox import BACKEND
-
-
-@pytest.fixture
-def failing(sandbox, publish_source):
-    """Publishes an sdist that fails to build, and gives a function that counts the tries."""
-
-    def failing(name, message):
-        log = sandbox.write("tries", "")
-        publish_source(name, "1.0", f"open({str(log)!r}, 'a').write('x')\nraise SystemExit({message!r})")
-        return lambda: len(log.read_text())
-
-    return failing
-
-
-@pytest.mark.parametrize("broken", ["toy", "helper"])
-def test_a_build_that_failed_is_not_repeated(quick, serve, failing, monkeypatch, broken):
-    monkeypatch.setenv("PIP_INDEX_URL", f"{serve().url}/index")
-    if broken == "helper":
-        quick.index.publish("toy", "1.0", requires=["helper"], date="2025-06-01")
-    tries = failing(broken, "no compiler")
-    (first,), once = quick.distrepro("matrix", "toy").results, tries()
-    again = quick.distrepro("matrix", "toy")
-    assert (tries(), again.results[0]["detail"]) == (once, first["detail"])
-    assert "no compiler" in first["detail"]
-    assert "failed earlier" in again.output
-
-
-@pytest.mark.parametrize("change", ["asked", "pruned", "a variable", "a day", "it may pass"])
-def test_a_failure_is_not_for_ever(failing, monkeypatch, change):
-    tries = failing("toy", "Connection reset by peer" if change == "it may pass" else "no compiler")
-    with pytest.raises(UserError):
-        interpreter_for("toy", "1.0")
-    once = tries()
-    if change == "pruned":
-        monkeypatch.setattr("fcntl.flock", lambda *_: None)  # this process outlives its run
-        pruning.prune(Cache(), 30)
-    elif change == "a variable":
-        monkeypatch.setenv("CC", "another")
-    elif change == "a day":
-        monkeypatch.setattr(failures, "REMEMBERED_SECONDS", 0)
-    with pytest.raises(UserError):
-        Environments(retry=change == "asked").build(Target("toy", "1.0"), Recipe())
-    assert tries() == 2 * once
 
 
 def test_a_download_that_failed_is_tried_in_the_next_run(quick, serve, monkeypatch):

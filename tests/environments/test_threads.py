@@ -6,7 +6,8 @@ BUILD_IN_THREADS = """
 import sys, threading
 from concurrent.futures import ThreadPoolExecutor
 
-from distrepro.environments.builder import Environments, Recipe, Target
+from distrepro.environments.builder import Environments, Recipe
+from distrepro.environments.targets import Target
 
 def watch(event, arguments):
     if event == "import" and threading.current_thread() is not threading.main_thread():

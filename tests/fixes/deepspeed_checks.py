@@ -18,7 +18,7 @@ from deepspeed.utils import safe_get_full_grad
 import distrepro_fixes
 from distrepro.invariants import nan_filled_memory
 from distrepro_repros._deepspeed import Slope, mean_slope, slope_on, start_engine, weights_of, zero_settings
-from distrepro_repros._deepspeed_universal import save_universal
+from distrepro_repros.deepspeed._universal import save_universal
 
 FIXES = [case_id for case_id in distrepro_fixes.available() if case_id.startswith("deepspeed-")]
 FP32_ACCUMULATION = {

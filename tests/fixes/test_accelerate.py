@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
+from tools.releases import interpreter_for
 
 import distrepro_fixes
 from distrepro.cases.reading import read_case
-from distrepro.cases.runner import CaseRunner, RunOptions
-from distrepro.environments.builder import interpreter_for
+from distrepro.cases.runner import CaseRunner
+from distrepro.ranks.options import RankOptions
 
 pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("accelerate fixes")]
 
@@ -47,9 +48,9 @@ def trigger():
 @pytest.fixture(scope="module")
 def runners():
     with (
-        CaseRunner(RunOptions(world_size=1, backend="gloo", timeout=180), print) as one,
-        CaseRunner(RunOptions(world_size=2, backend="gloo", timeout=180), print) as two,
-        CaseRunner(RunOptions(world_size=3, backend="gloo", timeout=180), print) as three,
+        CaseRunner(RankOptions(nproc=1, backend="gloo", timeout=180), print) as one,
+        CaseRunner(RankOptions(nproc=2, backend="gloo", timeout=180), print) as two,
+        CaseRunner(RankOptions(nproc=3, backend="gloo", timeout=180), print) as three,
     ):
         yield {1: one, 2: two, 3: three}
 
@@ -61,7 +62,7 @@ def run(runners, tmp_path):
         path.write_text(CASE_FILE.format(module=check.partition(".")[0], check=check, examples=examples))
         release = interpreter_for("accelerate", version, ["torchdata"])
         interpreter = dataclasses.replace(release, paths=(*release.paths, str(CHECKS)))
-        (result,) = runners[world_size].run([read_case(path)], interpreter)
+        result = runners[world_size].run(read_case(path), interpreter)
         assert (result.verdict, result.version) == ("not-affected", version), result.evidence or result.detail
 
     return run

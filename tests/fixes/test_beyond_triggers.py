@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from tools.releases import interpreter_for
 
 from distrepro.cases.catalog import load_catalog
 from distrepro.cases.reading import read_case
-from distrepro.cases.runner import CaseRunner, RunOptions
-from distrepro.environments.builder import interpreter_for
+from distrepro.cases.runner import CaseRunner
 from distrepro.ranks.interpreter import Interpreter
+from distrepro.ranks.options import RankOptions
 
 CHECKS = Path(__file__).with_name("beyond_triggers")
 PRIVATE_CASE = """\
@@ -57,9 +58,8 @@ def drop_ordered_messages():
 
 
 def run(case, interpreter, world_size=2):
-    with CaseRunner(RunOptions(world_size, "gloo"), print) as runner:
-        (result,) = runner.run([case], interpreter)
-    return result
+    with CaseRunner(RankOptions(world_size, "gloo"), print) as runner:
+        return runner.run(case, interpreter)
 
 
 @pytest.mark.releases
@@ -104,7 +104,7 @@ def test_a_whole_replacement_holds_without_its_package(case_id):
 )
 def test_a_case_accepts_only_a_true_fix(tmp_path, case_id, version, fix, outcome):
     case, path = load_catalog().get(case_id), tmp_path / "case.py"
-    source = Path(importlib.util.find_spec(f"distrepro_repros.{case_id.replace('-', '_')}").origin)
+    source = load_catalog().get(case_id).path
     path.write_text(source.read_text() + FALSE_FIXES + f"def fix():\n    {fix}\n")
     result = run(read_case(path), interpreter_for(case.package, version))
     assert (result.verdict, result.fix) == ("affected", outcome), result.fix_detail or result.detail

@@ -5,11 +5,12 @@ import itertools
 from pathlib import Path
 
 import pytest
+from tools.releases import interpreter_for
 
 from distrepro.cases.reading import read_case
-from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.cases.runner import CaseRunner
 from distrepro.cases.script import Script
-from distrepro.environments.builder import interpreter_for
+from distrepro.ranks.options import RankOptions
 
 pytestmark = [pytest.mark.releases, pytest.mark.xdist_group("deepspeed fixes")]
 
@@ -37,7 +38,7 @@ def trigger():
 
 @pytest.fixture(scope="module")
 def runner():
-    with CaseRunner(RunOptions(world_size=2, backend="gloo"), print) as runner:
+    with CaseRunner(RankOptions(nproc=2, backend="gloo"), print) as runner:
         yield runner
 
 
@@ -51,7 +52,7 @@ def check(runner, tmp_path):
     def run(version, name, **arguments):
         path = tmp_path / "deepspeed_check.py"
         path.write_text(PRIVATE_CASE.format(checks=str(CHECKS), name=name, arguments=arguments))
-        (result,) = runner.run([read_case(path)], release(version))
+        result = runner.run(read_case(path), release(version))
         assert (result.version, result.verdict) == (version, "not-affected"), result.detail
 
     return run
@@ -168,5 +169,5 @@ def test_a_script_does_not_build_the_shared_memory_op(runner, tmp_path):
         "deepspeed.init_distributed('gloo')\n"
         "deepspeed.comm.barrier()\n"
     )
-    result = runner.run_script(Script.read(script, "it was built"), "deepspeed", release("0.20.3"))
+    result = runner.run(Script.read(script, "it was built", "deepspeed"), release("0.20.3"))
     assert result.verdict == "not-affected", result.detail

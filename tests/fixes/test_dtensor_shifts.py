@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from distrepro.cases.reading import read_case
-from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.cases.runner import CaseRunner
 from distrepro.ranks.interpreter import Interpreter
+from distrepro.ranks.options import RankOptions
 
 CHECKS = """\
 "The shifts are those of a plain tensor: signed, promoted, broadcast, reflected and in place."
@@ -16,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import distrepro_fixes
 from distrepro.cases import Case
-from distrepro_repros._dtensor import placed
+from distrepro_repros.torch._dtensor import placed
 
 CASE = Case(id="shift-checks", package="torch", title="-", kind="silent", when="-", harm="-", symptom="Error")
 WHOLE = torch.tensor([[-8, 5], [127, 64], [3, -1]], dtype=torch.int8)
@@ -51,6 +52,6 @@ def trigger():
 @pytest.mark.usefixtures("real_ranks")
 def test_the_shifts_are_those_of_a_plain_tensor(tmp_path):
     (tmp_path / "case.py").write_text(CHECKS)
-    with CaseRunner(RunOptions(2, "gloo"), print) as runner:
-        (result,) = runner.run([read_case(tmp_path / "case.py")], Interpreter(sys.executable, ()))
+    with CaseRunner(RankOptions(2, "gloo"), print) as runner:
+        result = runner.run(read_case(tmp_path / "case.py"), Interpreter(sys.executable, ()))
     assert result.verdict == "not-affected", result.evidence or result.detail

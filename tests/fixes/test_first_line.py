@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from tools.releases import interpreter_for
 
 import distrepro_fixes
 from distrepro import frameworks
 from distrepro.cases.catalog import load_catalog
-from distrepro.cases.export.script import export_case
-from distrepro.environments.builder import interpreter_for
+from distrepro.cases.code.export import export_case
 from distrepro.environments.requirements import TORCH_VERSION
 from distrepro.results.recorded import load_recorded
 

@@ -1,10 +1,11 @@
 """The torchdata fix on a real release, on more than its case asks of it."""
 
 import pytest
+from tools.releases import interpreter_for
 
 from distrepro.cases.reading import read_case
-from distrepro.cases.runner import CaseRunner, RunOptions
-from distrepro.environments.builder import interpreter_for
+from distrepro.cases.runner import CaseRunner
+from distrepro.ranks.options import RankOptions
 
 pytestmark = pytest.mark.releases
 
@@ -57,6 +58,6 @@ def trigger():
 
 def test_a_loader_resumes_any_epoch_and_the_next_with_any_sampler(tmp_path):
     (tmp_path / "check_1.py").write_text(CHECKS)
-    with CaseRunner(RunOptions(2, "gloo"), print) as runner:
-        (result,) = runner.run([read_case(tmp_path / "check_1.py")], interpreter_for("torchdata", "0.11.0"))
+    with CaseRunner(RankOptions(2, "gloo"), print) as runner:
+        result = runner.run(read_case(tmp_path / "check_1.py"), interpreter_for("torchdata", "0.11.0"))
     assert (result.version, result.verdict) == ("0.11.0", "not-affected"), result.evidence or result.detail

@@ -1,10 +1,11 @@
 """The transformers fix, on more than its case asks of it."""
 
 import pytest
+from tools.releases import interpreter_for
 
 from distrepro.cases.reading import read_case
-from distrepro.cases.runner import CaseRunner, RunOptions
-from distrepro.environments.builder import interpreter_for
+from distrepro.cases.runner import CaseRunner
+from distrepro.ranks.options import RankOptions
 
 CHECKS = '''\
 """Under the fix, only predict's loader stops grouping rows by length."""
@@ -12,7 +13,7 @@ import torch
 
 import distrepro_fixes
 from distrepro.cases import Case
-from distrepro_repros.transformers_predict_order import FirstToken, trainer_for
+from distrepro_repros.transformers.transformers_predict_order import FirstToken, trainer_for
 
 CASE = Case(
     id="transformers-checks", package="transformers", title="Checks", kind="silent", when="Always.",
@@ -51,6 +52,6 @@ def trigger(shared_tmp_path, rank_device):
 def test_only_predict_stops_grouping_by_length(tmp_path):
     (tmp_path / "case.py").write_text(CHECKS)
     interpreter = interpreter_for("transformers", "5.27.1", ["accelerate"])
-    with CaseRunner(RunOptions(2, "gloo"), print) as runner:
-        (result,) = runner.run([read_case(tmp_path / "case.py")], interpreter)
+    with CaseRunner(RankOptions(2, "gloo"), print) as runner:
+        result = runner.run(read_case(tmp_path / "case.py"), interpreter)
     assert (result.version, result.verdict) == ("5.27.1", "not-affected"), result.evidence or result.detail

@@ -2,8 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-
-from distrepro.environments.builder import interpreter_for
+from tools.releases import interpreter_for
 
 pytestmark = pytest.mark.releases
 

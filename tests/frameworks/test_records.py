@@ -1,8 +1,7 @@
-"""A package's facts are in one file, and all else follows from it."""
+"""A package's facts are in one record, and all else follows from it."""
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,9 +14,10 @@ from packaging.utils import canonicalize_name
 from distrepro import frameworks
 from distrepro.cases.catalog import load_catalog
 from distrepro.environments.requirements import framework_of, short_lists
+from distrepro.frameworks.records import PACKAGES
 
 ROOT = Path(__file__).parents[2]
-KNOWN = {package.name: package for package in frameworks.known_packages()}
+KNOWN = {package.name: package for package in PACKAGES}
 
 
 def planned(**variables):
@@ -45,14 +45,3 @@ def test_the_workflow_runs_every_bundled_package_and_all_that_is_recorded():
     assert [job["shard"] for job in plan["jobs"] if job["part"] == "recorded"] == ["1/4", "2/4", "3/4", "4/4"]
     assert jobs["plan"]["outputs"].keys() == plan.keys()
     assert jobs["run"]["strategy"]["matrix"] == {"include": "${{ fromJSON(needs.plan.outputs.jobs) }}"}
-
-
-def test_one_new_file_adds_a_package_to_the_workflow(tmp_path):
-    shutil.copytree(ROOT / "harness/distrepro", tmp_path / "distrepro")
-    (tmp_path / "distrepro/frameworks/my_tool.py").write_text(
-        "from distrepro.frameworks import Package\n"
-        "PACKAGE = Package('my-tool', repository='https://example.invalid/tool', nightly_on_gpus=True)\n"
-    )
-    plan = planned(PYTHONPATH=str(tmp_path))
-    assert {"part": "my-tool", "shard": "1/1"} in plan["jobs"]
-    assert "my-tool" in plan["gpu-parts"]

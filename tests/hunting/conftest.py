@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-import distrepro_hunts
 from distrepro.cli import main
-from distrepro.hunting.example import Hunt
+from distrepro.hunting import catalog
+from distrepro.hunting.catalog import HuntFile
 
 TOY = Path(__file__).parent / "toy_framework"
 # Its ranks start no process group, which saves each test the import of torch.
-POCKET = Hunt("pocket", "pocket", "pocket_hunt", framework=None)
+POCKET = HuntFile("pocket", "pocket_hunt", "pocket", framework=None)
 
 
 @dataclass
@@ -26,9 +26,16 @@ class Hunted:
 
 
 @pytest.fixture
-def hunt(monkeypatch, tmp_path):
+def hunts(monkeypatch):
+    """The hunts that the command finds, which a test may change."""
+    listed = [POCKET]
+    monkeypatch.setattr(catalog, "load_hunts", lambda: {each.name: each for each in listed})
+    return listed
+
+
+@pytest.fixture
+def hunt(hunts, monkeypatch, tmp_path):
     """Runs `distrepro hunt`, whose one hunt is of the framework `pocket` with the given faults."""
-    monkeypatch.setattr(distrepro_hunts, "HUNTS", [POCKET])
     monkeypatch.setenv("PYTHONPATH", f"{TOY}:{TOY / 'pocket_hunts'}")
 
     def run(*arguments, faults=""):

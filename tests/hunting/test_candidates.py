@@ -5,13 +5,13 @@ import pytest
 from distrepro.hunting.candidates import Candidate, in_order, with_candidate
 from distrepro.hunting.endings import TriageEnd
 from distrepro.hunting.faults import Origin
-from distrepro.hunting.outcomes import Outcome
+from distrepro.hunting.outcomes import ExampleOutcome
 
 UNSHRUNK = TriageEnd.CUT_OFF_SHRINKING
 
 
 def found(kind="silent", cause="weights", known=None, end=TriageEnd.COMPLETE, **options):
-    return Candidate(Outcome(options, kind, Origin("complaint", cause)), known=known, end=end)
+    return Candidate(ExampleOutcome(options, kind, Origin("complaint", cause)), known=known, end=end)
 
 
 def grouped(*candidates):

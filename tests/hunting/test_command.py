@@ -6,13 +6,12 @@ import venv
 import pytest
 from click.testing import CliRunner
 
-import distrepro_hunts
 from distrepro.cli import main
-from distrepro.hunting.example import Hunt
+from distrepro.hunting.catalog import HuntFile, load_hunts
 from distrepro.results import storage
 from distrepro.results.merging import merge_files
 
-MISSING = Hunt("missing", "no-such-package", "pocket_hunt", framework=None)
+MISSING = HuntFile("missing", "pocket_hunt", "no-such-package", framework=None)
 
 
 @pytest.mark.parametrize(
@@ -41,12 +40,12 @@ def test_an_empty_environment_decides_nothing(tmp_path):
     venv.create(tmp_path, symlinks=True)
     done = CliRunner().invoke(main, ["hunt", "--python", str(tmp_path)], catch_exceptions=False)
     assert done.exit_code == 2
-    for hunt in distrepro_hunts.HUNTS:
+    for hunt in load_hunts().values():
         assert f"the {hunt.name} hunt did not run: it needs" in done.stdout
 
 
-def test_a_hunt_that_is_not_installed_is_excused_only_if_not_named(hunt):
-    distrepro_hunts.HUNTS.append(MISSING)
+def test_a_hunt_that_is_not_installed_is_excused_only_if_not_named(hunt, hunts):
+    hunts.append(MISSING)
     assert hunt("--examples", 3, "--seed", 1).status == 0
     assert hunt("pocket", "missing", "--examples", 3, "--seed", 1).status == 2
 

@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from distrepro.cases.verdicts import StepRun
 from distrepro.hunting.example import Complaint
 from distrepro.hunting.faults import Origin, classify
 from distrepro.hunting.outcomes import outcome_of
+from distrepro.installation.runner import TaskRun
 from distrepro.ranks.supervisor.diagnosis import Cause
 
 # The standard library's json stands for a framework, and this folder for the hunts'.
@@ -16,7 +16,7 @@ PLACES = {"json": [os.path.dirname(json.__file__)]}
 def classified(action, refusals=""):
     with pytest.raises(BaseException) as raised:  # noqa: PT011
         action()
-    return classify(raised.value, os.path.dirname(__file__), PLACES, refusals)
+    return classify(raised.value, [os.path.dirname(__file__)], PLACES, refusals)
 
 
 def fail(error, cause=None):
@@ -53,7 +53,7 @@ def test_no_group_depends_on_the_wording_of_a_cause():
             *(Cause("died", words, rank=0, site="a.py:1", exit_code=code) for code in (-6, -11, 1, 2)),
             Cause("died", words, rank=0, site="a.py:2", exit_code=-6),
         ]
-        return [outcome_of({}, StepRun([cause])).origin for cause in causes]
+        return [outcome_of({}, TaskRun([cause])).origin for cause in causes]
 
     assert origins("some words") == origins("mismatch: others at b.py:3")
     assert len(set(origins(""))) == 10

@@ -7,10 +7,9 @@ import sys
 
 import pytest
 
-import distrepro_hunts
-from distrepro.cli import hunt as hunt_command
+from distrepro.cli.hunt import run as hunt_command
 from distrepro.hunting import search, triage
-from distrepro.hunting.example import Hunt
+from distrepro.hunting.catalog import HuntFile
 from distrepro.results import storage
 
 SILENT = ("silent", {"bucket": 3, "overlap": True})
@@ -80,20 +79,24 @@ def test_a_hang_is_survived(hunt, monkeypatch):
 
 MISMATCHING = """
 import torch
-from distrepro.hunting.example import Option
+from distrepro.hunting.example import Hunt, Option
 
 OPTIONS = {"mixed": Option(False, True, chance=1.0)}
 
 def run(example):
     ones = torch.ones(2, dtype=torch.int32 if example["mixed"] and example.rank else torch.float32)
     torch.distributed.all_reduce(ones)
+
+HUNT = Hunt(package="torch", options=OPTIONS, run=run)
 """
 
 
-def test_a_mismatch_of_collectives_is_found_though_nothing_else_goes_wrong(hunt, tmp_path, monkeypatch):
+def test_a_mismatch_of_collectives_is_found_though_nothing_else_goes_wrong(
+    hunt, hunts, tmp_path, monkeypatch
+):
     (tmp_path / "mismatching.py").write_text(MISMATCHING)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    distrepro_hunts.HUNTS[:] = [Hunt("mismatching", "torch", "mismatching")]
+    hunts[:] = [HuntFile("mismatching", "mismatching", "torch")]
     done = hunt("--examples", 2, "--seed", 1)
     assert done.found() == [("hang", {"mixed": True})]
     assert done.candidates[0]["detail"].startswith("mismatch: rank 0 called all_reduce(float32[2]")
@@ -182,10 +185,9 @@ def test_a_fix_that_cannot_be_applied_loses_no_candidate(hunt, write_case, tmp_p
 
 RACY_HUNT = """
 import torch, torch.distributed as dist
-from distrepro.hunting.example import Option
+from distrepro.hunting.example import Hunt, Option
 
 OPTIONS = {"check_races": Option(False, True, chance=0.5), "early": Option(False, True, chance=0.5)}
-REFUSALS = "never"
 
 def run(example):
     total = torch.ones(2)
@@ -193,13 +195,15 @@ def run(example):
     if example["early"]:
         total.sum()
     work.wait()
+
+HUNT = Hunt(package="pocket", options=OPTIONS, run=run)
 """
 
 
-def test_a_hunt_can_turn_the_race_check_on(hunt, monkeypatch, tmp_path):
+def test_a_hunt_can_turn_the_race_check_on(hunt, hunts, monkeypatch, tmp_path):
     (tmp_path / "racy_hunt.py").write_text(RACY_HUNT)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr(distrepro_hunts, "HUNTS", [Hunt("racy", "pocket", "racy_hunt")])
+    hunts[:] = [HuntFile("racy", "racy_hunt", "pocket")]
     done = hunt("--examples", 30, "--seed", 1, "--write-cases", tmp_path / "cases")
     assert done.found() == [("silent", {"check_races": True, "early": True})]
     assert done.candidates[0]["detail"].startswith("race: rank 0 read float32[2] with sum")

@@ -6,7 +6,7 @@ import pytest
 
 from distrepro.hunting.endings import SearchEnd, TriageEnd
 from distrepro.hunting.example import Option
-from distrepro.hunting.outcomes import Outcome
+from distrepro.hunting.outcomes import ExampleOutcome
 from distrepro.hunting.runner import CannotRun, Stopped
 from distrepro.hunting.search import Budget, Search
 from distrepro.hunting.space import Space
@@ -23,7 +23,7 @@ def search_where(*endings):
         ending = next(following)
         if not isinstance(ending, str):
             raise ending
-        return Outcome(options, ending)
+        return ExampleOutcome(options, ending)
 
     return Search(Triage(SPACE, run), lambda: None, lambda findings: None)
 

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from distrepro.hunting.example import Option
 from distrepro.hunting.faults import Origin
-from distrepro.hunting.outcomes import Outcome
+from distrepro.hunting.outcomes import ExampleOutcome
 from distrepro.hunting.shrinking import Shrinker
 from distrepro.hunting.space import Space, contains
 
@@ -15,7 +15,7 @@ EXAMPLES = st.dictionaries(st.sampled_from(NAMES), st.sampled_from(["odd", "odde
 def shrunk(start, kind_of, space=SPACE):
     def run(options):
         kind, _, cause = kind_of(options).partition(" ")
-        return Outcome(options, kind, Origin("error", cause))
+        return ExampleOutcome(options, kind, Origin("error", cause))
 
     shrinker = Shrinker(run(start), space, run)
     shrinker.shrink()

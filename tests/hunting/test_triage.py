@@ -6,17 +6,17 @@ from types import SimpleNamespace
 import pytest
 
 from distrepro.hunting.example import Option
-from distrepro.hunting.outcomes import Outcome
+from distrepro.hunting.outcomes import ExampleOutcome
 from distrepro.hunting.space import Space
 from distrepro.hunting.triage import HANG_SECONDS, Triage
 
 CASES = [SimpleNamespace(id=name, fix="own") for name in ("first", "second", "third")]
-FAILURE = Outcome({}, "silent")
+FAILURE = ExampleOutcome({}, "silent")
 
 
 def case_named_where(passes):
     def run(options, seconds, fixes):
-        return Outcome(options, "passed") if passes({case.id for case in fixes}) else FAILURE
+        return ExampleOutcome(options, "passed") if passes({case.id for case in fixes}) else FAILURE
 
     return Triage(None, run, CASES).explained(FAILURE).known
 
@@ -42,7 +42,7 @@ def test_a_race_is_hardly_ever_blamed_on_a_case():
 def test_a_hang_is_not_shrunk_to_an_example_that_is_only_slow():
     def run(options, seconds, fixes):
         hangs = options.get("stuck") or seconds <= HANG_SECONDS
-        return Outcome(options, "hang" if hangs else "passed", read=frozenset(["stuck"]))
+        return ExampleOutcome(options, "hang" if hangs else "passed", read=frozenset(["stuck"]))
 
     triage = Triage(Space({"stuck": Option(False, True)}), run)
-    assert triage.candidate(Outcome({"stuck": True}, "hang"), []).failure.options == {"stuck": True}
+    assert triage.candidate(ExampleOutcome({"stuck": True}, "hang"), []).failure.options == {"stuck": True}

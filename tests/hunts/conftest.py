@@ -3,11 +3,11 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from tools.releases import interpreter_for
 
-from distrepro.environments.builder import interpreter_for
+from distrepro.hunting.catalog import load_hunts
 from distrepro.hunting.runner import ExampleRunner
 from distrepro.ranks.interpreter import Interpreter
-from distrepro_hunts import HUNTS
 
 
 @pytest.fixture(scope="module")
@@ -16,13 +16,15 @@ def runner_of():
     with contextlib.ExitStack() as stack:
 
         def start(name, version=None):
-            (hunt,) = [each for each in HUNTS if each.name == name]
+            hunt = load_hunts()[name]
             python = (
                 interpreter_for(hunt.package, version, hunt.requires)
                 if version
                 else Interpreter(sys.executable)
             )
-            return stack.enter_context(ExampleRunner(hunt, python, None, print))
+            runner = stack.enter_context(ExampleRunner(hunt, print))
+            runner.load(python)
+            return runner
 
         yield start
 

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from distrepro.invariants.reference import Reference, full_weights, tensor_difference
+from distrepro.invariants.training.reference import Reference, full_weights, tensor_difference
 
 
 class Attention(torch.nn.Module):

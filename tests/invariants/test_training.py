@@ -3,8 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-
-from distrepro.environments.builder import interpreter_for
+from tools.releases import interpreter_for
 
 pytestmark = pytest.mark.xdist_group("training")
 

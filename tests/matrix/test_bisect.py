@@ -1,12 +1,9 @@
 import math
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from distrepro.environments.repository import split_ref
+from distrepro.environments.sources.repository import split_ref
 from distrepro.matrix import bisection
-from distrepro.matrix.suspects import Suspects
 
 
 def bisect(sandbox, repository, start, end):
@@ -53,6 +50,14 @@ def test_inconclusive_commits_that_hide_the_change_are_all_named(quick, monkeypa
     assert (outcome.status, outcome.document["first_changed"]) == (status, commits[1:])
 
 
+def test_a_long_stretch_that_does_not_import_is_stepped_over(quick):
+    repository = quick.new_repository()
+    commits = [repository.commit(state) for state in ["good"] * 4 + ["broken"] * 30 + ["good", "bad", "bad"]]
+    outcome = bisect(quick, repository, commits[0], "main")
+    assert (outcome.status, outcome.document["first_changed"]) == (0, [commits[35]])
+    assert len(outcome.results) <= 14
+
+
 def test_a_branch_older_than_the_bug_is_not_taken_for_its_fix(quick):
     repository = quick.new_repository()
     repository.commit("good")
@@ -92,46 +97,6 @@ def test_ends_that_cannot_be_bisected_are_refused(quick):
         outcome = bisect(quick, repository, start, "main")
         assert (outcome.status, message in outcome.output) == (2, True)
     assert not list(quick.folder.rglob("written"))
-
-
-def narrowed(history, changed, undecidable):
-    narrowing, runs = Suspects(history), 2
-    while commit := narrowing.next_commit():
-        runs += 1
-        narrowing.learn(commit, None if commit in undecidable else commit in changed)
-    return narrowing.remaining(), runs
-
-
-def line(length):
-    return {str(place): [str(place - 1)] for place in range(1, length + 1)}
-
-
-@given(st.data())
-def test_one_undecidable_commit_keeps_a_search_within_its_bound(data):
-    length = data.draw(st.integers(1, 300))
-    first = data.draw(st.integers(1, length))
-    undecidable = {str(data.draw(st.integers(1, length)))} - {str(first - 1), str(first)}
-    suspects, runs = narrowed(line(length), {str(place) for place in range(first, length + 1)}, undecidable)
-    assert suspects == [str(first)]
-    assert runs <= 2 + math.ceil(math.log2(length)) + 3  # the ends, the halvings, and the way round it
-
-
-@given(st.data())
-def test_the_culprit_is_always_a_suspect_in_any_history(data):
-    history = {}
-    for place in range(1, data.draw(st.integers(1, 25))):
-        history[str(place)] = [
-            str(p) for p in data.draw(st.sets(st.integers(0, place - 1), min_size=1, max_size=2))
-        ]
-    history["tip"] = list(history)
-    culprit = data.draw(st.sampled_from(list(history)))
-    changed = {culprit}
-    for commit, parents in history.items():
-        changed |= {commit} if changed & set(parents) else set()
-    undecidable = data.draw(st.sets(st.sampled_from(list(history)), max_size=4))
-    suspects, _ = narrowed(history, changed, undecidable)
-    assert culprit in suspects
-    assert set(suspects[:-1]) <= undecidable
 
 
 @pytest.mark.parametrize(

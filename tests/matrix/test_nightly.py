@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-import distrepro_hunts
 from distrepro.cli import nightly as nightly_command
-from distrepro.hunting.example import Hunt
+from distrepro.hunting import catalog
 from distrepro.hunting.search import Budget
 from distrepro.results import storage
 from distrepro.results.changes import changes_in
@@ -82,18 +81,21 @@ def test_the_newest_nightly_jax_comes_with_its_jaxlib(quick):
 
 TOY_HUNT = """
 import toy
-from distrepro.hunting.example import Option
+from distrepro.hunting.example import Hunt, Option
 
 OPTIONS = {"values": Option(1, 2, 3, 4)}
 
 def run(example):
     assert toy.total([1] * example["values"]) == example["values"], "the total is wrong"
+
+HUNT = Hunt(package="toy", framework=None, options=OPTIONS, run=run)
 """
 
 
 def test_a_hunt_on_main_has_a_new_seed_each_night_and_fails_no_run(quick, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(quick.write("hunts/toy_hunt.py", TOY_HUNT).parent))
-    monkeypatch.setattr(distrepro_hunts, "HUNTS", [Hunt("sums", "toy", "toy_hunt", framework=None)])
+    sums = catalog.HuntFile("sums", "toy_hunt", "toy", framework=None)
+    monkeypatch.setattr(catalog, "load_hunts", lambda: {"sums": sums})
     monkeypatch.setattr(nightly_command, "Budget", lambda seconds: Budget(examples=100))
     storage.save(quick.recorded / "toy.json", [seen("1.0", "affected")])
     main = quick.new_repository()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from distrepro.environments.builder import Environments
-from distrepro.matrix.pins import pins_of
+from distrepro.environments.repeating import pins_of
 from distrepro.ranks.cluster import gpus
 from distrepro.results import storage
 from distrepro.results.model import Result

@@ -6,9 +6,9 @@ import pytest
 
 from distrepro.cases import reading
 from distrepro.cases.catalog import load_catalog
-from distrepro.cases.runner import RunOptions
 from distrepro.matrix import scheduler
 from distrepro.matrix.repro import FIRST, plan_runs
+from distrepro.ranks.options import RankOptions
 from distrepro.results import storage
 from distrepro.results.model import Result
 
@@ -77,7 +77,7 @@ def test_a_second_torch_waits_for_all(write_case, tmp_path, affected, clear, nam
     ]
 
     def versions(case, every):
-        plan = plan_runs([case], recorded, RunOptions(), named=named, every=every)
+        plan = plan_runs([case], recorded, RankOptions(), named=named, every=every)
         assert not plan.unrecorded
         return [[result.version for _, result in runs] for runs in (plan.runs, plan.left_out)]
 

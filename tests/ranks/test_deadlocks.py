@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.cases.runner import CaseRunner
 from distrepro.cases.script import Script
 from distrepro.ranks.interpreter import Interpreter
+from distrepro.ranks.options import RankOptions
 
 EACH_OTHER = "hang: ranks 0, 1 wait for each other in different calls"
 START = """
@@ -68,7 +69,7 @@ def test_in_an_adopted_test(project):
     ids=["finished", "another call", "constructor", "slow"],
 )
 def test_in_a_script(project, body, timeout, verdict, detail):
-    script = Script.read(project.write("report.py", START + body), "^hang|slow|collectives")
-    with CaseRunner(RunOptions(timeout=timeout), print) as runner:
-        result = runner.run_script(script, "torch", Interpreter(sys.executable))
+    script = Script.read(project.write("report.py", START + body), "^hang|slow|collectives", "torch")
+    with CaseRunner(RankOptions(timeout=timeout), print) as runner:
+        result = runner.run(script, Interpreter(sys.executable))
     assert (result.verdict, detail in result.detail) == (verdict, True), result.detail

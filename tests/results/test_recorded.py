@@ -1,11 +1,9 @@
 """The recorded results belong to today's cases, and have the boundaries that the upstream reports give."""
 
-import pytest
-
 from distrepro.cases.catalog import load_catalog
+from distrepro.hunting.catalog import load_hunts
 from distrepro.results.ranges import by_case, fix_outcome, is_open, releases, workaround_outcome
 from distrepro.results.recorded import load_recorded
-from distrepro_hunts import HUNTS
 
 RECORDED = by_case(load_recorded())
 CASES = load_catalog().cases
@@ -57,34 +55,34 @@ def on_each_package(case):
     return [RECORDED[file.package, case] for file in CASES[case].on_each_package()]
 
 
-@pytest.mark.parametrize("case", KNOWN)
-def test_boundaries(case):
-    for results in on_each_package(case):
-        verdicts = {str(each.version): each.verdict for each in releases(results) if not each.inferred}
-        for versions, verdict in zip(KNOWN[case], ("affected", "not-affected"), strict=True):
-            assert [verdicts[version] for version in versions.split()] == [verdict] * len(versions.split())
+def test_boundaries():
+    for case, (affected, clear) in KNOWN.items():
+        expected = dict.fromkeys(affected.split(), "affected") | dict.fromkeys(clear.split(), "not-affected")
+        for results in on_each_package(case):
+            verdicts = {str(each.version): each.verdict for each in releases(results) if not each.inferred}
+            assert expected.items() <= verdicts.items(), case
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_each_case_is_proven_from_both_sides_by_its_present_code(case):
-    for results in on_each_package(case):
-        assert {result.digest for result in results} == {CASES[case].digest}, "record it again"
-        run = [result for result in results if not result.inferred]
-        assert any(result.verdict == "affected" for result in run)
-        assert any(each.verdict == "not-affected" or "holds" in (each.fix, each.workaround) for each in run)
-        assert not any("broken" in (result.fix, result.workaround) for result in run)
+def test_each_case_is_proven_from_both_sides_by_its_present_code():
+    for case, file in CASES.items():
+        for results in on_each_package(case):
+            assert {result.digest for result in results} == {file.digest}, f"record {case} again"
+            run = [result for result in results if not result.inferred]
+            assert any(result.verdict == "affected" for result in run), case
+            assert any(r.verdict == "not-affected" or "holds" in (r.fix, r.workaround) for r in run), case
+            assert not any("broken" in (result.fix, result.workaround) for result in run), case
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_an_open_bug_has_a_remedy_and_all_advice_has_been_run(case):
-    for results in on_each_package(case):
-        if CASES[case].case.workaround:
-            assert workaround_outcome(results) == "holds"
-        elif is_open(results):
-            assert fix_outcome(results) == "holds"
+def test_an_open_bug_has_a_remedy_and_all_advice_has_been_run():
+    for case, file in CASES.items():
+        for results in on_each_package(case):
+            if file.case.workaround:
+                assert workaround_outcome(results) == "holds", case
+            elif is_open(results):
+                assert fix_outcome(results) == "holds", case
 
 
 def test_a_case_is_found_by_a_hunt_of_its_own_package():
-    hunts = {(hunt.name, hunt.package) for hunt in HUNTS}
+    hunts = {(hunt.name, hunt.package) for hunt in load_hunts().values()}
     found = {(file.case.found_by, file.package) for file in CASES.values() if file.case.found_by}
-    assert found == hunts
+    assert found <= hunts

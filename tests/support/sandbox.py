@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import pytest
 from click.testing import CliRunner
 
+from distrepro.cases.script import Script
 from distrepro.cli import main
 from distrepro.matrix import scheduler
 from distrepro.ranks.cluster import gpus
@@ -222,30 +223,20 @@ def quick(sandbox, monkeypatch):
     """Real environments, but one plain process in the place of ranks, which would each import torch."""
 
     class QuickRunner(scheduler.CaseRunner):
-        def run(self, cases, interpreter, *, with_fix=True, built=None):
-            for case in cases:
-                command = [
-                    interpreter.python,
-                    "-c",
-                    f"import sys; sys.path[:0] = {interpreter.paths!r}{PROBE}",
-                ]
-                verdict, version, torch = subprocess.check_output(command, text=True).split()
-                sandbox.runs.append((case.id, version))
-                obstacle = Obstacle.IMPORT if verdict == "inconclusive" else Obstacle.NONE
-                size = self._options.world_size
-                backend = gpus.backend_for(interpreter.python, self._options.backend, size)
-                yield Result(
-                    case.id,
-                    "toy",
-                    version,
-                    size,
-                    verdict,
-                    "none",
-                    "seen",
-                    obstacle=obstacle,
-                    digest=case.digest,
-                    environment={"backend": backend, **({} if torch == "none" else {"torch": torch})},
-                )
+        def run(self, case, interpreter, **options):
+            if isinstance(case, Script):
+                return super().run(case, interpreter, **options)
+            command = [interpreter.python, "-c", f"import sys; sys.path[:0] = {interpreter.paths!r}{PROBE}"]
+            verdict, version, torch = subprocess.check_output(command, text=True).split()
+            sandbox.runs.append((case.id, version))
+            size = self._options.world_size
+            backend = gpus.backend_for(interpreter.python, self._options.backend, size)
+            return Result(
+                *(case.id, "toy", version, size, verdict, "none", "seen"),
+                obstacle=Obstacle.IMPORT if verdict == "inconclusive" else Obstacle.NONE,
+                digest=case.digest,
+                environment={"backend": backend, **({} if torch == "none" else {"torch": torch})},
+            )
 
     monkeypatch.setattr(scheduler, "CaseRunner", QuickRunner)
     return sandbox

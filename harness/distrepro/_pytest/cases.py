@@ -13,10 +13,9 @@ from distrepro._pytest.options import KEY
 from distrepro.cases.catalog import Catalog, load_catalog
 from distrepro.cases.model import CaseFile
 from distrepro.cases.reading import MalformedCase
-from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.cases.runner import CaseRunner, as_run
 from distrepro.errors import UserError
 from distrepro.ranks.interpreter import Interpreter
-from distrepro.ranks.limits import DEFAULT_RANKS
 from distrepro.results import storage
 from distrepro.results.model import Result
 from distrepro.text import printable
@@ -28,11 +27,8 @@ class _Cases:
     """What the cases of one pytest process share."""
 
     def __init__(self, config: pytest.Config) -> None:
-        options = config.stash[KEY]
         self.notes: list[str] = []
-        size = options.nproc or DEFAULT_RANKS
-        run_options = RunOptions(size, options.backend, options.start, options.timeout, options.repeat)
-        self.runner = CaseRunner(run_options, self.notes.append)
+        self.runner = CaseRunner(config.stash[KEY].ranks, self.notes.append)
         config.add_cleanup(self.runner.close)
         self._bundled, self._collected = load_catalog(), Catalog()
 
@@ -86,12 +82,9 @@ class CaseItem(pytest.Item):
         if isinstance(self.case_file, UserError):
             _fail(str(self.case_file))
             return
-        (result,) = _cases(self.config).runner.run([self.case_file], Interpreter(sys.executable))
+        result = _cases(self.config).runner.run(self.case_file, Interpreter(sys.executable))
         options = self.config.stash[KEY]
-        words = ["--nproc", str(result.world_size)]
-        words += ["--ranks-backend", result.environment.get("backend", options.backend)]
-        words += ["--repro-repeat", str(options.repeat)] if options.repeat else []
-        command = shlex.join(["pytest", *words, self.nodeid])
+        command = shlex.join(["pytest", *as_run(options.ranks, result).words("pytest"), self.nodeid])
         self.result = result = replace(result, command=command)
         where = " ".join(filter(None, (result.package, result.version)))
         if result.fix == "broken":

@@ -9,8 +9,8 @@ import pytest
 from distrepro._pytest.options import KEY
 from distrepro._pytest.other_launchers import harness_of
 from distrepro.errors import UserError, suggestion
-from distrepro.frameworks import WorldConfig
 from distrepro.ranks.limits import MAX_DEVICES, checked_count, checked_seconds
+from distrepro.world_config import WorldConfig
 
 DESCRIPTION = (
     "ranks(sizes, *, timeout, framework, devices, shared, check_collectives, check_races): "
@@ -21,7 +21,7 @@ _KEYWORDS = ("timeout", "framework", "devices", "shared", "check_collectives", "
 
 
 @dataclass(frozen=True)
-class Plan:
+class RankRequest:
     """What a test asks of its ranks."""
 
     config: WorldConfig
@@ -37,9 +37,9 @@ def is_marked(item: pytest.Item) -> bool:
     )
 
 
-def plan_of(item: pytest.Item, usual_size: int) -> Plan:
+def request_of(item: pytest.Item, usual_size: int) -> RankRequest:
     """Markers on the module, the class and the test add up; the closest wins."""
-    options = item.config.stash[KEY]
+    options = item.config.stash[KEY].ranks
     given: dict[str, Any] = {}
     for mark in item.iter_markers("ranks"):
         given = {**mark.kwargs, **given}
@@ -49,7 +49,7 @@ def plan_of(item: pytest.Item, usual_size: int) -> Plan:
                 f"@pytest.mark.ranks has no keyword {name!r}.{suggestion(name, _KEYWORDS)} "
                 f"It takes a size or a list of sizes, and {', '.join(_KEYWORDS)}."
             )
-    framework = given.get("framework", options.framework)
+    framework = given.get("framework", item.config.stash[KEY].framework)
     if framework not in ("torch", "deepspeed", "jax", None):
         raise UserError(
             f'ranks(framework=...) must be "torch", "deepspeed", "jax" or None, not {framework!r}'
@@ -63,12 +63,15 @@ def plan_of(item: pytest.Item, usual_size: int) -> Plan:
             raise UserError(f"ranks({name}=...) must be True or False, not {given[name]!r}")
     size, timeout = _size(item) or options.nproc or usual_size, given.get("timeout")
     timeout = options.timeout if timeout is None else checked_seconds(timeout, "ranks(timeout=...)")
-    devices = checked_count(given.get("devices", 1), "ranks(devices=...)", MAX_DEVICES)
-    checked = given.get("check_collectives", options.check_collectives)
-    races = given.get("check_races", options.check_races and framework != "jax")
-    return Plan(
-        WorldConfig(size, framework, "gloo", devices, checked, races), given.get("shared", False), timeout
+    config = options.world_config(
+        framework,
+        "gloo",
+        world_size=size,
+        devices=checked_count(given.get("devices", 1), "ranks(devices=...)", MAX_DEVICES),
+        check_collectives=given.get("check_collectives", options.check_collectives),
+        check_races=given.get("check_races", options.check_races and framework != "jax"),
     )
+    return RankRequest(config, given.get("shared", False), timeout)
 
 
 def parametrize_sizes(metafunc: pytest.Metafunc) -> None:

@@ -3,52 +3,25 @@
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
 from distrepro._pytest import option_clash
-from distrepro.cases.model import MAX_REPEAT
 from distrepro.errors import UserError
-from distrepro.ranks.limits import DEFAULT_RANKS, DEFAULT_TIMEOUT, MAX_RANKS, checked_count, checked_seconds
+from distrepro.ranks.limits import checked_count
+from distrepro.ranks.options import FLAGS, RankOptions, one_of, read_options
 
-_VALUES = {
-    "nproc": ("N", f"Number of ranks, from 1 to {MAX_RANKS} (default: {DEFAULT_RANKS})."),
-    "ranks_backend": ("auto|gloo|nccl", "torch's backend. auto: NCCL where each rank can have a GPU."),
-    "ranks_timeout": ("S", f"Seconds that a test may take, without start-up (default: {DEFAULT_TIMEOUT:g})."),
-    "ranks_start": (
-        "auto|fork|spawn",
-        "Fork ranks, or start fresh interpreters. auto: fork where it is safe.",
-    ),
-    "ranks_framework": (
-        "torch|deepspeed|jax|none",
-        "The framework of tests whose marker names none (default: torch). none starts no group.",
-    ),
-    "repro_json": ("PATH", "Write the cases' results here."),
-    "repro_repeat": ("N", "Run each case's trigger this often, for a racy bug."),
-}
-_FLAGS = {
-    "ranks_all": "Treat every test as marked with `ranks`.",
-    "ranks_adopt": "Give our ranks to tests written for torch's or DeepSpeed's harness, or for mp.spawn.",
-    "ranks_check_races": "Fail a test that uses a tensor between an asynchronous call and its wait.",
-    "ranks_no_collective_check": "Do not compare the ranks' collectives.",
-    "fail_on_affected": "An affected case is a failure, not an xfail.",
-}
+_FRAMEWORK = one_of("torch", "deepspeed", "jax", "none")
 
 
 @dataclass(frozen=True)
 class Options:
-    nproc: int | None
-    backend: str
-    timeout: float | None
-    start: str
+    ranks: RankOptions
     framework: str | None
     mark_all: bool
     adopt: bool
-    check_collectives: bool
-    check_races: bool
     repro_json: Path | None
-    repeat: int | None
     fail_on_affected: bool
 
 
@@ -57,44 +30,55 @@ KEY = pytest.StashKey[Options]()
 
 def add_to(parser: pytest.Parser) -> None:
     group = parser.getgroup("distrepro", "tests on several ranks")
-    for name, (metavar, text) in _VALUES.items():
-        if name == "nproc":  # suites that start their own processes often have one
-            option_clash.add_unless_wanted(parser, group, _flag(name), metavar=metavar, help=text)
+
+    def add(flag: str, text: str, metavar: str | None = None) -> None:
+        if flag == "--nproc":  # suites that start their own processes often have one
+            option_clash.add_unless_wanted(parser, group, flag, metavar=metavar, help=text)
+        elif metavar:
+            group.addoption(flag, metavar=metavar, help=text)
         else:
-            group.addoption(_flag(name), metavar=metavar, help=text)
-        parser.addini(name, text)
-    for name, text in _FLAGS.items():
-        group.addoption(_flag(name), action="store_true", help=text)
-        parser.addini(name, text, type="bool", default=False)
+            group.addoption(flag, action="store_true", help=text)
+        kind: Literal["string", "bool"] = "string" if metavar else "bool"
+        parser.addini(_setting(flag), text, type=kind)
+
+    for each in FLAGS.values():
+        add(each.pytest, each.help, each.kind.metavar if each.kind else None)
+    add("--ranks-framework", "For tests whose marker names none (default: torch).", _FRAMEWORK.metavar)
+    add("--ranks-all", "Treat every test as marked with `ranks`.")
+    add("--ranks-adopt", "Give our ranks to tests written for torch's or DeepSpeed's harness, or mp.spawn.")
+    add("--repro-json", "Write the cases' results here.", "PATH")
+    add("--fail-on-affected", "An affected case is a failure, not an xfail.")
 
 
 def read(config: pytest.Config) -> Options:
-    def number(name: str, kind: type, check: Any, *limit: int) -> Any:
-        value = _given(config, name)
-        with contextlib.suppress(ValueError, TypeError):
-            value = kind(value)
-        return None if value is None else check(value, _flag(name), *limit)
-
-    def choice(name: str) -> str:
-        allowed = _VALUES[name][0].split("|")
-        if (value := _given(config, name) or allowed[0]) not in allowed:
-            raise UserError(f"{_flag(name)} must be one of {', '.join(allowed)}, not {value!r}")
-        return str(value)
-
+    framework = _FRAMEWORK.read(_given(config, "--ranks-framework") or "torch", "--ranks-framework")
     return Options(
-        nproc=number("nproc", int, checked_count) if _owns_nproc(config) else _borrowed_nproc(config),
-        backend=choice("ranks_backend"),
-        timeout=number("ranks_timeout", float, checked_seconds),
-        start=choice("ranks_start"),
-        framework=None if choice("ranks_framework") == "none" else choice("ranks_framework"),
-        mark_all=bool(_given(config, "ranks_all")),
-        adopt=bool(_given(config, "ranks_adopt")),
-        check_races=bool(_given(config, "ranks_check_races")),
-        check_collectives=not _given(config, "ranks_no_collective_check"),
+        ranks=read_options("pytest", lambda flag: _given(config, flag)),
+        framework=None if framework == "none" else framework,
+        mark_all=bool(_given(config, "--ranks-all")),
+        adopt=bool(_given(config, "--ranks-adopt")),
         repro_json=_results_path(config),
-        repeat=number("repro_repeat", int, checked_count, MAX_REPEAT),
-        fail_on_affected=bool(_given(config, "fail_on_affected")),
+        fail_on_affected=bool(_given(config, "--fail-on-affected")),
     )
+
+
+def _setting(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def _given(config: pytest.Config, flag: str) -> Any:
+    if flag == "--nproc" and not _owns_nproc(config):
+        return _borrowed_nproc(config)
+    name = _setting(flag)
+    value = config.getoption(name)
+    if value is not None and value is not False:
+        return value
+    try:
+        return config.getini(name) or None
+    except TypeError as error:  # pytest's TOML table has types, and these settings are strings
+        raise UserError(f"put the value of the setting {name} in quotes ({error})") from error
+    except ValueError as error:
+        raise UserError(f"the setting {name} must be true or false ({error})") from error
 
 
 def _owns_nproc(config: pytest.Config) -> bool:
@@ -108,24 +92,8 @@ def _borrowed_nproc(config: pytest.Config) -> int | None:
     return None
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _given(config: pytest.Config, name: str) -> Any:
-    value = config.getoption(name)
-    if value is not None and value is not False:
-        return value
-    try:
-        return config.getini(name) or None
-    except TypeError as error:  # pytest's TOML table has types, and these settings are strings
-        raise UserError(f"put the value of the setting {name} in quotes ({error})") from error
-    except ValueError as error:
-        raise UserError(f"the setting {name} must be true or false ({error})") from error
-
-
 def _results_path(config: pytest.Config) -> Path | None:
-    if not (given := _given(config, "repro_json")):
+    if not (given := _given(config, "--repro-json")):
         return None
     base = config.invocation_params.dir if config.getoption("repro_json") else config.rootpath
     path = base / Path(given).expanduser()

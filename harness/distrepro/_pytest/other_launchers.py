@@ -1,6 +1,5 @@
 """Recognises tests that start ranks of their own."""
 
-import functools
 import os
 import re
 import subprocess
@@ -9,7 +8,8 @@ from typing import Any
 
 import pytest
 
-from distrepro.ranks.worker.import_hooks import when_imported
+from distrepro.ranks.worker.watching.import_hooks import when_imported
+from distrepro.ranks.worker.watching.patching import wrap
 
 _HARNESSES = (
     *("MultiProcessTestCase", "MultiProcContinuousTest", "MultiProcContinousTest", "MultiThreadedTestCase"),
@@ -38,27 +38,22 @@ def launcher_in(command: Any) -> str | None:
     return found and found[1]
 
 
-def watch_commands(patch: Callable[[object, str, object], None], seen: Callable[[str], None]) -> None:
-    """`seen` is told the name of each launcher that this process runs."""
-    start = subprocess.Popen.__init__
+def watch_commands(seen: Callable[[str], None]) -> Callable[[], None]:
+    """`seen` is told the name of each launcher that this process runs, until the result is called."""
 
-    @functools.wraps(start)
-    def watched(self: Any, args: Any, *arguments: Any, **keywords: Any) -> None:
+    def watched(start: Any, self: Any, /, args: Any, *arguments: Any, **keywords: Any) -> None:
         if launcher := launcher_in(args):
             seen(launcher)
         start(self, args, *arguments, **keywords)
 
-    patch(subprocess.Popen, "__init__", watched)
+    return wrap(subprocess.Popen, "__init__", watched)
 
 
 def watch_spawn(seen: Callable[[str], None]) -> None:
-    def install(module: Any) -> None:
-        start = module.ProcessContext.__init__
+    def watched(start: Any, /, *arguments: Any, **keywords: Any) -> None:
+        seen("torch.multiprocessing.spawn")
+        start(*arguments, **keywords)
 
-        def watched(*arguments: Any, **keywords: Any) -> None:
-            seen("torch.multiprocessing.spawn")
-            start(*arguments, **keywords)
-
-        module.ProcessContext.__init__ = watched
-
-    when_imported("torch.multiprocessing.spawn", install)
+    when_imported(
+        "torch.multiprocessing.spawn", lambda spawn: wrap(spawn.ProcessContext, "__init__", watched)
+    )

@@ -9,13 +9,13 @@ from typing import Literal
 
 from packaging.version import Version
 
-from distrepro.audit.configurations.model import Configuration
-from distrepro.audit.configurations.triggers import Bearing, bearing_on
 from distrepro.audit.ignoring import ignored_for
 from distrepro.audit.pins import read_pins
 from distrepro.audit.pins.combining import effective_pins
 from distrepro.audit.pins.model import Pin
+from distrepro.audit.triggers import Relevance, relevance_of
 from distrepro.cases.model import CaseFile, case_file
+from distrepro.configurations.model import Configuration
 from distrepro.errors import UserError
 from distrepro.ranks.limits import DEFAULT_RANKS
 from distrepro.results import ranges
@@ -45,13 +45,13 @@ class Finding:
     reason: str = ""
     affected: Sequence[Release] = ()  # the releases that give the status
     result: Result | None = None  # the pinned release's own
-    bearing: Bearing | None = None  # None where no configuration was given
+    relevance: Relevance | None = None  # None where no configuration was given
     ignored_by: str = ""  # the option or the file
 
     @property
     def counts(self) -> bool:
         """Whether it bears on the exit status."""
-        return not self.ignored_by and (self.bearing is None or self.bearing.can_trigger)
+        return not self.ignored_by and (self.relevance is None or self.relevance.can_trigger)
 
     @property
     def needs_action(self) -> bool:
@@ -92,7 +92,7 @@ class Finding:
             "fix_line": self.fix_line,
             "when": self.bug.file and self.bug.file.case.when,
             "harm": self.bug.file and self.bug.file.case.harm,
-            "can_trigger": self.bearing and self.bearing.can_trigger,
+            "can_trigger": self.relevance and self.relevance.can_trigger,
             "ignored": bool(self.ignored_by),
         }
         version, detail = str(exact) if exact else None, f"{self.status}: {self.reason}"
@@ -133,7 +133,7 @@ def audit(
     bugs = bugs_by_package(results, cases)
     ids = {bug.id for group in bugs.values() for bug in group}
     bearings = {
-        (package, bug.id): bearing_on(bug.file.case if bug.file else None, configurations)
+        (package, bug.id): relevance_of(bug.file.case if bug.file else None, configurations)
         for package, group in bugs.items()
         for bug in group
         if configurations
@@ -148,7 +148,7 @@ def audit(
             findings += [
                 replace(
                     look_up(pin, bug),
-                    bearing=bearings.get((pin.package, bug.id)),
+                    relevance=bearings.get((pin.package, bug.id)),
                     ignored_by=ignored.get(bug.id, ""),
                 )
                 for bug in bugs[pin.package]

@@ -4,8 +4,9 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from distrepro.audit.pins.source import field, parse_toml, read_text, shaped
+from distrepro.audit.pins.parsing import field, parse_toml, shaped
 from distrepro.errors import UserError, suggestion
+from distrepro.files import read_text
 from distrepro.text import one_line
 
 _TABLE = "tool.distrepro"

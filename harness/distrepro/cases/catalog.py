@@ -55,7 +55,7 @@ def load_catalog(folders: Iterable[Path] = ()) -> Catalog:
     """The bundled cases, and those in `folders`, each a folder or one file."""
     catalog = Catalog()
     # Telling a case from other files costs more than reading it, and ours are told by their names.
-    bundled = sorted(BUNDLED.glob("[!_.]*.py"))
+    bundled = sorted(BUNDLED.rglob("[!_.]*.py"))
     for path in [*bundled, *(path for folder in folders for path in _case_files(folder))]:
         try:
             catalog.add(path)

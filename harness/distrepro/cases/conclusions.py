@@ -4,16 +4,16 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from distrepro.cases.inspection import Installation
 from distrepro.cases.verdicts import Judgement
+from distrepro.installation.inspection import Facts
 from distrepro.results.model import Obstacle, Result
-from distrepro.text import one_line, printable
+from distrepro.text import one_line, printable, without_middle
 
 MAX_EVIDENCE = 8000
 MAX_REASON = 600
 
 
-def with_facts(blank: Result, facts: Installation, backend: str) -> Result:
+def with_facts(blank: Result, facts: Facts, backend: str) -> Result:
     environment = {"python": facts.python, "platform": facts.platform, "backend": backend, **facts.versions}
     return replace(blank, version=facts.version, environment=environment)
 
@@ -50,12 +50,9 @@ def judged(result: Result, judgement: Judgement) -> Result:
 
 
 def _reason(text: str) -> str:
-    """Why nothing was decided, on one line. A long message often ends in its cause, so the middle goes."""
-    line, half = " ".join(printable(text).split()), MAX_REASON // 2
-    return line if len(line) <= MAX_REASON else f"{line[: half - 5]} ... {line[-half:]}"
+    """Why nothing was decided, on one line."""
+    return without_middle(" ".join(printable(text).split()), MAX_REASON)
 
 
-def shortened(text: str) -> str:
-    half = MAX_EVIDENCE // 2
-    left_out = len(text) - MAX_EVIDENCE
-    return text if left_out <= 0 else f"{text[:half]}\n[{left_out:,} characters left out]\n{text[-half:]}"
+def shortened(text: str, limit: int = MAX_EVIDENCE) -> str:
+    return without_middle(text, limit, "\n[...]\n")

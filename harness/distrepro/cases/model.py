@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-MAX_REPEAT = 1000
 # What a step may ask for by parameter name, beside the case's variants.
 STEP_ARGUMENTS = ("rank", "world_size", "rank_device", "shared_tmp_path", "component")
 

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib.util
 import re
+from collections.abc import Sequence
 from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,13 @@ from packaging.utils import InvalidName, canonicalize_name
 import distrepro_fixes
 import distrepro_repros
 from distrepro import frameworks
-from distrepro.cases import settings
 from distrepro.cases.code.digest import digest_of
-from distrepro.cases.model import MAX_REPEAT, STEP_ARGUMENTS, Case, CaseFile
+from distrepro.cases.model import STEP_ARGUMENTS, Case, CaseFile
+from distrepro.configurations.deepspeed_file import DECIDABLE, values_of
 from distrepro.errors import UserError, suggestion
 from distrepro.files import read_bounded
-from distrepro.ranks.limits import MAX_DEVICES, MAX_RANKS
-from distrepro.versions import MAX_DIGITS, has_overlong_number
+from distrepro.ranks.limits import MAX_DEVICES, MAX_RANKS, MAX_REPEAT
+from distrepro.text import one_line
 
 BUNDLED = Path(distrepro_repros.__file__).resolve().parent
 MAX_CASE_BYTES = 2**20
@@ -40,7 +41,7 @@ def read_case(path: Path) -> CaseFile:
     source = read_bounded(path, MAX_CASE_BYTES)
     try:
         tree = ast.parse(source, str(path))
-        values = _declared_values(tree)
+        values = declared_values(tree, "Case")
     except (SyntaxError, ValueError, RecursionError) as error:
         raise MalformedCase(path, [str(error)]) from error
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
@@ -65,7 +66,7 @@ def read_case(path: Path) -> CaseFile:
         trigger_arguments=tuple(_parameters(functions["trigger"])),
         has_replacement=fix_module is not None and _defines_replacement(fix_module),
         runs_workaround=bool(case.workaround) and "workaround" in functions,
-        is_bundled=path.resolve().parent == BUNDLED,
+        is_bundled=path.resolve().is_relative_to(BUNDLED),
         twins=tuple(twins),
     )
 
@@ -84,26 +85,22 @@ def _by_package(case: Case) -> list[Case]:
     return [replace(case, component=rest), *twins] if twins and rest else [case]
 
 
-def declaration(tree: ast.Module) -> ast.Assign | ast.AnnAssign | None:
-    """The statement `CASE = ...`."""
+def declared_values(tree: ast.Module, kind: str, only: Sequence[str] = ()) -> dict[str, Any]:
+    """The keywords of a statement such as `CASE = Case(...)`: all of them, or `only` some."""
+    name, call = kind.upper(), None
     for node in tree.body:
-        if isinstance(node, ast.Assign | ast.AnnAssign):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            if isinstance(target, ast.Name) and target.id == "CASE":
-                return node
-    return None
-
-
-def _declared_values(tree: ast.Module) -> dict[str, Any]:
-    node = declaration(tree)
-    if node is None or not isinstance(node.value, ast.Call) or node.value.args:
-        raise ValueError("it needs `CASE = Case(...)` at the top level, with keywords only")
+        match node:
+            case ast.Assign([ast.Name(target), *_], value) | ast.AnnAssign(ast.Name(target), _, value):
+                call = call or (value if target == name else None)
+    if not isinstance(call, ast.Call) or call.args:
+        raise ValueError(f"it needs `{name} = {kind}(...)` at the top level, with keywords only")
     values = {}
-    for keyword in node.value.keywords:
+    for keyword in call.keywords:
         try:
-            values[keyword.arg or "**"] = ast.literal_eval(keyword.value)
+            if not only or keyword.arg in only:
+                values[keyword.arg or "**"] = ast.literal_eval(keyword.value)
         except (ValueError, TypeError):
-            raise ValueError(f"{keyword.arg or '**'} must be a literal: CASE is read, not run") from None
+            raise ValueError(f"{keyword.arg or '**'} must be a literal: {name} is read, not run") from None
     return values
 
 
@@ -139,7 +136,7 @@ def _value_problem(name: str, value: Any) -> str | None:
         case "workaround" | "found_by" if not isinstance(value, str):
             return "must be text"
         case "settings":
-            return settings.problem_with(value)
+            return _settings_problem(value)
         case "link" if value != "" and not (isinstance(value, str) and re.fullmatch(r"https?://\S+", value)):
             return "must be an http or https address"
         case "kind" if value not in ("silent", "crash", "hang"):
@@ -185,6 +182,19 @@ def _are_variants(value: Any) -> bool:
     )
 
 
+def _settings_problem(settings: Any) -> str | None:
+    if not isinstance(settings, dict):
+        return 'must map keys to lists of values, as in {"zero_optimization.stage": [1, 2]}'
+    for name, values in settings.items():
+        if name not in DECIDABLE:
+            hint = suggestion(str(name), DECIDABLE)
+            return f"has {one_line(repr(name), 100)}, which is no key that audit can decide.{hint}"
+        allowed = list(map(repr, values_of(name)))  # as text, since True == 1
+        if not (isinstance(values, list | tuple) and values and all(repr(v) in allowed for v in values)):
+            return f"must give {name} a list of some of {', '.join(allowed)}"
+    return None
+
+
 def _symptom_problem(symptom: Any) -> str | None:
     try:
         pattern = re.compile(symptom)
@@ -197,8 +207,6 @@ def _symptom_problem(symptom: Any) -> str | None:
 def _requirements_problem(requirements: Any) -> str | None:
     if not _is_list(requirements, lambda value: isinstance(value, str)):
         return 'must be a list such as ["torchdata>=0.11"]'
-    if any(map(has_overlong_number, requirements)):
-        return f"has a version with a number of more than {MAX_DIGITS} digits"
     for requirement in requirements:
         try:
             Requirement(requirement)

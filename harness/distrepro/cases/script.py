@@ -17,13 +17,14 @@ MAX_SCRIPT_BYTES = 2**20
 class Script:
     path: Path
     symptom: str
+    package: str
     digest: str
 
     @classmethod
-    def read(cls, path: Path, symptom: str) -> Script:
+    def read(cls, path: Path, symptom: str, package: str) -> Script:
         compile_symptom(symptom)
         content = read_bounded(path, MAX_SCRIPT_BYTES) + b"\0" + symptom.encode(errors="replace")
-        return cls(path.absolute(), symptom, hashlib.sha256(content).hexdigest()[:16])
+        return cls(path.absolute(), symptom, package, hashlib.sha256(content).hexdigest()[:16])
 
     @property
     def id(self) -> str:

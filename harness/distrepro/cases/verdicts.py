@@ -5,43 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from distrepro.cases.tasks import ImportFailed
+from distrepro.installation.runner import TaskRun
 from distrepro.ranks.supervisor.diagnosis import Cause, full_text
-from distrepro.ranks.worker.messages import Note
 from distrepro.results.model import Verdict
 
 _NO_FILES = re.compile(r"many open files|Errno 24\b")
-
-
-@dataclass(frozen=True)
-class StepRun:
-    """One run of a control or a trigger."""
-
-    causes: Sequence[Cause] = ()
-    not_offered: str | None = None
-    seconds: float = 0.0
-    failed_import: str = ""  # the error, where a rank's failure came from an import
-    notes: Sequence[Note] = ()  # from all the worlds that it ran in
-
-    @property
-    def passed(self) -> bool:
-        return not self.causes and self.not_offered is None
-
-    @property
-    def headline(self) -> str:
-        return self.causes[0].headline if self.causes else f"it raised NotOffered: {self.not_offered}"
-
-    @property
-    def reason(self) -> str:
-        """More than the headline, where that is only the first line of a longer message."""
-        if self.failed_import:
-            return f"an import failed: {self.failed_import}"
-        if self.causes and self.causes[0].kind == "failed":
-            return self.causes[0].facts.rpartition("\nin ")[0] or self.headline
-        return self.causes[0].facts if self.causes and self.causes[0].kind == "died" else self.headline
-
-    @property
-    def evidence(self) -> str:
-        return full_text(list(self.causes)) if self.causes else ""
 
 
 @dataclass(frozen=True)
@@ -68,14 +37,14 @@ class Symptom:
         return eligible and not is_starved and bool(self.pattern.search(cause.facts))
 
 
-def judge_control(control: StepRun) -> Judgement | None:
+def judge_control(control: TaskRun) -> Judgement | None:
     """None when the trigger is worth running."""
     if control.causes:
         return _undecided("the control failed", control)
     return None if control.passed else Judgement("absent", f"not offered: {control.not_offered}")
 
 
-def judge_triggers(runs: Sequence[StepRun], symptom: Symptom) -> Judgement:
+def judge_triggers(runs: Sequence[TaskRun], symptom: Symptom) -> Judgement:
     """One run with the symptom proves the bug, however many pass."""
     showing = [(run, cause) for run in runs if (cause := symptom.shown_in(run.causes))]
     others = [run for run in runs if not run.passed]
@@ -90,8 +59,10 @@ def judge_triggers(runs: Sequence[StepRun], symptom: Symptom) -> Judgement:
     return Judgement("not-affected", "the control and the trigger pass")
 
 
-def _undecided(what: str, run: StepRun) -> Judgement:
-    return Judgement("inconclusive", f"{what}: {run.reason}", run.evidence, bool(run.failed_import))
+def _undecided(what: str, run: TaskRun) -> Judgement:
+    failed_imports = [note.summary for note in run.notes if isinstance(note, ImportFailed)]
+    reason = f"an import failed: {failed_imports[0]}" if failed_imports else run.reason
+    return Judgement("inconclusive", f"{what}: {reason}", run.evidence, bool(failed_imports))
 
 
 def combine(by_variant: Sequence[tuple[Mapping[str, Any], Judgement]]) -> Judgement:

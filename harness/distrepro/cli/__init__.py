@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from distrepro.cli.repeats import check_repeats
 from distrepro.cli.status import ExitStatus, note
 from distrepro.errors import UserError
 
@@ -19,14 +18,6 @@ _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in p
 
 
 class _Commands(click.Group):
-    def resolve_command(
-        self, context: click.Context, arguments: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        name, command, rest = super().resolve_command(context, arguments)
-        if command and not context.resilient_parsing:
-            check_repeats(command, rest)
-        return name, command, rest
-
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -35,6 +26,13 @@ class _Commands(click.Group):
         except (UserError, OSError) as error:
             is_out_of_files = os.strerror(errno.EMFILE) in str(error) and "ulimit" not in str(error)
             note(f"error: {error}" + (". Raise the limit with `ulimit -n`." if is_out_of_files else ""))
+            sys.exit(ExitStatus.UNDECIDED)
+        except (
+            ValueError
+        ) as error:  # packaging reads any version, and fails when it first compares a vast one
+            if "for integer string conversion" not in str(error):
+                raise
+            note(f"error: a version has a number of more than {sys.get_int_max_str_digits():,} digits")
             sys.exit(ExitStatus.UNDECIDED)
         except KeyboardInterrupt:
             note("interrupted")

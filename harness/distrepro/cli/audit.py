@@ -47,8 +47,8 @@ def command(
     pdm.lock, pylock.toml, pyproject.toml or environment.yml; - is standard input.
     """
     # Imported here, so that the other commands start without them.
-    from distrepro.audit.configurations.reading import read_configuration
     from distrepro.audit.findings import audit as look_up_files
+    from distrepro.configurations.reading import read_configuration
     from distrepro.reports.audit import print_audit
 
     configurations = [read_configuration(path) for path in dict.fromkeys(config_paths)]

@@ -3,11 +3,14 @@ from pathlib import Path
 import click
 
 from distrepro.cli import options
-from distrepro.environments.repository import Repository
+from distrepro.cli.status import note
+from distrepro.environments.sources.repository import Repository
 from distrepro.errors import UserError
 from distrepro.files import check_writable
 from distrepro.matrix import bisection
 from distrepro.matrix.jobs import Selection
+from distrepro.matrix.scheduler import Scheduler
+from distrepro.ranks.options import RankOptions
 from distrepro.results import storage
 from distrepro.text import one_line
 
@@ -18,7 +21,8 @@ from distrepro.text import one_line
 @click.option("--from", "start", required=True, metavar="REF", help="One end.")
 @click.option("--to", "end", required=True, metavar="REF", help="The other end, with another verdict.")
 @options.selection
-@options.running
+@options.ranks
+@options.jobs
 @options.rerun
 @options.json_path
 def command(
@@ -26,13 +30,14 @@ def command(
     start: str,
     end: str,
     selection: Selection,
-    open_scheduler: options.OpenScheduler,
+    rank_options: RankOptions,
+    width: int | None,
     rerun: bool,
     json_path: Path | None,
 ) -> None:
     """Find the commit of PACKAGE that brought a bug, or fixed it."""
     check_writable(json_path)
-    with open_scheduler(rerun=rerun, with_fix=False) as scheduler:
+    with Scheduler(rank_options, note, width, rerun=rerun, with_fix=False) as scheduler:
         ends = Repository(url, scheduler.environments().cache).commits(start, end)
         found = bisection.bisect(scheduler, ends, selection)
     change = f"{one_line(found.after.case)} goes from {found.before.verdict} to {found.after.verdict}"

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import click
 
-from distrepro.cases.runner import CaseRunner, RunOptions
+from distrepro.cases.runner import CaseRunner, as_run
 from distrepro.cli import options
 from distrepro.cli.status import ExitStatus, note
-from distrepro.matrix.capacity import reserve_open_files
+from distrepro.environments.repeating import repeated
+from distrepro.ranks.capacity import reserve_open_files
 from distrepro.ranks.interpreter import Interpreter
+from distrepro.ranks.options import RankOptions
 from distrepro.reports import terminal
 from distrepro.results import storage
 from distrepro.results.model import Obstacle, Result
@@ -21,35 +23,30 @@ from distrepro.text import printable
 @options.python
 @options.case
 @options.cases
-@options.nproc
-@options.backend
-@options.repeat
+@options.ranks
 @options.json_path
 @click.option("-v", "--verbose", is_flag=True, help="Show each failure in full.")
 def command(
     python: str | None,
     case_ids: Sequence[str],
     case_folders: Sequence[Path],
-    nproc: int,
-    backend: str,
-    repeat: int | None,
+    rank_options: RankOptions,
     json_path: Path | None,
     verbose: bool,
 ) -> None:
     """Run the cases on an existing environment."""
-    reserve_open_files(nproc)
+    reserve_open_files(rank_options.world_size)
     catalog = options.open_catalog(case_folders)
     chosen = sorted(catalog.select(case_ids), key=lambda case: case.package)
     interpreter = Interpreter.checked(python) if python else Interpreter(sys.executable)
-    words = [word for folder in case_folders for word in ("--cases", str(folder))]
+    words = ["distrepro", "check", *repeated("--cases", case_folders)]
     words += ["--python", python] if python else []
-    words += ["--repeat", str(repeat)] if repeat else []
     found: list[Result] = []
-    with CaseRunner(RunOptions(nproc, backend, repeat=repeat), note) as runner:
-        for number, result in enumerate(runner.run(chosen, interpreter), 1):
-            command = ["distrepro", "check", *words, "--case", result.case, "--nproc", str(nproc)]
-            command += ["--backend", result.environment.get("backend", backend)]
-            found.append(replace(result, command=shlex.join(command)))
+    with CaseRunner(rank_options, note) as runner:
+        for number, case in enumerate(chosen, 1):
+            result = runner.run(case, interpreter)
+            again = [*words, "--case", result.case, *as_run(rank_options, result).words("distrepro")]
+            found.append(replace(result, command=shlex.join(again)))
             if result.obstacle is not Obstacle.NOT_INSTALLED:
                 why = f": {result.detail}" if result.verdict == "inconclusive" else ""
                 note(f"[{number}/{len(chosen)}] {result.case}: {result.verdict}{why}")

@@ -24,7 +24,7 @@ def command(
     case_id: str, case_folders: Sequence[Path], result_files: Sequence[Path], output: Path | None
 ) -> None:
     """Write a case as a script that needs nothing of distrepro."""
-    from distrepro.cases.export.script import export_case
+    from distrepro.cases.code.export import export_case
 
     file = options.open_catalog(case_folders).get(case_id)
     own = [result for path in result_files for result in storage.load(path)]

@@ -14,6 +14,8 @@ from distrepro.files import check_writable
 from distrepro.matrix import recording
 from distrepro.matrix.jobs import Selection
 from distrepro.matrix.releases import parse_shard, run_all, search, targets_of
+from distrepro.matrix.scheduler import Scheduler
+from distrepro.ranks.options import RankOptions
 from distrepro.reports import terminal
 from distrepro.results import storage
 from distrepro.results.model import Obstacle, Result
@@ -22,15 +24,11 @@ from distrepro.results.recorded import RECORDED, load_recorded
 
 @click.command("matrix")
 @click.argument("package")
-@click.option(
-    "--versions",
-    multiple=True,
-    metavar="SPECIFIER",
-    help="Such as '>=0.19,<0.20'. Several add up.  [default: every release]",
-)
+@options.versions
 @options.git
 @options.selection
-@options.running
+@options.ranks
+@options.jobs
 @click.option(
     "--search", "searching", is_flag=True, help="Run only enough to find the boundaries; infer the rest."
 )
@@ -43,7 +41,8 @@ def command(
     versions: Sequence[str],
     location: str | None,
     selection: Selection,
-    open_scheduler: options.OpenScheduler,
+    rank_options: RankOptions,
+    width: int | None,
     searching: bool,
     shard: str,
     rerun: bool,
@@ -51,7 +50,7 @@ def command(
     recorded_folder: Path | None,
     json_path: Path | None,
 ) -> None:
-    """Find which releases of PACKAGE have a bug."""
+    """Find which releases of PACKAGE have a bug. Without --versions, it runs them all."""
     package, part = selection.package, parse_shard(shard)
     if location is not None and versions:
         raise UserError("give either --versions or --git")
@@ -60,7 +59,7 @@ def command(
     if record:
         _check_recordable(selection, location, recorded_folder)
     check_writable(json_path)
-    with open_scheduler(rerun=rerun) as scheduler:
+    with Scheduler(rank_options, note, width, rerun=rerun) as scheduler:
         targets = targets_of(scheduler.environments(), package, versions, location)
         listed = [] if location is not None else scheduler.environments().index.releases(package)
         published = [release.version for release in listed if not release.yanked]

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from distrepro.cases.catalog import load_catalog
+from distrepro.cases.reading import BUNDLED
 from distrepro.cases.skeleton import package_of, write_skeleton
 from distrepro.cli import options
 from distrepro.errors import UserError
@@ -23,7 +24,7 @@ def command(case_id: str, folder: Path | None) -> None:
     """Write the skeleton of a new case."""
     if taken := load_catalog().cases.get(case_id):
         raise UserError(f"the id {case_id} is taken by {taken.path}")
-    folder = folder or Path("repros" if os.path.isdir("repros") else ".")
+    folder = folder or _usual_folder(case_id)
     path = write_skeleton(case_id, folder)
     chosen = shlex.join(["--cases", str(folder), "--case", case_id])
     lines = [
@@ -32,3 +33,10 @@ def command(case_id: str, folder: Path | None) -> None:
         f"  distrepro check -v {chosen}",
     ]
     click.echo(printable("\n".join(lines)))
+
+
+def _usual_folder(case_id: str) -> Path:
+    """Only distrepro's own checkout has a folder for each package."""
+    if Path("repros").resolve() == BUNDLED:
+        return Path("repros", package_of(case_id).replace("-", "_"))
+    return Path("repros" if os.path.isdir("repros") else ".")

@@ -5,15 +5,17 @@ from pathlib import Path
 
 import click
 
-import distrepro_hunts
 from distrepro.cli import options
 from distrepro.cli.status import note, status_of_comparison
 from distrepro.errors import UserError
 from distrepro.files import check_writable, write_atomically
+from distrepro.hunting import catalog as hunt_catalog
+from distrepro.hunting.hunter import Hunter, HuntSettings, new_seed
 from distrepro.hunting.search import Budget
-from distrepro.matrix.hunts import Hunter, HuntSettings, new_seed
 from distrepro.matrix.nightly import Planner, chosen_parts, parse_sources
 from distrepro.matrix.releases import parse_shard
+from distrepro.matrix.scheduler import Scheduler
+from distrepro.ranks.options import RankOptions
 from distrepro.reports import hunts as hunt_reports
 from distrepro.reports import terminal
 from distrepro.reports.nightly import Summary
@@ -31,7 +33,8 @@ from distrepro.results import storage
 )
 @options.case
 @options.cases
-@options.running
+@options.ranks
+@options.jobs
 @options.shard
 @options.rerun
 @click.option(
@@ -50,7 +53,8 @@ def command(
     overrides: Sequence[str],
     case_ids: Sequence[str],
     case_folders: Sequence[Path],
-    open_scheduler: options.OpenScheduler,
+    rank_options: RankOptions,
+    width: int | None,
     shard: str,
     rerun: bool,
     hunt_seconds: int,
@@ -68,23 +72,25 @@ def command(
     sources, share = parse_sources(overrides, catalog.packages()), parse_shard(shard)
     chosen, cases = chosen_parts(parts, sources), catalog.select(case_ids)
     check_writable(json_path, summary_path)
-    hunter = Hunter(HuntSettings(new_seed(), Budget(hunt_seconds), cases, open_scheduler.width), note)
+    hunter = Hunter(HuntSettings(new_seed(), Budget(hunt_seconds), cases, width), note)
     # Hunts are no cases, cannot be shared out, and run on CPU.
-    hunts_too = hunt_seconds and not (case_ids or share.start or open_scheduler.options.backend == "nccl")
+    hunts_too = hunt_seconds and not (case_ids or share.start or rank_options.backend == "nccl")
     summary = Summary(recorded, hunter.reports)
-    with open_scheduler(rerun=rerun) as scheduler:
+    with Scheduler(rank_options, note, width, rerun=rerun) as scheduler:
         planner = Planner(scheduler.environments(), cases, recorded)
         for part in chosen:
             try:
                 jobs = planner.jobs(part, sources)[share]
-                hunts = [hunt for hunt in distrepro_hunts.HUNTS if hunts_too and hunt.package == part]
+                hunts = [
+                    hunt for hunt in hunt_catalog.load_hunts().values() if hunts_too and hunt.package == part
+                ]
                 targets = [planner.newest(part, sources)] if hunts else []
             except (UserError, OSError) as error:  # a source that is down must not hide what the others say
                 summary.add_failure(part, str(error))
             else:
                 summary.add(part, scheduler.run(jobs))
                 for (target, indexes), hunt in itertools.product(targets, hunts):
-                    hunter.on_target(hunt, target, scheduler.environments(indexes), (), None)
+                    hunter.on_target(hunt, target, scheduler.environments(indexes), ())
     for refusal in catalog.refused:
         summary.add_failure("cases", str(refusal))
     if summary.results:

@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,13 @@ from typing import Any
 import click
 
 from distrepro.cases.catalog import Catalog, load_catalog
-from distrepro.cases.model import MAX_REPEAT
-from distrepro.cases.runner import RunOptions
 from distrepro.cases.script import Script
 from distrepro.cli.status import note
 from distrepro.environments.requirements import checked_additions, package_name
 from distrepro.errors import UserError
 from distrepro.matrix.jobs import Selection, Subject
-from distrepro.matrix.scheduler import MAX_JOBS, Scheduler
-from distrepro.ranks.limits import DEFAULT_RANKS, MAX_RANKS, checked_seconds
+from distrepro.matrix.scheduler import MAX_JOBS
+from distrepro.ranks.options import FLAGS, read_options
 from distrepro.results.model import Result
 from distrepro.results.recorded import load_recorded
 
@@ -40,21 +37,11 @@ cases = click.option(
 python = click.option(
     "--python", metavar="PATH", help="The environment's Python, or its folder. [default: this one]"
 )
+versions = click.option(
+    "--versions", multiple=True, metavar="SPECIFIER", help="Releases, such as '>=0.19,<0.20'. Several add up."
+)
 git = click.option("--git", "location", metavar="URL[@REF]", help="One commit, instead of releases.")
 json_path = click.option("--json", "json_path", type=FILE, help="Write the results here.")
-nproc = click.option(
-    "--nproc",
-    type=click.IntRange(1, MAX_RANKS),
-    default=DEFAULT_RANKS,
-    show_default=True,
-    help="Number of ranks.",
-)
-backend = click.option(
-    "--backend", type=click.Choice(["auto", "gloo", "nccl"]), default="auto", show_default=True
-)
-repeat = click.option(
-    "--repeat", type=click.IntRange(1, MAX_REPEAT), help="Run each trigger this often, for a racy bug."
-)
 additions = click.option(
     "--with",
     "additions",
@@ -72,9 +59,6 @@ recorded = click.option(
 )
 _script = click.option("--script", type=PATH, help="A bug report's torchrun script, instead of cases.")
 _symptom = click.option("--symptom", metavar="REGEX", help="What the script's failure says of the bug.")
-_timeout = click.option(
-    "--timeout", type=float, metavar="S", help="Seconds after which a step or the script counts as hung."
-)
 jobs = click.option(
     "--jobs",
     "width",
@@ -83,27 +67,19 @@ jobs = click.option(
 )
 
 
-@dataclass(frozen=True)
-class OpenScheduler:
-    options: RunOptions
-    width: int | None
-
-    def __call__(self, *, rerun: bool, with_fix: bool = True) -> Scheduler:
-        return Scheduler(self.options, note, width=self.width, rerun=rerun, with_fix=with_fix)
-
-
-def running(command: Command) -> Command:
-    """Adds the options that say how ranks run, and passes them on as `open_scheduler`."""
+def ranks(command: Command) -> Command:
+    """Adds the options that say how ranks run, and passes them on as `rank_options`."""
+    offered = {flag.distrepro: (name, flag) for name, flag in FLAGS.items() if flag.distrepro}
 
     @wraps(command)
-    def gathered(
-        nproc: int, backend: Any, timeout: float | None, repeat: int | None, width: int | None, **others: Any
-    ) -> None:
-        seconds = None if timeout is None else checked_seconds(timeout, "--timeout")
-        options = RunOptions(world_size=nproc, backend=backend, timeout=seconds, repeat=repeat)
-        command(open_scheduler=OpenScheduler(options, width), **others)
+    def gathered(**given: Any) -> None:
+        texts = {spelling: given.pop(name) for spelling, (name, _) in offered.items()}
+        command(rank_options=read_options("distrepro", texts.get), **given)
 
-    return nproc(backend(_timeout(repeat(jobs(gathered)))))
+    for spelling, (name, flag) in reversed(offered.items()):
+        metavar = flag.kind.metavar if flag.kind else None
+        click.option(spelling, name, metavar=metavar, is_flag=not flag.kind, help=flag.help)(gathered)
+    return gathered
 
 
 def selection(command: Command) -> Command:
@@ -129,7 +105,7 @@ def _subjects_of(
         )
     if case_ids:
         raise UserError("give either --case or --script")
-    return [Script.read(script, symptom)]
+    return [Script.read(script, symptom, package)]
 
 
 def open_catalog(folders: Sequence[Path]) -> Catalog:

@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
-from click.core import ParameterSource
 
-from distrepro.cases.runner import RunOptions
 from distrepro.cli import options
 from distrepro.cli.status import note, status_of_comparison
 from distrepro.files import check_writable
 from distrepro.grouping import grouped
 from distrepro.matrix.repro import FIRST, Run, jobs_repeating, place_of, plan_runs, surprises, torch_of
+from distrepro.matrix.scheduler import Scheduler
 from distrepro.ranks.limits import checked_count
+from distrepro.ranks.options import RankOptions
 from distrepro.reports import terminal
 from distrepro.results import storage
 from distrepro.results.model import Result
@@ -25,14 +25,16 @@ from distrepro.versions import checked_version
 @click.argument("case_ids", nargs=-1, metavar="[CASE]...")
 @click.option("--all", "every", is_flag=True, help="Also the runs that need another torch.")
 @options.cases
-@options.running
+@options.ranks
+@options.jobs
 @options.recorded
 @options.json_path
 def command(
     case_ids: Sequence[str],
     every: bool,
     case_folders: Sequence[Path],
-    open_scheduler: options.OpenScheduler,
+    rank_options: RankOptions,
+    width: int | None,
     recorded_folder: Path | None,
     json_path: Path | None,
 ) -> None:
@@ -41,13 +43,12 @@ def command(
     Each runs on the backend and the number of ranks that were recorded, unless you give others.
     """
     catalog, recorded = options.open_catalog(case_folders), options.open_recorded(recorded_folder)
-    given = open_scheduler.options
-    plan = plan_runs(catalog.select(case_ids), recorded, given, named=bool(case_ids), every=every)
+    plan = plan_runs(catalog.select(case_ids), recorded, rank_options, named=bool(case_ids), every=every)
     check_writable(json_path)
     found = []
     in_order = sorted(plan.runs, key=_comes_later)
-    for run_options, runs in grouped(in_order, lambda run: _as_recorded(given, run[1])).items():
-        with replace(open_scheduler, options=run_options)(rerun=True) as scheduler:
+    for run_options, runs in grouped(in_order, lambda run: _as_recorded(rank_options, run[1])).items():
+        with Scheduler(run_options, note, width, rerun=True) as scheduler:
             for batch in grouped(runs, _comes_later).values():
                 found += scheduler.run(jobs_repeating(batch))
     found.sort(key=place_of)
@@ -76,10 +77,7 @@ def _what_all_adds(runs: Sequence[Run]) -> str:
     return f"--all would add {count(len(runs), 'run')} of {cases}, and install torch {', '.join(torches)}."
 
 
-def _as_recorded(given: RunOptions, result: Result) -> RunOptions:
-    source = click.get_current_context().get_parameter_source
-    if source("backend") is ParameterSource.DEFAULT:
-        given = replace(given, backend=backend_of(result))
-    if source("nproc") is ParameterSource.DEFAULT:
-        given = replace(given, world_size=checked_count(result.world_size, "a recorded world_size"))
-    return given
+def _as_recorded(given: RankOptions, result: Result) -> RankOptions:
+    backend = click.get_current_context().params["backend"] or backend_of(result)
+    nproc = given.nproc or checked_count(result.world_size, "a recorded world_size")
+    return replace(given, nproc=nproc, backend=backend)

@@ -9,30 +9,30 @@ import functools
 import json
 import os
 import sysconfig
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from packaging.requirements import Requirement
 
-from distrepro.environments import downloads, failures, requirements
+from distrepro.environments import requirements
 from distrepro.environments.as_recorded import AS_OF, RecordedDependencies, recorded_dependencies
 from distrepro.environments.cache import Cache, Layer, key_of, mark_used, read_json
-from distrepro.environments.index import Index
-from distrepro.environments.installer import Installer
 from distrepro.environments.layers import Layers, has_python, holds, pins_in
 from distrepro.environments.pythons import Python, python_for, running_python
 from distrepro.environments.requirements import Pins, applicable, name_of
-from distrepro.environments.subprocesses import CommandFailed
+from distrepro.environments.sources import downloads
+from distrepro.environments.sources.index import Index
+from distrepro.environments.sources.installer import Installer
+from distrepro.environments.subprocesses import CommandStopped, summary
 from distrepro.environments.targets import Target
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
+from distrepro.installation.inspection import Built
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.text import redacted
 from distrepro.versions import checked_version, release_of
-
-__all__ = ["Dependencies", "Environment", "Environments", "Recipe", "Target", "interpreter_for"]
 
 Dependencies = Literal[
     "usual",  # today's
@@ -41,6 +41,7 @@ Dependencies = Literal[
     "dated",  # those of the day on which it came out
 ]
 
+_NOTES = {"usual": "", "recorded": "as recorded", "wide": "as declared"}
 _TORCH_KEEPS = ("torch", "sympy", "typing-extensions")  # today's torch does not import with old ones
 
 
@@ -60,21 +61,22 @@ class Environment:
     interpreter: Interpreter
     version: str  # as installed
     key: str  # equal for equal contents
-    note: str = ""  # how its dependencies were chosen, if not in the usual way
-    home: str = ""  # the folder of the layer that holds the package under test
+    note: str  # how its dependencies were chosen, if not in the usual way
+    built: Built  # where the ranks must find their code
+
+
+class NotBuilt(UserError):
+    def __init__(self, target: Target, first_error: UserError) -> None:
+        super().__init__(str(first_error))
+        self.summary = f"cannot install {target}: {summary(str(first_error))}"
 
 
 class Environments:
     """Once made, safe to use from several threads and processes at once. A failed build raises UserError."""
 
     def __init__(
-        self,
-        extra_indexes: Sequence[str] = (),
-        note: Callable[[str], None] = lambda _: None,
-        *,
-        retry: bool = False,
+        self, extra_indexes: Sequence[str] = (), note: Callable[[str], None] = lambda _: None
     ) -> None:
-        """With `retry`, a build is tried even if it failed in an earlier run."""
         _make_first_calls()
         self.cache = Cache()
         self.installer = Installer(extra_indexes)
@@ -82,7 +84,6 @@ class Environments:
         self.extra_indexes = tuple(extra_indexes)
         self.note = note
         self._layers = Layers(self.cache, self.installer, self.index, note)
-        self._retry = retry
         self._recorded_of = functools.cache(recorded_dependencies)
 
     def built(self, target: Target, recipe: Recipe, kind: Dependencies = "usual") -> Environment | None:
@@ -93,41 +94,53 @@ class Environments:
             return None
         if not _sound(layers, target, recipe):
             return None
-        return _assemble(layers, manifest["version"], manifest["note"])
+        return _assemble(self.cache, layers, recipe, manifest["version"], manifest["note"])
 
     def build(self, target: Target, recipe: Recipe, kind: Dependencies = "usual") -> Environment:
         if ready := self.built(target, recipe, kind):
             return ready
-        path = self._manifest_path(target, recipe, kind)
-        if not self._retry and (failure := failures.recall(self.cache, path.stem)):
-            self.note(f"{target}: its {kind} build failed earlier; `distrepro envs prune` forgets that")
-            raise UserError(failure)
         before = self._date(target, kind)
-        try:
-            layers, version = self._obtain_layers(target, recipe, kind, before)
-        except CommandFailed as error:
-            failures.remember(self.cache, path.stem, str(error))
-            raise
-        note = (
-            AS_OF + before
-            if before
-            else {"usual": "", "recorded": "as recorded", "wide": "as declared"}[kind]
-        )
+        layers, version = self._obtain_layers(target, recipe, kind, before)
+        note = AS_OF + before if before else _NOTES[kind]
         manifest = {
             "layers": [(layer.kind, layer.key) for layer in layers],
             "folders": [layer.folder.name for layer in layers],
             "version": version,
             "note": note,
         }
-        write_atomically(path, json.dumps(manifest))
-        return _assemble(layers, version, note)
+        write_atomically(self._manifest_path(target, recipe, kind), json.dumps(manifest))
+        return _assemble(self.cache, layers, recipe, version, note)
 
-    def fallbacks(self, target: Target) -> list[Dependencies]:
-        """What to try, in order, where the target does not install or import with its usual dependencies."""
+    def each_to_try(self, target: Target, recipe: Recipe) -> Iterator[Environment]:
+        """The usual environment, and then those with other dependencies, for as long as an import fails.
+
+        Each is built when it is asked for. If none can be built, this raises `NotBuilt`.
+        """
+        tried: set[str] = set()
+        errors: list[UserError] = []
+        for kind in self.kinds_to_try(target):
+            try:
+                environment = self.build(target, recipe, kind)
+            except UserError as error:
+                errors.append(error)
+                if isinstance(error, CommandStopped):
+                    break
+                if kind != "usual":
+                    self.note(f"{target} cannot be tried with other dependencies: {summary(str(error))}")
+                continue
+            if environment.key not in tried:
+                if tried:
+                    self.note(f"an import fails on {target}; trying the dependencies {environment.note}")
+                tried.add(environment.key)
+                yield environment
+        if not tried:
+            raise NotBuilt(target, errors[0])
+
+    def kinds_to_try(self, target: Target) -> list[Dependencies]:
         lists = requirements.short_lists(target.package)
         outgrown = lists and (target.commit or checked_version(target.version) not in lists)
         last: Dependencies = "wide" if outgrown else "dated"
-        return ["recorded", last] if self._recorded(target) else [last]
+        return ["usual", "recorded", last] if self._recorded(target) else ["usual", last]
 
     def _recorded(self, target: Target) -> RecordedDependencies | None:
         if target.commit:
@@ -148,7 +161,7 @@ class Environments:
         return self.cache.root / "manifests" / f"{key}.json"
 
     def _takes_cpu_torch(self, recipe: Recipe) -> bool:
-        return recipe.cpu_only and self._layers.cpu_torch.applies
+        return recipe.cpu_only and self.installer.may_take_cpu_torch
 
     def _date(self, target: Target, kind: Dependencies) -> str:
         """The last day whose uploads count. Empty where all do."""
@@ -232,13 +245,6 @@ class Environments:
         return {name: pin for name, pin in pins.items() if shared.get(name) != redacted(pin)}
 
 
-def interpreter_for(package: str, version: str, chosen: Iterable[str] = ()) -> Interpreter:
-    """The interpreter of one release, with `chosen` beside it. Built on first use."""
-    name = requirements.package_name(package)
-    recipe = Recipe(requirements.framework_of(name), chosen=tuple(chosen))
-    return Environments().build(Target(name, version), recipe).interpreter
-
-
 def _make_first_calls() -> None:
     """Loads what the standard library loads on first use, before threads can race for it."""
     sysconfig.get_config_vars()  # finding uv reads these, and in 3.11 a thread can see them half filled
@@ -268,7 +274,7 @@ def _sound(layers: list[Layer], target: Target, recipe: Recipe) -> bool:
     return has_python(venv) and not requirements.first_unmet(binding, pins)
 
 
-def _assemble(layers: list[Layer], version: str, note: str) -> Environment:
+def _assemble(cache: Cache, layers: list[Layer], recipe: Recipe, version: str, note: str) -> Environment:
     for layer in layers:
         mark_used(layer)
     folders = {layer.kind: layer.folder for layer in layers}
@@ -280,4 +286,6 @@ def _assemble(layers: list[Layer], version: str, note: str) -> Environment:
         for layer in layers
     ]
     home = folders.get("release") or folders["torch"]
-    return Environment(interpreter, version, key_of(contents, version), note, str(home))
+    added = [name_of(requirements.parse_requirement(text)) for text in recipe.chosen]
+    built = Built(str(home), str(cache.root), added)
+    return Environment(interpreter, version, key_of(contents, version), note, built)

@@ -1,5 +1,6 @@
 """Builds each kind of layer, and tells whether one holds what it was built for."""
 
+import functools
 import json
 import os
 import re
@@ -12,13 +13,13 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from distrepro.environments import bytecode, downloads, requirements
+from distrepro.environments import requirements
 from distrepro.environments.cache import Cache, Layer, key_of, read_json
-from distrepro.environments.cpu_torch import CpuTorch
-from distrepro.environments.index import Index
-from distrepro.environments.installer import Installer
 from distrepro.environments.pythons import Python, python_for, suits
 from distrepro.environments.requirements import Pins
+from distrepro.environments.sources import downloads
+from distrepro.environments.sources.index import Index
+from distrepro.environments.sources.installer import Installer
 from distrepro.environments.subprocesses import CommandFailed, CommandStopped, summary
 from distrepro.environments.targets import Target
 from distrepro.errors import UserError
@@ -33,9 +34,8 @@ _CHECKOUT = re.compile(r"/distrepro-\w+/source$")
 class Layers:
     def __init__(self, cache: Cache, installer: Installer, index: Index, note: Callable[[str], None]) -> None:
         self._cache, self._installer, self._index, self._note = cache, installer, index, note
-        self.cpu_torch = CpuTorch(installer, index)
         self.steering = installer.configuration.steering()
-        self._said: set[str] = set()
+        self._note_once = functools.cache(note)
 
     def identity(self, target: Target) -> list[object]:
         if target.commit:
@@ -68,15 +68,13 @@ class Layers:
             except CommandStopped:
                 raise
             except UserError as error:
-                text = f"cannot get torch's CPU build, so the usual one is taken: {summary(str(error))}"
-                if text not in self._said:
-                    self._said.add(text)
-                    self._note(text)
+                reason = summary(str(error))
+                self._note_once(f"cannot get torch's CPU build, so the usual one is taken: {reason}")
         return self._torch(python, lines, binding, cpu=False)
 
     def installer_beside(self, torch: Layer | None) -> Installer:
         """One that can find this layer's torch, and the packages that must match it."""
-        return self.cpu_torch.installer() if torch and torch.facts.get("cpu") else self._installer
+        return self._installer.with_cpu_torch() if torch and torch.facts.get("cpu") else self._installer
 
     def dependencies(self, python: Python, pins: Pins, torch: Layer | None) -> Layer:
         stamps = requirements.file_stamps(pins.values())
@@ -87,7 +85,6 @@ class Layers:
                 installer = self.installer_beside(torch)
                 self._announce(f"installing {len(pins)} dependencies", installer, python, pins)
                 installer.install_in_venv(folder, packages, pins.values())
-                bytecode.compile_packages(self._cache, python.path, packages)
             if torch:
                 # addsitedir, since torch's dependencies have .pth files of their own.
                 line = f"import site; site.addsitedir({str(torch.folder)!a})\n"
@@ -112,7 +109,6 @@ class Layers:
             installed = _installed(target, folder)
             if not _is(target, installed):
                 raise UserError(f"uv installed other code in its place, of version {installed.version}")
-            bytecode.compile_packages(self._cache, python.path, folder)
             facts = {"version": installed.version, "requires": installed.requires or []}
             return {"label": str(target), "python": python.version, **facts}
 
@@ -123,7 +119,7 @@ class Layers:
         stamps = requirements.file_stamps(lines)
 
         def build(folder: Path) -> dict[str, Any]:
-            installer = self.cpu_torch.installer() if cpu else self._installer
+            installer = self._installer.with_cpu_torch() if cpu else self._installer
             pins = installer.resolve(python.path, [*lines, "numpy"])
             requirements.refuse_unmet([Requirement("torch"), *binding], pins)
             label = redacted(pins["torch"]).replace("==", " ")
@@ -132,7 +128,6 @@ class Layers:
             text = f"installing {label} for Python {python.version}, once for all releases"
             self._announce(text, installer, python, pins)
             installer.install(python.path, pins.values(), folder)
-            bytecode.compile_packages(self._cache, python.path, folder)
             facts = {"pins": {name: redacted(pin) for name, pin in pins.items()}, "stamps": stamps or None}
             return {"label": label, "python": python.version, "cpu": cpu, **facts}
 

@@ -3,7 +3,6 @@
 import shutil
 import time
 
-from distrepro.environments import bytecode, failures
 from distrepro.environments.cache import KINDS, Cache, read_json, size_of
 
 _DAY = 24 * 60 * 60
@@ -12,8 +11,7 @@ _DAY = 24 * 60 * 60
 def prune(cache: Cache, days: float) -> tuple[int, int]:
     """Removes what was not used for `days`, and what killed builds left. Gives the folders and the bytes.
 
-    Failed builds are forgotten. Saved results stay: they count again once their environment is rebuilt with
-    the same contents.
+    Saved results stay: they count again once their environment is rebuilt with the same contents.
     """
     with cache.alone():
         oldest = time.time() - days * _DAY
@@ -27,6 +25,4 @@ def prune(cache: Cache, days: float) -> tuple[int, int]:
             if (read_json(marker) or {}).get("folder", folder.name) == folder.name:
                 marker.unlink(missing_ok=True)
             shutil.rmtree(folder)
-        bytecode.forget_unused(cache)
-        failures.forget_all(cache)
         return len(doomed), freed

@@ -15,7 +15,6 @@ from uv import find_uv_bin
 
 from distrepro.environments import subprocesses
 from distrepro.errors import UserError
-from distrepro.versions import refuse_overlong_numbers
 
 _MINORS = range(11, 20)  # the ranks need 3.11
 _DESCRIBE = (
@@ -57,7 +56,6 @@ def python_for(requires_python: str) -> Python:
 
 
 def _parse(requires_python: str) -> SpecifierSet:
-    refuse_overlong_numbers(requires_python, "its requires-python")
     try:
         return SpecifierSet(requires_python)
     except InvalidSpecifier:  # pip ignores a malformed one too

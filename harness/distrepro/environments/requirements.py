@@ -14,7 +14,7 @@ from distrepro import frameworks
 from distrepro.errors import UserError
 from distrepro.frameworks import jax
 from distrepro.text import one_line, redacted
-from distrepro.versions import checked_version, refuse_overlong_numbers
+from distrepro.versions import checked_version
 
 TORCH_VERSION = "2.13.0"
 
@@ -22,7 +22,6 @@ Pins = dict[str, str]  # a package's name, and the requirement line that pins it
 
 
 def parse_requirement(text: str) -> Requirement:
-    refuse_overlong_numbers(text)
     try:
         requirement = Requirement(text)
     except (ValueError, RecursionError):

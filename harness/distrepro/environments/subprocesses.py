@@ -1,14 +1,13 @@
-"""Runs uv, git and the byte-compiler, and keeps credentials out of what they say."""
+"""Runs uv and git, and keeps credentials out of what they say."""
 
 import re
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from distrepro.errors import UserError
-from distrepro.text import printable, redacted
+from distrepro.text import printable, redacted, without_middle
 
 _STOPPED = {status for each in (signal.SIGINT, signal.SIGTERM) for status in (-each, 128 + each)}
 
@@ -27,7 +26,7 @@ def summary(errors: str) -> str:
     """One line. The cause is at the start of a resolver's message, and at the end of a build's."""
     before_hint = re.split(r"\n\s*hint:", errors)[0]
     line = " ".join(printable(re.sub("[\u00d7\u2500-\u257f\u25b6]", "", before_hint)).split())
-    return line if len(line) <= 400 else f"{line[:200]} ... {line[-195:]}"
+    return without_middle(line, 400)
 
 
 def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None, stdin: str = "") -> str:
@@ -57,15 +56,6 @@ def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = N
         failure = CommandStopped if process.returncode in _STOPPED else CommandFailed
         raise failure(redacted(errors.strip()) or silent)
     return output
-
-
-def run_side_by_side(command: Sequence[str], environment: Mapping[str, str], inputs: Sequence[str]) -> None:
-    with ThreadPoolExecutor(len(inputs)) as threads:
-        try:
-            list(threads.map(lambda stdin: run(command, environment, stdin), inputs))
-        except (KeyboardInterrupt, SystemExit):
-            end_running()
-            raise
 
 
 def end_running() -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from distrepro.environments.repository import Commit
+from distrepro.environments.sources.repository import Commit
 
 
 @dataclass(frozen=True)

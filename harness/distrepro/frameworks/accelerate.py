@@ -4,8 +4,6 @@ import functools
 import os
 from typing import Any
 
-from distrepro.frameworks import Package
-
 STATE_MODULE = "accelerate.state"
 
 
@@ -26,14 +24,3 @@ def join_ranks_on_cpu(state: Any) -> None:
         initialise(self, cpu, **options)
 
     state.PartialState.__init__ = initialise_on_ranks
-
-
-PACKAGE = Package(
-    "accelerate",
-    # Without it, a plain `Accelerator()` on CPU takes each rank for a job of its own.
-    cpu_variables={"ACCELERATE_USE_CPU": "true"},
-    extra=["accelerate", "torchdata"],
-    undeclared={"<0.21": "setuptools<81"},
-    repository="https://github.com/huggingface/accelerate",
-    nightly_on_gpus=True,
-)

@@ -2,16 +2,18 @@
 
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from distrepro.frameworks import Package, RankConfig
 from distrepro.frameworks import torch as torch_framework
+from distrepro.world_config import RankConfig
 
 # On CPU these compile shared-memory collectives as a backend starts, which works without them. That takes
 # minutes, and a killed build leaves a lock that blocks the next run.
 _OP_BUILDERS = {"deepspeed.comm.torch": "build_shm_op", "deepspeed.comm.ccl": "build_ccl_op"}
+
+WhenImported = Callable[[str, Callable[[Any], None]], None]  # calls an action with a module, once it loads
 
 
 def join(config: RankConfig) -> None:
@@ -37,46 +39,12 @@ def start() -> None:
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
 
 
-def before_script() -> None:
+def before_script(when_imported: WhenImported) -> None:
     """Spare a script the build too. It imports DeepSpeed itself, perhaps after setting variables."""
-    sys.meta_path.insert(0, _BackendFinder())
+    for backend in _OP_BUILDERS:
+        when_imported(backend, _skip_op_build)
     os.environ.setdefault("LOCAL_SIZE", os.environ["WORLD_SIZE"])
 
 
 def _skip_op_build(backend: ModuleType) -> None:
     setattr(backend, _OP_BUILDERS[backend.__name__], lambda: None)
-
-
-class _BackendLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _skip_op_build(module)
-
-
-class _BackendFinder:
-    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _OP_BUILDERS else None
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _BackendLoader(name, spec.loader.path)
-        return spec
-
-
-PACKAGE = Package(
-    "deepspeed",
-    cpu_variables={"DS_ACCELERATOR": "cpu"},
-    preload=[  # what building an engine imports; some are only in later releases
-        "torch._dynamo",
-        "torch._inductor.compile_fx",
-        "deepspeed.module_inject.auto_ep_config",
-        "deepspeed.module_inject.auto_ep_layer",
-        "deepspeed.runtime.quantization.config",
-        "deepspeed.runtime.zero.muon.muon_optimizer",
-    ],
-    start=start,
-    before_script=before_script,
-    extra=["deepspeed"],
-    undeclared={"": "setuptools"},
-    build_variables={"DS_BUILD_OPS": "0"},
-    repository="https://github.com/deepspeedai/DeepSpeed",
-    nightly_on_gpus=True,
-)

@@ -7,15 +7,8 @@ import os
 import re
 from typing import Any
 
-from distrepro.frameworks import Package, RankConfig
+from distrepro.world_config import RankConfig
 
-PACKAGE = Package(
-    "jax",
-    framework="jax",
-    extra=["jax>=0.4.34"],
-    nightly_index="https://us-python.pkg.dev/ml-oss-artifacts-published/jax/simple",
-    built_with=["jaxlib"],
-)
 LIBRARIES = ("flax", "jaxlib", "optax", "orbax-checkpoint")  # they use JAX's group, and need no module here
 
 

@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from distrepro.frameworks import Package, RankConfig
-
-PACKAGE = Package(
-    "torch", extra=["torch>=2.6", "numpy"], nightly_index="https://download.pytorch.org/whl/nightly/cpu"
-)
+from distrepro.world_config import RankConfig
 
 _stores: list[Any] = []  # the server must outlive a test's `destroy_process_group`
 

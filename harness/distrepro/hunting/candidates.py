@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from distrepro.hunting.endings import TriageEnd
 from distrepro.hunting.example import Options
-from distrepro.hunting.outcomes import FAILURES, Outcome
+from distrepro.hunting.outcomes import FAILURES, ExampleOutcome
 from distrepro.hunting.space import contains
 
 _MOST_SIMILAR = 20
@@ -13,15 +13,15 @@ _MOST_SIMILAR = 20
 
 @dataclass(frozen=True)
 class Candidate:
-    failure: Outcome
+    failure: ExampleOutcome
     control: Options | None = None  # nearly the same example, which passed
     known: str | None = None  # the id of the case that explains it
     end: TriageEnd = TriageEnd.COMPLETE
-    similar: tuple[Outcome, ...] = ()  # other shrunk examples that seem to have the same cause
+    similar: tuple[ExampleOutcome, ...] = ()  # other shrunk examples that seem to have the same cause
     examples: int = 1  # how many of the drawn examples failed so
 
     @property
-    def failures(self) -> tuple[Outcome, ...]:
+    def failures(self) -> tuple[ExampleOutcome, ...]:
         return (self.failure, *self.similar)
 
     @property
@@ -32,7 +32,7 @@ class Candidate:
     def detail(self) -> str:
         return self.failure.detail if self.is_complete else f"{self.failure.detail} ({self.end.value})"
 
-    def accounts_for(self, drawn: Outcome) -> bool:
+    def accounts_for(self, drawn: ExampleOutcome) -> bool:
         """Whether a failure is this one again, and so not worth shrinking."""
         return any(
             _look_alike(each, drawn) and (drawn.kind == "crash" or contains(drawn.options, each.options))
@@ -55,7 +55,7 @@ def with_candidate(found: Sequence[Candidate], new: Candidate) -> list[Candidate
     return [*(each for each in found if each not in group), merged]
 
 
-def with_repeat(found: Sequence[Candidate], drawn: Outcome) -> list[Candidate]:
+def with_repeat(found: Sequence[Candidate], drawn: ExampleOutcome) -> list[Candidate]:
     first = next((each for each in found if each.accounts_for(drawn)), None)
     return [replace(each, examples=each.examples + 1) if each is first else each for each in found]
 
@@ -80,11 +80,11 @@ def _have_one_cause(old: Candidate, new: Candidate) -> bool:
     return any(_are_neighbours(each, new.failure) for each in old.failures)
 
 
-def _look_alike(first: Outcome, second: Outcome) -> bool:
+def _look_alike(first: ExampleOutcome, second: ExampleOutcome) -> bool:
     return (first.kind, first.origin) == (second.kind, second.origin)
 
 
-def _are_neighbours(first: Outcome, second: Outcome) -> bool:
+def _are_neighbours(first: ExampleOutcome, second: ExampleOutcome) -> bool:
     """A crash names its place in the framework. Other failures look alike too easily to go by that."""
     if not _look_alike(first, second):
         return False

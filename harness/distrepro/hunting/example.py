@@ -1,31 +1,25 @@
-"""What a hunt's file is written with. This runs in the Python under test, on the standard library.
+"""What a hunt is written with. This runs in the Python under test, on the standard library.
 
-A hunt's module defines `OPTIONS`, a mapping of names to `Option`s, and `run(example)`, which every rank
-calls. How `run` ends decides the example:
+A hunt is a package in `hunts/` whose `__init__.py` defines `HUNT = Hunt(...)`. Every rank calls its `run`,
+and how that ends decides the example:
 
 - It returns: the example passed.
 - An assertion of the hunt's own, or an invariant, fails: a silent fault. Such faults are grouped by their
   `Complaint`, where the assertion has one as its message, and otherwise by the assertion's line.
-- `NotImplementedError`, or an error that the module's regular expression `REFUSALS` finds: the framework
-  refused.
+- `NotImplementedError`, or an error that matches the hunt's `refusals`: the framework refused.
 - `NotOffered`: the options make no sense together, or this release lacks one.
 - An error that never entered the framework, such as a `TypeError` for an argument that this release lacks:
   the hunt does not fit the release. That is counted and shown, and is no candidate.
 - Any other error: a crash.
-
-`PRELOAD` may name modules that the framework would import late, so that ranks are forked with them.
-`warm_up()` may then do what is slow only the first time. It has no process group, and must change no result.
 """
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from distrepro.cases.model import NotOffered
+from distrepro.configurations.model import Value as Value
 
-Value = bool | int | float | str | None
 Options = Mapping[str, Value]
 
 # Two options that the runner reads, where a hunt has them.
@@ -34,19 +28,8 @@ CHECK_RACES = "check_races"  # a race is then a silent fault
 WORLD_OPTIONS = frozenset({RANKS, CHECK_RACES})
 
 
-@dataclass(frozen=True)
-class Hunt:
-    """What is known of a hunt before its file, and so its framework, is imported."""
-
-    name: str
-    package: str
-    module: str
-    requires: tuple[str, ...] = ()
-    framework: str | None = "torch"  # whose process group its ranks start with
-
-
 class Option:
-    """The values to try. The first is the plainest, and an example that does not name the option has it.
+    """The values to try. The first is the default, and an example that does not name the option has it.
 
     A `main` option selects the code under test: its values are drawn equally often, and shrinking keeps it.
     `chance` is how often another option leaves its first value, where the usual third is wrong. It is 0
@@ -88,11 +71,11 @@ class Example:
         self.read: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
-        plainest = self._space[name].values[0]
+        default = self._space[name].values[0]
         if name not in self.read:
             self.read.add(name)
             self._on_read(name)
-        return self._options.get(name, plainest)
+        return self._options.get(name, default)
 
     @property
     def folder(self) -> Path:
@@ -100,16 +83,16 @@ class Example:
         return self._folder()
 
 
-def offered(owner: Any, name: str) -> Any:
-    """An attribute that some releases lack."""
-    if not hasattr(owner, name):
-        raise NotOffered(f"this release has no {name}")
-    return getattr(owner, name)
+@dataclass(frozen=True, kw_only=True)
+class Hunt:
+    # These three are read without importing the hunt, so they must be literals.
+    package: str
+    requires: Sequence[str] = ()
+    framework: str | None = "torch"  # whose process group its ranks start with
 
-
-def call_if_offered(function: Any, *arguments: Any, **keywords: Any) -> Any:
-    """A keyword that is None is left out. The release must have all the others."""
-    given = {name: value for name, value in keywords.items() if value is not None}
-    if lacking := given.keys() - inspect.signature(function).parameters.keys():
-        raise NotOffered(f"this release's {function.__name__} has no {min(lacking)}")
-    return function(*arguments, **given)
+    options: Mapping[str, Option]
+    run: Callable[[Example], None]
+    refusals: str = ""  # a regular expression for the errors by which the framework turns options down
+    preload: Sequence[str] = ()  # modules that the framework would import late; ranks are forked with them
+    # Does what is slow only the first time, before ranks are forked. It has no process group.
+    warm_up: Callable[[], None] | None = None

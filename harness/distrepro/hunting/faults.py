@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from distrepro.cases.model import NotOffered
-from distrepro.cases.origins import Places, is_at
 from distrepro.hunting.example import Complaint
+from distrepro.installation.origins import Places, is_at
 from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Note
 from distrepro.ranks.worker.rank import is_ours
@@ -44,7 +44,7 @@ class Fault(Note):
 
 
 def classify(
-    error: BaseException, hunt_folder: str, places: Places, refusals: str
+    error: BaseException, hunt_folders: Sequence[str], places: Places, refusals: str
 ) -> tuple[FaultKind, Origin]:
     """`places` are those of the package under test."""
     if isinstance(error, NotOffered):
@@ -53,7 +53,7 @@ def classify(
     while chain[-1].__cause__ and chain[-1].__cause__ not in chain:
         chain.append(chain[-1].__cause__)
     frames = [frame for link in chain for frame in _frames(link)]
-    own = [is_ours(file) or os.path.dirname(file) == hunt_folder for file, _ in frames]
+    own = [is_ours(file) or any(is_at(file, folder) for folder in hunt_folders) for file, _ in frames]
     if isinstance(error, AssertionError) and own[len(_frames(error)) - 1]:
         if error.args and isinstance(error.args[0], Complaint):
             return "silent", Origin("complaint", error.args[0].what)

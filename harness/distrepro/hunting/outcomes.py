@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
-from distrepro.cases.verdicts import StepRun
 from distrepro.hunting.example import WORLD_OPTIONS, Options
 from distrepro.hunting.faults import Fault, FaultKind, Origin
-from distrepro.hunting.rank_program import OptionsRead
+from distrepro.hunting.tasks import OptionsRead
+from distrepro.installation.runner import TaskRun
 from distrepro.ranks.supervisor.diagnosis import Cause
 from distrepro.ranks.supervisor.wording import ending
 from distrepro.text import one_line
@@ -20,7 +20,7 @@ UNFINISHED: tuple[Kind, ...] = ("slow", "cut off")  # either may be a hang
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ExampleOutcome:
     options: Options  # those of the example that the ranks read; the others cannot have mattered
     kind: Kind
     origin: Origin = field(default_factory=Origin)
@@ -37,11 +37,11 @@ class Outcome:
         return str(self.origin)
 
 
-def outcome_of(options: Options, run: StepRun) -> Outcome:
+def outcome_of(options: Options, run: TaskRun) -> ExampleOutcome:
     read = WORLD_OPTIONS.union(*(note.names for note in run.notes if isinstance(note, OptionsRead)))
     options = {name: value for name, value in options.items() if name in read}
     if not run.causes:
-        return Outcome(options, "passed", read=read)
+        return ExampleOutcome(options, "passed", read=read)
     faults = {note.rank: note for note in run.notes if isinstance(note, Fault)}
     # Which rank is heard first is chance, so the lowest speaks, unless a mismatch explains them all.
     first = run.causes[0]
@@ -49,7 +49,7 @@ def outcome_of(options: Options, run: StepRun) -> Outcome:
         first = min((cause for cause in run.causes if cause.rank is not None), key=lambda c: c.rank or 0)
     fault = faults.get(first.rank) if first.kind == "failed" and first.rank is not None else None
     kind, origin = (fault.kind, fault.origin) if fault else _without_exception(first)
-    return Outcome(options, kind, origin, one_line(first.headline), run.evidence, read)
+    return ExampleOutcome(options, kind, origin, one_line(first.headline), run.evidence, read)
 
 
 def _without_exception(cause: Cause) -> tuple[Kind, Origin]:

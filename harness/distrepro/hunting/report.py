@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distrepro.hunting.candidates import Candidate, in_order
-from distrepro.hunting.example import Hunt, Options, Value
+from distrepro.hunting.catalog import HuntFile
+from distrepro.hunting.example import Options, Value
 from distrepro.hunting.search import Findings
 from distrepro.hunting.space import Space
 
 
 @dataclass
 class HuntReport:
-    hunt: Hunt
+    hunt: HuntFile
     seed: int
     version: str = ""
     shell_line: str = ""  # a command that hunts in the same environment
@@ -72,4 +73,4 @@ def value_text(value: Value) -> str:
 
 def options_text(options: Options) -> str:
     words = [f"{name}={value_text(value)}" for name, value in options.items()]
-    return ", ".join(words) or "the plainest example"
+    return ", ".join(words) or "the default options"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from distrepro.hunting.candidates import Candidate, with_candidate, with_repeat
 from distrepro.hunting.endings import SearchEnd, TriageEnd
 from distrepro.hunting.example import Options, Value
-from distrepro.hunting.outcomes import UNFINISHED, Kind, Outcome
+from distrepro.hunting.outcomes import UNFINISHED, ExampleOutcome, Kind
 from distrepro.hunting.runner import CannotRun, Stopped
 from distrepro.hunting.triage import PATIENCE, Triage
 
@@ -42,9 +42,9 @@ class Findings:
     candidates: list[Candidate] = field(default_factory=list)
     counts: Counter[Kind] = field(default_factory=Counter)
     exercised: set[tuple[str, Value]] = field(default_factory=set)
-    unconfirmed: list[Outcome] = field(default_factory=list)  # the first few that did not fail again
+    unconfirmed: list[ExampleOutcome] = field(default_factory=list)  # the first few that did not fail again
     unconfirmed_count: int = 0
-    first_of_kind: dict[Kind, Outcome] = field(default_factory=dict)
+    first_of_kind: dict[Kind, ExampleOutcome] = field(default_factory=dict)
     seconds: float = 0.0
     end: SearchEnd | None = None  # None while it runs
 
@@ -59,7 +59,7 @@ class Findings:
 
 @dataclass(frozen=True)
 class _Tried:
-    outcome: Outcome
+    outcome: ExampleOutcome
     triaged: Candidate | None = None  # of a failure, unless an earlier candidate accounts for it
     error: CannotRun | None = None  # it ended the work on that failure, and ends the search
 
@@ -124,7 +124,7 @@ class Search:
         try:
             outcome = self._triage.attempt(options, PATIENCE)
         except Stopped:
-            return _Tried(Outcome(options, "cut off"))
+            return _Tried(ExampleOutcome(options, "cut off"))
         finally:
             self._in_first_run.remove(seed)
         if not outcome.failed or any(candidate.accounts_for(outcome) for candidate in known):

@@ -4,17 +4,19 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from distrepro.hunting.example import Options
-from distrepro.hunting.outcomes import Outcome
+from distrepro.hunting.outcomes import ExampleOutcome
 from distrepro.hunting.space import Space
 
 
 class Shrinker:
     """`smallest` is right at every moment, so the work may be stopped."""
 
-    def __init__(self, failure: Outcome, space: Space, run: Callable[[Options], Outcome]) -> None:
+    def __init__(
+        self, failure: ExampleOutcome, space: Space, run: Callable[[Options], ExampleOutcome]
+    ) -> None:
         self.smallest = failure
         self._space, self._run = space, run
-        self._tried: dict[frozenset[object], Outcome] = {}
+        self._tried: dict[frozenset[object], ExampleOutcome] = {}
 
     def shrink(self, earlier: Iterable[Options] = ()) -> None:
         """Until no option can go, nor any number be smaller. `earlier` are triggers of failures like it."""
@@ -77,7 +79,7 @@ class Shrinker:
         return adopted
 
 
-def is_still_failing(before: Outcome, after: Outcome) -> bool:
+def is_still_failing(before: ExampleOutcome, after: ExampleOutcome) -> bool:
     """One bug may crash with an option and be silent without, so a change to a worse symptom is followed.
 
     Any other change is likely to be another bug, and following it would lose this one.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from distrepro.errors import UserError, suggestion
 from distrepro.hunting.example import Option, Options, Value
+from distrepro.text import one_line
 
 # Plain examples reach the end of a hunt's checks, and crowded ones find the bugs that need several options.
 _DENSITIES = (0.15, 0.3, 0.5)
@@ -69,7 +70,7 @@ class Space:
             if listed := [each for each in option.values if _is_same(each, value)]:
                 checked[name] = listed[0]
             else:
-                some = ", ".join(map(json.dumps, option.values[:20])) + ", ..." * (len(option.values) > 20)
+                some = one_line(", ".join(map(json.dumps, option.values)))
                 raise UserError(f"the option {name} cannot be {json.dumps(value)[:100]}; it takes {some}")
         return self.named(checked)
 

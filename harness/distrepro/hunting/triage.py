@@ -8,7 +8,7 @@ from distrepro.cases.script import compile_symptom
 from distrepro.hunting.candidates import Candidate
 from distrepro.hunting.endings import TriageEnd
 from distrepro.hunting.example import Options
-from distrepro.hunting.outcomes import Outcome
+from distrepro.hunting.outcomes import ExampleOutcome
 from distrepro.hunting.runner import Stopped
 from distrepro.hunting.shrinking import Shrinker, is_still_failing
 from distrepro.hunting.space import Space
@@ -19,7 +19,7 @@ PATIENCE = 3  # times that, before an example is first said to hang
 _CONFIRMATIONS = 2
 _TURNS = 3  # without a fix and with it, before its case is named
 
-Run = Callable[[Options, float, Sequence[CaseFile]], Outcome]  # as `ExampleRunner.run`
+Run = Callable[[Options, float, Sequence[CaseFile]], ExampleOutcome]  # as `ExampleRunner.run`
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Triage:
     cases: Sequence[CaseFile] = ()
     guards_fixes: bool = False
 
-    def attempt(self, options: Options, patience: float = 1) -> Outcome:
+    def attempt(self, options: Options, patience: float = 1) -> ExampleOutcome:
         seconds = HANG_SECONDS * patience
         plain = self.run(options, seconds, ())
         if not self.guards_fixes:
@@ -43,7 +43,7 @@ class Triage:
             return fixed
         return replace(fixed, kind="crash")  # even a refusal is harm, since the example worked
 
-    def candidate(self, failure: Outcome, known: Sequence[Candidate]) -> Candidate:
+    def candidate(self, failure: ExampleOutcome, known: Sequence[Candidate]) -> Candidate:
         """`failure` is from a patient run. The candidate's `end` says how far the work on it got."""
         try:
             confirmed = self._confirmed(failure)
@@ -64,7 +64,7 @@ class Triage:
             sure = confirmed if shrinker.smallest.kind == "hang" else shrinker.smallest
             return Candidate(sure, end=TriageEnd.CUT_OFF_SHRINKING)
 
-    def _confirmed(self, failure: Outcome) -> Outcome | None:
+    def _confirmed(self, failure: ExampleOutcome) -> ExampleOutcome | None:
         """The first of some more runs that fails too. A hang has had its patient run already."""
         for _ in range(_CONFIRMATIONS):
             again = self.attempt(failure.options, 1 if failure.kind == "hang" else PATIENCE)
@@ -72,7 +72,7 @@ class Triage:
                 return failure if again.kind == failure.kind == "hang" else again
         return None
 
-    def explained(self, failure: Outcome) -> Candidate:
+    def explained(self, failure: ExampleOutcome) -> Candidate:
         # An unsteady failure would seem to go away with any fix.
         again = (self.attempt(failure.options) for _ in range(_CONFIRMATIONS))
         if not all(is_still_failing(failure, outcome) for outcome in again):
@@ -83,7 +83,7 @@ class Triage:
             return Candidate(replace(failure, detail=f"with {blamed}: {failure.detail}"))
         return Candidate(failure, known=self._mended_by(failure) or self._described_by(failure))
 
-    def _earlier_triggers(self, failure: Outcome, known: Sequence[Candidate]) -> list[Options]:
+    def _earlier_triggers(self, failure: ExampleOutcome, known: Sequence[Candidate]) -> list[Options]:
         """Often it is a known bug again, with another value of one option."""
         alike = [each for candidate in known for each in candidate.failures if each.origin == failure.origin]
         return [each.options for each in alike if each.options.keys() <= failure.options.keys()]
@@ -92,10 +92,10 @@ class Triage:
     def _fixes(self) -> list[CaseFile]:
         return [case for case in self.cases if case.fix]
 
-    def _passes(self, failure: Outcome, fixes: Sequence[CaseFile]) -> bool:
+    def _passes(self, failure: ExampleOutcome, fixes: Sequence[CaseFile]) -> bool:
         return self.run(failure.options, HANG_SECONDS, fixes).kind == "passed"
 
-    def _mended_by(self, failure: Outcome) -> str | None:
+    def _mended_by(self, failure: ExampleOutcome) -> str | None:
         if not (self._fixes and self._passes(failure, self._fixes)):
             return None
         mending = [case for case in self._fixes if self._passes(failure, [case])]
@@ -107,7 +107,7 @@ class Triage:
             return mending[0].id
         return None
 
-    def _described_by(self, failure: Outcome) -> str | None:
+    def _described_by(self, failure: ExampleOutcome) -> str | None:
         """A case without a fix can only be recognised by its error, and a silent one's is its own words."""
         crashes = [case for case in self.cases if not case.fix and case.case.kind == failure.kind == "crash"]
         return next((c.id for c in crashes if compile_symptom(c.case.symptom).search(failure.evidence)), None)

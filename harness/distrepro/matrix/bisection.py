@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from distrepro.environments.builder import Target
-from distrepro.environments.repository import Commit, Repository
+from distrepro.environments.sources.repository import Commit, Repository
+from distrepro.environments.targets import Target
 from distrepro.errors import UserError
 from distrepro.matrix.jobs import Selection
 from distrepro.matrix.scheduler import Scheduler
-from distrepro.matrix.suspects import Suspects
 from distrepro.results.model import Result
 from distrepro.text import one_line
 
@@ -89,16 +88,30 @@ class _Search:
 
     def _narrow(self, old: str, new: str) -> tuple[list[str], bool]:
         history = self._repository.history(old, new)
-        suspects, undecided = Suspects(history), 0
-        while commit := suspects.next_commit():
-            if undecided == MAX_UNDECIDED_IN_A_ROW:
-                return suspects.remaining(), False
-            self._scheduler.note(f"{len(suspects.remaining())} commits left")
+        changed, unchanged = new, [old]
+        undecided: set[str] = set()
+        in_a_row = 0
+        while True:
+            best = [each for each in self._repository.best_to_try(changed, unchanged) if each in history]
+            untried = [each for each in best if each != changed and each not in undecided]
+            if not untried or in_a_row == MAX_UNDECIDED_IN_A_ROW:
+                break
+            self._scheduler.note(f"{len(best)} commits left")
+            # Inconclusive commits come in stretches, so each in a row leads further from the middle.
+            commit = untried[in_a_row**3 % len(untried)]
             side = self._side(commit)
-            undecided = undecided + 1 if side is None else 0
-            suspects.learn(commit, None if side is None else side == self._side(new))
+            in_a_row = in_a_row + 1 if side is None else 0
+            if side is None:
+                undecided.add(commit)
+            elif side == self._side(new):
+                changed = commit
+            else:
+                unchanged.append(commit)
+        suspects = list(filter(set(best).__contains__, history))  # oldest first
+        if untried:
+            return suspects, False
         found, finished = [], True
-        for suspect in suspects.remaining():
+        for suspect in suspects:
             brought = [parent for parent in history[suspect] if parent not in history]
             inner, complete = self._within_merge(suspect, brought, old, new)
             found += inner

@@ -1,18 +1,17 @@
 """What is to be run on what."""
 
-import shlex
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from distrepro.cases.model import CaseFile
-from distrepro.cases.runner import RunOptions
 from distrepro.cases.script import Script
-from distrepro.environments.builder import Recipe, Target
+from distrepro.environments.builder import Recipe
+from distrepro.environments.repeating import pins_of, repeated, shell_line, target_words
 from distrepro.environments.requirements import framework_of, short_lists
+from distrepro.environments.targets import Target
 from distrepro.grouping import grouped
-from distrepro.matrix.pins import pins_of
+from distrepro.ranks.options import RankOptions
 from distrepro.results.model import Result
-from distrepro.text import redacted
 
 Subject = CaseFile | Script
 
@@ -26,7 +25,10 @@ class Job:
     subjects: tuple[Subject, ...]
     indexes: tuple[str, ...] = ()  # beside the user's own
 
-    def command(self, subject: Subject, options: RunOptions, result: Result) -> str:
+    def without(self, ids: Container[str]) -> "Job":
+        return replace(self, subjects=tuple(subject for subject in self.subjects if subject.id not in ids))
+
+    def command(self, subject: Subject, options: RankOptions, result: Result) -> str:
         """A shell line that runs `subject` again, on the backend and with the frameworks of its `result`."""
         words = ["distrepro", "matrix", self.target.package, *target_words(self.target)]
         if isinstance(subject, Script):
@@ -34,29 +36,11 @@ class Job:
         else:
             words += ["--case", subject.id]
             words += [] if subject.is_bundled else ["--cases", str(subject.path)]
-        for requirement in pins_of(result, self.recipe.required):
-            words += ["--with", requirement]
-        usual = RunOptions()
-        for option, value, default in (
-            ("--nproc", options.world_size, usual.world_size),
-            ("--backend", result.environment.get("backend", options.backend), usual.backend),
-            ("--timeout", options.timeout, usual.timeout),
-            ("--repeat", options.repeat, usual.repeat),
-        ):
-            words += [option, str(value)] if value != default else []
+        words += repeated("--with", pins_of(result, self.recipe.required))
+        words += replace(options, backend=result.environment.get("backend", options.backend)).words(
+            "distrepro"
+        )
         return shell_line([*words, "--rerun"], self.indexes)
-
-
-def target_words(target: Target) -> list[str]:
-    if commit := target.commit:
-        return ["--git", f"{commit.repository.shown}@{commit.hash}"]
-    return ["--versions", target.version]
-
-
-def shell_line(words: Sequence[str], indexes: Sequence[str]) -> str:
-    """`indexes` are those that the command needs beside the user's own."""
-    setting = f"PIP_EXTRA_INDEX_URL={shlex.quote(' '.join(map(redacted, indexes)))} " if indexes else ""
-    return setting + shlex.join(words)
 
 
 @dataclass(frozen=True)

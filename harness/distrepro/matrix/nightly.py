@@ -3,13 +3,16 @@
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from distrepro import frameworks
 from distrepro.cases.model import CaseFile
-from distrepro.environments.builder import Environments, Target
+from distrepro.environments.builder import Environments
+from distrepro.environments.targets import Target
 from distrepro.errors import UserError, suggestion
+from distrepro.frameworks.records import PACKAGES
 from distrepro.matrix.jobs import Job, jobs_for
 from distrepro.matrix.releases import targets_of
 from distrepro.results import ranges
@@ -21,7 +24,7 @@ NEW_RELEASES, FULL_MATRIX = "releases", "recorded"
 
 def parse_sources(overrides: Iterable[str], packages: Iterable[str]) -> dict[str, str]:
     """Each `NAME=LOCATION` over the usual sources. `packages` are those that have a case."""
-    records = frameworks.known_packages()
+    records = PACKAGES
     sources = {each.name: each.repository for each in records if each.repository}
     sources |= {each.name: each.nightly_index for each in records if each.nightly_index}
     known = {*sources, *packages}
@@ -96,7 +99,7 @@ class Planner:
         return jobs_for(runs, [index])
 
     def _newest_at(self, index: str, name: str) -> Version:
-        listed = self._environments.index.listed_at(name, [f"{index.rstrip('/')}/{name}/"])
+        listed = self._environments.index.listed_at(name, f"{index.rstrip('/')}/{name}/")
         if not (versions := [release.version for release in listed if not release.yanked]):
             raise UserError(f"{redacted(index)} has no build of {name}")
         return max(versions)
@@ -116,7 +119,7 @@ class Planner:
         return ranges.releases(self._recorded.get((case.package, case.id), ()))
 
     def _published(self, package: str) -> list[Version]:
-        return [Version(version) for version in self._environments.index.select(package)]
+        return [Version(version) for version in self._environments.index.select(package, SpecifierSet())]
 
 
 def _on_releases(pairs: Iterable[tuple[CaseFile, Version]]) -> list[Job]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from distrepro.cases.conclusions import shortened
 from distrepro.cases.reading import BUNDLED
 from distrepro.environments.builder import Environments
 from distrepro.environments.cache import key_of
@@ -73,29 +74,25 @@ def without_machine(result: Result, hosts: Sequence[str], folders: Sequence[str]
         text = _URL.sub("<address>", text).replace(f"{BUNDLED}/", "repros/")
         for folder in folders:  # the pattern for paths would stop at a space
             text = text.replace(folder, re.sub(r"[^\w/.-]", "_", folder))
-        text = _PATH.sub(_shortened, text)
+        text = _PATH.sub(_short_path, text)
         for host in filter(None, hosts):
             # A one-word name may be a word of the message too, so it counts only before a port or a pid.
             after = r"(?![\w-])" if "." in host else r"(?=:\d)"
             text = re.sub(rf"(?<![\w.-]){re.escape(host)}{after}", "<host>", text)
         return text
 
-    def cut(text: str) -> str:
-        half = MAX_EVIDENCE // 2
-        return text if len(text) <= MAX_EVIDENCE else f"{text[:half]}\n[...]\n{text[-half:]}"
-
     return replace(
         result,
         detail=clean(result.detail),
-        evidence=cut(clean(result.evidence)),
-        fix_detail=cut(clean(result.fix_detail)),
-        workaround_detail=cut(clean(result.workaround_detail)),
+        evidence=shortened(clean(result.evidence), MAX_EVIDENCE),
+        fix_detail=shortened(clean(result.fix_detail), MAX_EVIDENCE),
+        workaround_detail=shortened(clean(result.workaround_detail), MAX_EVIDENCE),
         command=clean(result.command),
         environment={name: clean(value) for name, value in result.environment.items()},
     )
 
 
-def _shortened(path: re.Match[str]) -> str:
+def _short_path(path: re.Match[str]) -> str:
     """A module's path from where it is imported; of any other, the last part."""
     root = _IMPORT_ROOT.match(path[0])
     inner = path[0][root.end() :] if root else ""

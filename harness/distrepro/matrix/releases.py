@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from distrepro.cases.runner import RunOptions
-from distrepro.environments.builder import Environments, Target
-from distrepro.environments.index import parse_specifier
-from distrepro.environments.repository import Repository, split_ref
+from distrepro.environments.builder import Environments
+from distrepro.environments.sources.index import parse_specifier
+from distrepro.environments.sources.repository import Repository, split_ref
+from distrepro.environments.targets import Target
 from distrepro.errors import UserError
 from distrepro.matrix.jobs import Job, Selection, Subject
 from distrepro.matrix.scheduler import Scheduler
+from distrepro.ranks.options import RankOptions
 from distrepro.results.model import Result
 
 WIDEST_GAP = 8  # a bug may come and go between two releases that agree, so those are never far apart
@@ -84,7 +85,7 @@ def next_places(verdicts: Mapping[int, str], count: int) -> list[int]:
     ]
 
 
-def _inferred(job: Job, before: Result, after: Result, options: RunOptions) -> Result:
+def _inferred(job: Job, before: Result, after: Result, options: RankOptions) -> Result:
     (subject,) = job.subjects
     blank = Result.blank(subject.id, job.target.package, before.world_size, subject.digest)
     detail = f"not run: {before.version} and {after.version} are both {before.verdict}"

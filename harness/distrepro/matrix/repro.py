@@ -7,11 +7,11 @@ from itertools import chain, zip_longest
 from packaging.version import Version
 
 from distrepro.cases.model import CaseFile
-from distrepro.cases.runner import RunOptions
-from distrepro.environments.builder import Target
+from distrepro.environments.repeating import pins_of
 from distrepro.environments.requirements import TORCH_VERSION
+from distrepro.environments.targets import Target
 from distrepro.matrix.jobs import Job, jobs_for
-from distrepro.matrix.pins import pins_of
+from distrepro.ranks.options import RankOptions
 from distrepro.results import ranges
 from distrepro.results.model import Result
 from distrepro.results.setups import backend_of, dependency_versions, preferring
@@ -26,20 +26,20 @@ Run = tuple[CaseFile, Result]  # a recorded run, to repeat
 
 
 @dataclass
-class Plan:
+class ReproRuns:
     runs: list[Run] = field(default_factory=list)
     left_out: list[Run] = field(default_factory=list)  # they need a second torch
     unrecorded: list[CaseFile] = field(default_factory=list)  # no affected release is on record
 
 
 def plan_runs(
-    cases: Iterable[CaseFile], recorded: Iterable[Result], options: RunOptions, *, named: bool, every: bool
-) -> Plan:
+    cases: Iterable[CaseFile], recorded: Iterable[Result], options: RankOptions, *, named: bool, every: bool
+) -> ReproRuns:
     """Unless `every` run is wanted, a bundled case keeps to the shared torch.
 
     One that was `named` gets another torch if it cannot be shown without.
     """
-    plan, by_case = Plan(), ranges.by_case(recorded)
+    plan, by_case = ReproRuns(), ranges.by_case(recorded)
     for case in cases:
         own = by_case.get((case.package, case.id), [])
         sides = both_sides(own, options)
@@ -63,7 +63,7 @@ def _is_on_shared_torch(result: Result) -> bool:
     return torch_of(result) in ("", TORCH_VERSION)
 
 
-def both_sides(own: Iterable[Result], options: RunOptions) -> list[Result]:
+def both_sides(own: Iterable[Result], options: RankOptions) -> list[Result]:
     """One case's runs to repeat. Those like `options`, on the shared torch, do if they show the bug."""
     wishes: list[Callable[[Result], bool]] = [
         lambda result: backend_of(result) == ("nccl" if options.backend == "nccl" else "gloo"),

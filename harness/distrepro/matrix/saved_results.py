@@ -6,23 +6,25 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import distrepro
 import distrepro_fixes
-from distrepro.cases.inputs import Inputs, stamp_of
 from distrepro.cases.model import CaseFile
-from distrepro.cases.runner import RunOptions
 from distrepro.environments.builder import Environment
 from distrepro.environments.cache import Cache, key_of
 from distrepro.errors import UserError
+from distrepro.installation.inputs import Inputs, stamp_of
 from distrepro.matrix.jobs import Subject
 from distrepro.ranks.cluster.gpus import backend_for
+from distrepro.ranks.options import RankOptions
 from distrepro.results import storage
 from distrepro.results.model import Result
 from distrepro.results.setups import backend_of
 
-_RUNNER = ("*.py", "frameworks/*.py", "ranks/**/*.py", "results/*.py", "cases/**/*.py", "matrix/*.py")
+# These neither run nor judge a case, or count in its digest. So a new folder cannot leave stale verdicts.
+_NOT_THE_RUNNER = ("_pytest", "audit", "cli", "environments", "hunting", "invariants", "reports")
 # Variables of the shell and the terminal, which differ between two runs of one command.
 _SHELL_STATE = re.compile(r"_|OLDPWD|SHLVL|COLUMNS|LINES|WINDOWID|STY|(SSH|TERM|TMUX|XDG_SESSION).*")
 # Those that can steer what a bundled case runs.
@@ -36,19 +38,21 @@ _STEERING = re.compile(
 def runner_digest() -> str:
     """Of the code that runs and judges cases. The version number stays the same while that is edited."""
     root = Path(distrepro.__file__).parent
-    paths = [path for pattern in _RUNNER for path in sorted(root.glob(pattern))]
+    paths = [
+        path for path in sorted(root.rglob("*.py")) if path.relative_to(root).parts[0] not in _NOT_THE_RUNNER
+    ]
     sources = [path.read_bytes() for path in (*paths, Path(inspect.getfile(distrepro_fixes.apply)))]
     return hashlib.sha256(b"\0".join(sources)).hexdigest()
 
 
 class SavedResults:
     def __init__(
-        self, cache: Cache, options: RunOptions, with_fix: bool, note: Callable[[str], None]
+        self, cache: Cache, options: RankOptions, with_fix: bool, note: Callable[[str], None]
     ) -> None:
         self._folder = cache.root / "results"
         self._options = options
         self._note = functools.cache(note)
-        self._settings = [runner_digest(), options.world_size, options.timeout, options.repeat, with_fix]
+        self._with_fix = with_fix
 
     def find(self, subject: Subject, environment: Environment) -> Result | None:
         try:
@@ -74,9 +78,9 @@ class SavedResults:
     def _path(self, subject: Subject, environment: Environment) -> Path:
         options = self._options
         backend = backend_for(environment.interpreter.python, options.backend, options.world_size)
-        key = key_of(
-            subject.id, subject.digest, environment.key, backend, self._settings, _setting_of(subject)
-        )
+        as_run = asdict(replace(options, nproc=options.world_size, backend=backend))
+        settings = runner_digest(), as_run, self._with_fix, _setting_of(subject)
+        key = key_of(subject.id, subject.digest, environment.key, settings)
         return self._folder / f"{key}.json"
 
 

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
+import queue
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from multiprocessing.pool import ThreadPool
 
 from distrepro.cases import conclusions
 from distrepro.cases.conclusions import MAX_REASON
-from distrepro.cases.inspection import Built
 from distrepro.cases.model import CaseFile
-from distrepro.cases.runner import CaseRunner, RunOptions
-from distrepro.cases.script import Script
+from distrepro.cases.runner import CaseRunner
 from distrepro.environments import subprocesses
-from distrepro.environments.builder import Environment, Environments, Target
-from distrepro.environments.requirements import name_of, parse_requirement
-from distrepro.errors import UserError
-from distrepro.matrix.capacity import default_width, reserve_open_files
+from distrepro.environments.builder import Environment, Environments, NotBuilt
+from distrepro.environments.targets import Target
+from distrepro.installation.inputs import Inputs
 from distrepro.matrix.jobs import Job, Subject
-from distrepro.matrix.pipeline import Pipeline, Ready
+from distrepro.matrix.runner_pool import RunnerPool
 from distrepro.matrix.saved_results import SavedResults
+from distrepro.ranks.capacity import default_width, reserve_open_files
 from distrepro.ranks.cluster import gpus
+from distrepro.ranks.options import RankOptions
 from distrepro.results.model import Obstacle, Result
 from distrepro.text import one_line, redacted
 from distrepro.versions import parse_release
 
 MAX_JOBS = 64
+_BUILDERS = 3  # threads beyond those that run cases, so that the next environments are built meanwhile
 _HAS_COMPONENT = ("affected", "not-affected")
 
 _Arrival = tuple[int, Result, bool]  # the job's number, a result, and whether it was a saved one
@@ -37,10 +38,10 @@ class Scheduler:
 
     def __init__(
         self,
-        options: RunOptions,
+        options: RankOptions,
         note: Callable[[str], None],
-        *,
         width: int | None = None,
+        *,
         rerun: bool = False,
         with_fix: bool = True,
     ) -> None:
@@ -52,19 +53,24 @@ class Scheduler:
         self._spelt_right: set[str] = set()  # digests of the cases whose component some release has had
         self._by_indexes: dict[tuple[str, ...], Environments] = {}
         self._saved = SavedResults(self.environments().cache, options, with_fix, note)
-        self._pipeline: Pipeline[_Arrival] = Pipeline(lambda: CaseRunner(options, note), width)
+        self._runners = RunnerPool([CaseRunner(options, note) for _ in range(width)])
+        # Unlike an executor's, these threads are daemons: one may be waiting for another process's build.
+        self._threads = ThreadPool(width + _BUILDERS)
+        self._arrivals: queue.SimpleQueue[_Arrival | BaseException] = queue.SimpleQueue()
+        self._closed = False
 
     def __enter__(self) -> Scheduler:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        self._pipeline.closed = True
+    def __exit__(self, *exception: object) -> None:
+        self._closed = True
+        self._threads.terminate()
         subprocesses.end_running()
-        self._pipeline.close(cancel=kind is not None)
+        self._runners.close()
 
     def environments(self, indexes: tuple[str, ...] = ()) -> Environments:
         if indexes not in self._by_indexes:
-            self._by_indexes[indexes] = Environments(indexes, self.note, retry=self._rerun)
+            self._by_indexes[indexes] = Environments(indexes, self.note)
         return self._by_indexes[indexes]
 
     def saved(self, job: Job) -> dict[str, Result]:
@@ -73,7 +79,7 @@ class Scheduler:
             return {}
         job, environments = self._for_this_machine(job), self.environments(job.indexes)
         found = {}
-        for kind in (*reversed(environments.fallbacks(job.target)), "usual"):
+        for kind in reversed(environments.kinds_to_try(job.target)):
             if environment := environments.built(job.target, job.recipe, kind):
                 for subject in job.subjects:
                     if result := self._saved.find(subject, environment):
@@ -90,20 +96,18 @@ class Scheduler:
             nonlocal done
             done += 1
             count = f"[{done:>{len(str(total))}}/{total}] " if counted else ""
-            fix = "" if result.fix == "none" else f", fix {result.fix}"
-            fix += f", workaround {result.workaround}" if result.workaround else ""
-            how = " (saved)" if was_saved else ""
-            why = f": {one_line(result.detail, MAX_REASON)}" if result.verdict == "inconclusive" else ""
-            self.note(f"{count}{job.target}  {one_line(result.case)}  {result.verdict}{fix}{how}{why}")
+            self.note(f"{count}{job.target}  {_progress(result, was_saved)}")
 
         for number, job in enumerate(jobs):
             for result in found[number].values():
                 show(job, result, was_saved=True)
-            if missing := tuple(subject for subject in job.subjects if subject.id not in found[number]):
+            if (rest := job.without(found[number])).subjects:
                 self.environments(job.indexes)  # made here, so that the threads share one
-                self._pipeline.submit(partial(self._build, number, replace(job, subjects=missing)))
+                self._threads.apply_async(self._work, (number, rest), error_callback=self._arrivals.put)
         while done < total:
-            number, result, was_saved = self._pipeline.next_output()
+            if isinstance(arrival := self._arrivals.get(), BaseException):
+                raise arrival
+            number, result, was_saved = arrival
             found[number][result.case] = result
             show(jobs[number], result, was_saved)
         ran = [(subject, found[at][subject.id]) for at, job in enumerate(jobs) for subject in job.subjects]
@@ -122,74 +126,47 @@ class Scheduler:
         on_cpu = backend == "gloo" or (backend == "auto" and len(gpus.visible_devices()) < world_size)
         return replace(job, recipe=replace(job.recipe, cpu_only=on_cpu or job.recipe.framework == "jax"))
 
-    def _build(self, number: int, job: Job) -> Ready[_Arrival]:
+    def _work(self, number: int, job: Job) -> None:
         try:
-            environment = self.environments(job.indexes).build(job.target, job.recipe)
-        except UserError as error:
-            if not (other := next(self._other_environments(job), None)):
-                failures = [(number, self._not_built(job, subject, error), False) for subject in job.subjects]
-                return "", lambda _: iter(failures)
-            environment = other
-        return environment.interpreter.python, partial(self._try, number, job, environment)
+            for result, was_saved in self._results_of(job):
+                self._arrivals.put((number, result, was_saved))
+        except NotBuilt as error:
+            for subject in job.subjects:
+                blank = Result.blank(subject.id, job.target.package, self.options.world_size, subject.digest)
+                result = replace(blank, detail=error.summary, evidence=str(error), obstacle=Obstacle.BUILD)
+                self._arrivals.put((number, self._placed(result, job, subject, None), False))
 
-    def _try(self, number: int, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[_Arrival]:
-        saved = self.saved(job)  # a pruned environment may have come back with the same contents
-        yield from ((number, result, True) for result in saved.values())
-        job = replace(job, subjects=tuple(subject for subject in job.subjects if subject.id not in saved))
+    def _results_of(self, job: Job) -> Iterator[tuple[Result, bool]]:
+        """A subject whose import fails gets the next environment. If all fail, the first failure counts."""
+        done: set[str] = set()
         unimported: dict[str, Result] = {}
-        for result in self._results(job, environment, runner):
-            if result.obstacle is Obstacle.IMPORT:
-                unimported[result.case] = result
-            else:
-                yield number, result, False
-        tried, others = {environment.key}, self._other_environments(job)
-        while unimported and (other := next(others, None)):
-            if other.key in tried:
-                continue
-            tried.add(other.key)
-            self.note(f"an import fails on {job.target}; trying the dependencies {other.note}")
-            again = replace(job, subjects=tuple(s for s in job.subjects if s.id in unimported))
-            for result in self._results(again, other, runner):
-                if result.obstacle is not Obstacle.IMPORT:
-                    del unimported[result.case]
-                    yield number, result, False
-        yield from ((number, result, False) for result in unimported.values())
-
-    def _other_environments(self, job: Job) -> Iterator[Environment]:
-        """Each is built only when it is asked for."""
-        environments = self.environments(job.indexes)
-        for kind in environments.fallbacks(job.target):
-            if self._pipeline.closed:
+        for environment in self.environments(job.indexes).each_to_try(job.target, job.recipe):
+            # A pruned environment may have come back with the same contents.
+            saved = {name: result for name, result in self.saved(job).items() if name not in done}
+            yield from ((result, True) for result in saved.values())
+            done |= saved.keys()
+            for result in self._run_in(environment, job.without(done)):
+                if result.obstacle is Obstacle.IMPORT:
+                    unimported.setdefault(result.case, result)
+                else:
+                    done.add(result.case)
+                    yield result, False
+            if self._closed or len(done) == len(job.subjects):
                 return
-            try:
-                yield environments.build(job.target, job.recipe, kind)
-            except UserError as error:  # the first failure is the one that the result gives
-                reason = subprocesses.summary(str(error))
-                self.note(f"{job.target} cannot be tried with other dependencies: {reason}")
+        yield from ((result, False) for name, result in unimported.items() if name not in done)
 
-    def _results(self, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[Result]:
-        subjects = {subject.id: subject for subject in job.subjects}
-        for raw in self._raw_results(job, environment, runner):
-            if self._pipeline.closed:  # a cancelled run says nothing of the release
-                return
-            subject = subjects[raw.case]
-            result = self._placed(_confirmed(raw, job.target, environment), job, subject, environment)
-            self._saved.keep(subject, environment, result, runner.inputs)
-            yield result
-
-    def _raw_results(self, job: Job, environment: Environment, runner: CaseRunner) -> Iterator[Result]:
-        added = [name_of(parse_requirement(text)) for text in job.recipe.chosen]
-        built = Built(environment.home, str(self.environments(job.indexes).cache.root), added)
-        if cases := [subject for subject in job.subjects if isinstance(subject, CaseFile)]:
-            yield from runner.run(cases, environment.interpreter, with_fix=self._with_fix, built=built)
-        for script in (subject for subject in job.subjects if isinstance(subject, Script)):
-            yield runner.run_script(script, job.target.package, environment.interpreter, built)
-
-    def _not_built(self, job: Job, subject: Subject, error: UserError) -> Result:
-        blank = Result.blank(subject.id, job.target.package, self.options.world_size, subject.digest)
-        detail = f"cannot install {job.target}: {subprocesses.summary(str(error))}"
-        result = replace(blank, detail=detail, evidence=str(error), obstacle=Obstacle.BUILD)
-        return self._placed(result, job, subject, None)
+    def _run_in(self, environment: Environment, job: Job) -> Iterator[Result]:
+        python, built = environment.interpreter, environment.built
+        with self._runners.lend(python.python) as runner:
+            for subject in job.subjects:
+                is_bundled = isinstance(subject, CaseFile) and subject.is_bundled
+                inputs = None if is_bundled else Inputs([built.cache, str(subject.path)])
+                raw = runner.run(subject, python, with_fix=self._with_fix, built=built, inputs=inputs)
+                if self._closed:  # a cancelled run says nothing of the release
+                    return
+                result = self._placed(_confirmed(raw, job.target, environment), job, subject, environment)
+                self._saved.keep(subject, environment, result, inputs)
+                yield result
 
     def _is_usual(self, job: Job, environment: Environment | None) -> bool:
         """Whether the user's requirements are known to have changed nothing, as a command's pins often do."""
@@ -211,6 +188,17 @@ class Scheduler:
             environment=ran_with,
         )
         return replace(result, command=job.command(subject, self.options, result))
+
+
+def _progress(result: Result, was_saved: bool) -> str:
+    line = f"{one_line(result.case)}  {result.verdict}"
+    if result.fix != "none":
+        line += f", fix {result.fix}"
+    if result.workaround:
+        line += f", workaround {result.workaround}"
+    if result.verdict == "inconclusive":
+        line += f": {one_line(result.detail, MAX_REASON)}"
+    return f"{line} (saved)" if was_saved else line
 
 
 def _confirmed(result: Result, target: Target, environment: Environment) -> Result:

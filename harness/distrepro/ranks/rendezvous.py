@@ -5,7 +5,7 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from distrepro.frameworks import RankConfig, WorldConfig
+from distrepro.world_config import RankConfig, WorldConfig
 
 LOOPBACK = "127.0.0.1"
 ON_LOOPBACK = dict.fromkeys(

@@ -39,7 +39,7 @@ class _Row:
 
     @property
     def is_configured(self) -> bool:
-        return bool(self.finding.bearing and self.finding.bearing.reason)
+        return bool(self.finding.relevance and self.finding.relevance.reason)
 
 
 def print_audit(audit: Audit, verbose: bool = False) -> None:
@@ -80,7 +80,7 @@ def _bug_blocks(audit: Audit, bugs: Sequence[_Row], verbose: bool) -> Iterator[I
         yield _block(f"{files} says nothing of these, so they count too:", _listed(others, verbose))
     else:
         yield _listed(counted, verbose)
-    reasons = [_aside(row, row.finding.bearing.reason) for row in ruled_out if row.finding.bearing]
+    reasons = [_aside(row, row.finding.relevance.reason) for row in ruled_out if row.finding.relevance]
     yield _block(f"{files} cannot trigger these:", reasons)
     yield _block("Ignored:", [_aside(row, f"by {row.finding.ignored_by}") for row in ignored])
 
@@ -101,7 +101,7 @@ def _listed(rows: Sequence[_Row], in_full: bool) -> Iterator[Text]:
 
 
 def _aside(row: _Row, reason: str) -> Text:
-    kind = f" ({row.kind})" * bool(row.kind)
+    kind = f" ({row.kind})" if row.kind else ""
     return _named(row) + f"{kind}; {one_line(reason, 1000)}"
 
 
@@ -109,18 +109,18 @@ def _named(row: _Row) -> Text:
     pins = dict.fromkeys(_written(each.pin) for each in row.by_pin if each.status == row.finding.status)
     return Text.assemble(
         (one_line(row.finding.bug.id), "bold"),
-        f": {one_line(row.title)}" * bool(row.title),
-        f" [{one_line(', '.join(pins))}]" * row.names_pins,
+        f": {one_line(row.title)}" if row.title else "",
+        f" [{one_line(', '.join(pins))}]" if row.names_pins else "",
     )
 
 
 def _facts(row: _Row) -> Iterator[tuple[str, str]]:
     finding, file = row.finding, row.finding.bug.file
     reasons = {_written(each.pin): each.reason for each in row.by_pin if each.needs_action}
-    yield from (("why", f"{pin}: " * (len(reasons) > 1) + why) for pin, why in reasons.items() if why)
+    yield from (("why", f"{pin}: {why}" if len(reasons) > 1 else why) for pin, why in reasons.items() if why)
     if file:
         yield "trigger", file.case.when
-        yield "settings", finding.bearing.reason if finding.bearing else ""
+        yield "settings", finding.relevance.reason if finding.relevance else ""
         yield "harm", file.case.harm
     else:
         yield "seen", finding.affected[-1].results[0].detail
@@ -197,7 +197,7 @@ def _package_lines(findings: Sequence[Finding], verbose: bool) -> Iterator[Text]
             yield from map(Text, _wrapped("", [finding.bug.id for finding in group], "      "))
     elif untested:
         cases = count(len(groups["not tested", untested[0]]), "case")
-        others = "; -v gives the others' reasons" * (len(untested) > 1)
+        others = "; -v gives the others' reasons" if len(untested) > 1 else ""
         yield Text.assemble("  ", styled("not tested"), f": {one_line(untested[0], 600)} ({cases}){others}")
     if advice := common_upgrade(findings):
         yield Text(f"  {advice}")
@@ -223,8 +223,9 @@ def common_upgrade(findings: Sequence[Finding]) -> str:
     ]
     added = [one_line(finding.bug.id) for finding in left if not finding.needs_action]
     kept = len(left) - len(added)
-    parts = [f"keeps {kept}"] * bool(kept) + [f"also has {', '.join(added)}"] * bool(added)
-    return f"{target} is clear of {len(curable)} of these" + f"; it {' and '.join(parts)}" * bool(parts)
+    parts = [f"keeps {kept}"] if kept else []
+    parts += [f"also has {', '.join(added)}"] if added else []
+    return f"{target} is clear of {len(curable)} of these" + (f"; it {' and '.join(parts)}" if parts else "")
 
 
 def _totals(findings: Sequence[Finding]) -> str:
@@ -243,7 +244,7 @@ def _summary(audit: Audit, rows: Sequence[_Row], verbose: bool) -> Iterator[str]
     with_cases = {finding.pin.package for finding in findings}
     if without := [name for name in audit.packages_read if name not in with_cases]:
         named = without if verbose else without[:MOST_NAMED]
-        more = [f"and {len(without) - len(named)} more (-v names them)"] * (len(named) < len(without))
+        more = [f"and {len(without) - len(named)} more (-v names them)"] if named != without else []
         yield from _wrapped("No cases, so nothing is known of: ", [*named, *more])
     read = f"{count(len(audit.packages_read), 'package')} read"
     if not findings:

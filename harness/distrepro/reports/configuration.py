@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from distrepro.audit.configurations.coverage import Coverage, State, coverage_of
-from distrepro.audit.configurations.model import Configuration
-from distrepro.audit.configurations.plans import Plan
+from distrepro.configurations.model import Configuration
 from distrepro.grouping import grouped
+from distrepro.hunting.configurations.coverage import Coverage, State, coverage_of
+from distrepro.hunting.configurations.plans import Plan
 from distrepro.hunting.report import HuntReport
 from distrepro.hunting.runner import BACKEND
+from distrepro.reports.hunts import print_reports
 from distrepro.reports.terminal import print_lines
 from distrepro.text import count, one_line
 
@@ -23,25 +24,23 @@ _WIDTH = 1000
 
 
 def print_answer(configuration: Configuration, plan: Plan, reports: Sequence[HuntReport]) -> None:
+    print_reports(reports)
     coverage = coverage_of(plan, reports)
     files = " and ".join(str(path) for path in (configuration.path, configuration.nested) if path)
-    lines = [Text()] * bool(reports) + [Text(one_line(f"The settings of {files}", _WIDTH), "bold")]
+    lines = [Text(), Text(one_line(f"The settings of {files}", _WIDTH), "bold")]
     for state, (heading, style) in _HEADINGS.items():
         if found := [each for each in coverage if each.state == state]:
             lines += [Text(f"{heading}:", style), *map(Text, _listed(found))]
     has_trained = any(report.findings.examples for report in reports if report.hunt.name in plan.hunts[:1])
-    closing = [
-        *[plan.remark] * has_trained,
-        *filter(None, map(_refusal, reports)),
-        _verdict(plan, reports, coverage),
-    ]
+    closing = [plan.remark if has_trained else "", *map(_refusal, reports), _verdict(plan, reports, coverage)]
     print_lines([*lines, Text(), *(Text(one_line(line, _WIDTH)) for line in closing if line)])
 
 
 def _listed(found: Sequence[Coverage]) -> Iterator[str]:
     """A setting a line. Those that were not exercised stand under their reason."""
     if found[0].state != "unexercised":
-        yield from (f"    {_named(each)}" + f" ({each.detail})" * bool(each.detail) for each in found)
+        for each in found:
+            yield f"    {_named(each)} ({each.detail})" if each.detail else f"    {_named(each)}"
         return
     for reason, group in grouped(found, lambda each: each.detail).items():
         yield f"    {one_line(reason)}"
@@ -49,8 +48,8 @@ def _listed(found: Sequence[Coverage]) -> Iterator[str]:
 
 
 def _named(coverage: Coverage) -> str:
-    setting = coverage.setting
-    return one_line(setting.name) + f" = {one_line(setting.shown, 60)}" * bool(setting.shown)
+    name, shown = one_line(coverage.setting.name), one_line(coverage.setting.shown, 60)
+    return f"{name} = {shown}" if shown else name
 
 
 def _refusal(report: HuntReport) -> str:
@@ -87,14 +86,14 @@ def _verdict(plan: Plan, reports: Sequence[HuntReport], coverage: Sequence[Cover
 
 
 def _doubts(plan: Plan, reports: Sequence[HuntReport]) -> list[str]:
-    unconfirmed = sum(report.findings.unconfirmed_count for report in reports)
-    unfinished = sum(report.findings.unfinished_count for report in reports)
-    unfit = sum(report.findings.counts["unfit"] for report in reports)
+    counts = {
+        "failed and were not seen to fail again": sum(each.findings.unconfirmed_count for each in reports),
+        "did not end": sum(each.findings.unfinished_count for each in reports),
+        "did not fit this release": sum(each.findings.counts["unfit"] for each in reports),
+    }
     started = {report.hunt.name for report in reports}
     return [
-        *[f"{unconfirmed} failed and were not seen to fail again"] * bool(unconfirmed),
-        *[f"{unfinished} did not end"] * bool(unfinished),
-        *[f"{unfit} did not fit this release"] * bool(unfit),
+        *(f"{number} {words}" for words, number in counts.items() if number),
         *(f"{report.title} decided nothing" for report in reports if not report.decided),
         *(f"the {name} hunt did not run" for name in plan.hunts if name not in started),
     ]

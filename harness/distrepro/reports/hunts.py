@@ -43,12 +43,17 @@ def print_reports(reports: Sequence[HuntReport]) -> None:
     print_lines(lines)
 
 
-def print_example(report: HuntReport) -> None:
+def print_example(reports: Sequence[HuntReport]) -> None:
+    for report in reports:  # one for each release
+        _print_example(report)
+
+
+def _print_example(report: HuntReport) -> None:
     """How the one example that was asked for ended, with all its evidence."""
     lines = [f"{report.title} could not run: {report.obstacle}"] if report.obstacle else []
     for outcome in report.findings.first_of_kind.values():
         ending = _ENDINGS.get(outcome.kind, outcome.kind)
-        lines += [outcome.evidence, ""] * bool(outcome.evidence)
+        lines += [outcome.evidence, ""] if outcome.evidence else []
         lines += [f"{report.title}, with {options_text(outcome.options)}: {ending}"]
     for candidate in report.candidates:
         lines += [candidate.detail, f"known: {candidate.known}" if candidate.known else "no case explains it"]
@@ -81,7 +86,7 @@ def _summary(report: HuntReport) -> list[str]:
     parts += [f"{counts[kind]} {words}" for kind, words in _ENDINGS.items() if counts[kind]]
     ran = f"{count(findings.examples, 'example')} in {findings.seconds:.0f} s, with seed {report.seed}"
     lines = [f"{title}: {count(len(findings.candidates), 'candidate')} from {ran}: {', '.join(parts)}"]
-    lines += [f"it could not go on: {obstacle}"] * bool(obstacle)
+    lines += [f"it could not go on: {obstacle}"] if obstacle else []
     if findings.end in (SearchEnd.OVERTIME_UP, SearchEnd.INTERRUPTED):
         lines.append(f"it was stopped, since {findings.end.value}")
     for unfinished in filter(None, map(findings.first_of_kind.get, UNFINISHED)):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from distrepro.audit.pins import read_pins
 from distrepro.audit.pins.requirements import MAX_DEPTH, Reader
-from distrepro.audit.pins.source import MAX_FILE_BYTES
 from distrepro.errors import UserError
+from distrepro.files import MAX_TEXT_BYTES
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_bad_input_is_refused_with_its_place(write, audit, content, message):
 
 def test_an_oversized_file_is_refused_with_the_limit(audit):
     with open("big.txt", "wb") as file:
-        file.truncate(MAX_FILE_BYTES + 1)
+        file.truncate(MAX_TEXT_BYTES + 1)
     assert "larger than the limit of 16 MiB" in audit("big.txt").stderr
 
 

@@ -246,8 +246,8 @@ def test_an_invariant_counts_for_the_cases_that_use_it(write_case, copy_of_ours,
 def test_the_checks_of_training_count_for_no_case_that_leaves_them_out(copy_of_ours):
     site, digests = copy_of_ours
     before = digests("accelerate-3952", "datasets-8568", "torchmetrics-3336")
-    for name in ("reference", "training", "one_step", "models", "norms"):
-        path = site / f"distrepro/invariants/{name}.py"
+    for name in ("reference", "several_steps", "one_step", "models", "norms"):
+        path = site / f"distrepro/invariants/training/{name}.py"
         path.write_text(path.read_text().replace("return ", "return 1, "))
     assert digests("accelerate-3952", "datasets-8568", "torchmetrics-3336") == before
 

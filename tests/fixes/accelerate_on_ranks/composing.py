@@ -8,7 +8,7 @@ from common import error_of, start
 from resuming import Job, assert_ranks_keep_their_state, assert_resumes, shared_folder
 
 import distrepro_fixes
-from distrepro_repros import (
+from distrepro_repros.accelerate import (
     accelerate_3280,
     accelerate_3556,
     accelerate_4235,

@@ -6,8 +6,8 @@ from common import start
 from torch.utils.data import DataLoader
 
 import distrepro_fixes
-from distrepro_repros._accelerate_resuming import Stream
-from distrepro_repros.accelerate_dispatch_dataset_state import ResumableStream
+from distrepro_repros.accelerate._resuming import Stream
+from distrepro_repros.accelerate.accelerate_dispatch_dataset_state import ResumableStream
 
 DATASETS = {"list": lambda size: list(range(size)), "stream": Stream, "stream with state": ResumableStream}
 

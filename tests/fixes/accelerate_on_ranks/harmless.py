@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import distrepro_fixes
 from distrepro_repros._accelerate import gathered_for_metrics, samples_of
-from distrepro_repros.accelerate_3556 import SAMPLES, RotatingSampler
+from distrepro_repros.accelerate.accelerate_3556 import SAMPLES, RotatingSampler
 
 EPOCHS = 3
 

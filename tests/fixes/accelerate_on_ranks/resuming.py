@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import distrepro_fixes
 from distrepro_repros._accelerate import samples_of
-from distrepro_repros.accelerate_4165 import Counting
+from distrepro_repros.accelerate.accelerate_4165 import Counting
 
 STEPS, EPOCHS = 4, 3
 

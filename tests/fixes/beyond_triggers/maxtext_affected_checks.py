@@ -9,7 +9,7 @@ from jax.experimental.multihost_utils import process_allgather
 from maxtext.input_pipeline.synthetic_data_processing import SyntheticDataIterator
 
 import distrepro_fixes
-from distrepro_repros.maxtext_4122 import first_batch
+from distrepro_repros.maxtext.maxtext_4122 import first_batch
 
 
 class OwnTokens(SyntheticDataIterator):

@@ -10,7 +10,7 @@ from maxtext.input_pipeline.synthetic_data_processing import SyntheticDataIterat
 
 import distrepro_fixes
 from distrepro_fixes.maxtext_4122 import REPLACEMENT
-from distrepro_repros.maxtext_4122 import configure
+from distrepro_repros.maxtext.maxtext_4122 import configure
 
 
 def config_and_mesh(axes):

@@ -11,7 +11,7 @@ from torchtitan.distributed.tensor_parallel import NoParallel
 
 import distrepro_fixes
 from distrepro_fixes.torchtitan_4288 import REPLACEMENT
-from distrepro_repros.torchtitan_4288 import Gate
+from distrepro_repros.torchtitan.torchtitan_4288 import Gate
 
 Routed = collections.namedtuple("Routed", ["scores", "top_k"])
 ROWS = torch.arange(12.0).reshape(4, 3)

@@ -9,14 +9,15 @@ import textwrap
 import pytest
 
 from distrepro.cases.reading import read_case
-from distrepro.cases.runner import CaseRunner, RunOptions
-from distrepro.frameworks import WorldConfig
+from distrepro.cases.runner import CaseRunner
 from distrepro.ranks.cluster import gpus
 from distrepro.ranks.cluster.local import start_world
 from distrepro.ranks.interpreter import Interpreter
+from distrepro.ranks.options import RankOptions
 from distrepro.ranks.supervisor.supervision import Rules, supervise
 from distrepro.ranks.supervisor.zygote_handle import Program
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
+from distrepro.world_config import WorldConfig
 
 DEVICES = ["GPU-aa", "GPU-bb", "GPU-cc"]
 
@@ -176,8 +177,8 @@ def test_a_case_of_cpu_tensors_gets_its_verdict_on_gloo(write_case, toy, tmp_pat
     control = "dist.all_reduce(torch.ones(1))"
     trigger = "assert os.environ['CUDA_VISIBLE_DEVICES'], 'BUG'"
     case, notes = read_case(write_case(tmp_path / "cases", "1", trigger, control)), []
-    with CaseRunner(RunOptions(), notes.append) as runner:
-        (result,) = runner.run([case], Interpreter(sys.executable, (str(toy),)))
+    with CaseRunner(RankOptions(), notes.append) as runner:
+        result = runner.run(case, Interpreter(sys.executable, (str(toy),)))
     assert (result.verdict, result.environment["backend"]) == ("affected", "gloo")
     assert notes[0].startswith("toy-1 is inconclusive on NCCL, so it runs on gloo")
 

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from distrepro.frameworks import WorldConfig
 from distrepro.ranks.supervisor.supervision import Rules, supervise
 from distrepro.ranks.worker.messages import (
     Debugging,
@@ -15,6 +14,7 @@ from distrepro.ranks.worker.messages import (
     TearingDown,
     TimeLimit,
 )
+from distrepro.world_config import WorldConfig
 
 DONE, FAILED = Done("passed"), Failed("call", "boom")
 STARTED = [(0, 0, Started()), (0, 1, Started())]

@@ -10,17 +10,17 @@ from dataclasses import replace
 import pytest
 
 from distrepro.errors import UserError
-from distrepro.frameworks import WorldConfig
 from distrepro.ranks.rendezvous import rank_config
 from distrepro.ranks.supervisor.zygote_handle import Program, ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 from distrepro.ranks.worker.channel import Channel
 from distrepro.ranks.worker.messages import Ask
+from distrepro.world_config import WorldConfig
 
 PROGRAM = """
 import os
-from distrepro.ranks.worker import fork_safety
-from distrepro.ranks.worker.zygote import serve
+from distrepro.ranks.worker.forking import fork_safety
+from distrepro.ranks.worker.forking.zygote import serve
 
 def run_zygote(channel, lifeline):
     fork_safety.watch_imports()

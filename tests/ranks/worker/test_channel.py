@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distrepro.frameworks import RankConfig
 from distrepro.ranks.supervisor.transcript import Transcript
 from distrepro.ranks.worker import channel
 from distrepro.ranks.worker.channel import Channel, Message, UnknownMessage
 from distrepro.ranks.worker.messages import Ask, Done, Fork, Hello, Leave, Nest, Note, Started, TearingDown
+from distrepro.world_config import RankConfig
 
 
 class Carrying(Note):

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from distrepro._pytest.adoption.launch import CannotAdopt, Findings, Launch, Terms
+from distrepro._pytest.adoption.launch import AdoptionLog, CannotAdopt, Launch, LaunchSpec
 from distrepro._pytest.options import KEY
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
@@ -32,8 +32,8 @@ class RunningTest:
 
 class Adopter:
     def __init__(self, config: pytest.Config) -> None:
-        self._start = config.stash[KEY].start
-        self.findings = Findings()
+        self._start = config.stash[KEY].ranks.start
+        self.log = AdoptionLog()
         self.test: RunningTest | None = None
         self._patches = pytest.MonkeyPatch()
         self._pools: list[ZygotePool] = []
@@ -49,14 +49,14 @@ class Adopter:
         self._patches.setattr(owner, name, value)
 
     def start(
-        self, terms: Terms, begin: Callable[[], object], own_way: Callable[[], object] | None = None
+        self, spec: LaunchSpec, begin: Callable[[], object], own_way: Callable[[], object] | None = None
     ) -> Launch | None:
         """`begin` starts the processes. Where they cannot be ranks, `own_way` runs, or else `begin` again."""
         test = self.test
         if test and os.getpid() == self._pid:
             try:
                 with self._lock:
-                    return self._launch(test, terms, begin)
+                    return self._launch(test, spec, begin)
             except (CannotAdopt, ZygoteLost, UserError) as reason:
                 self.leave_alone(str(reason).partition("\n")[0])
         (own_way or begin)()
@@ -70,16 +70,16 @@ class Adopter:
         if self.test:
             self.test.is_adopted = True
 
-    def _launch(self, test: RunningTest, terms: Terms, begin: Callable[[], object]) -> Launch | None:
-        launch = Launch(test.item, terms, self._idle_pool(), self.findings, test.next_launch)
+    def _launch(self, test: RunningTest, spec: LaunchSpec, begin: Callable[[], object]) -> Launch | None:
+        launch = Launch(test.item, spec, self._idle_pool(), self.log, test.next_launch)
         with contextlib.ExitStack() as undo:
             undo.callback(launch.abandon)
             with self._taking_processes(launch):
                 begin()
-            if not launch.stand_ins:
+            if not launch.children:
                 self.leave_alone("it starts its processes by forking, or from other threads")
                 return None
-            if len(launch.stand_ins) < terms.size:
+            if len(launch.children) < spec.size:
                 raise CannotAdopt("it starts fewer processes than it has ranks")
             launch.run()
             undo.pop_all()
@@ -105,17 +105,17 @@ class Adopter:
 
     def _idle_pool(self) -> ZygotePool:
         """A pool may end or question its zygotes, which ranks that still run would not survive."""
-        for launch in [launch for launch in self._live if launch.onlooker.is_over]:
-            launch.onlooker.close()
+        for launch in [launch for launch in self._live if launch.supervision.is_over]:
+            launch.supervision.close()
             self._live.remove(launch)
         busy = [launch.pool for launch in self._live]
         if all(pool in busy for pool in self._pools):
-            self._pools.append(ZygotePool(self._start, self.findings.notes.append))
+            self._pools.append(ZygotePool(self._start, self.log.notes.append))
         return next(pool for pool in self._pools if pool not in busy)
 
     def close(self) -> None:
         self._patches.undo()
         while self._live:
-            self._live.pop().onlooker.close()
+            self._live.pop().supervision.close()
         while self._pools:
             self._pools.pop().close()

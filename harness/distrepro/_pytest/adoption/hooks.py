@@ -15,7 +15,7 @@ from distrepro._pytest.adoption.adopter import Adopter, RunningTest
 from distrepro._pytest.adoption.launch import EXPLANATION
 from distrepro._pytest.warning_summary import warn
 from distrepro.ranks.supervisor.stacks import Frame, format_frames
-from distrepro.ranks.worker.import_hooks import when_imported
+from distrepro.ranks.worker.watching.import_hooks import when_imported
 from distrepro.text import count
 
 
@@ -30,9 +30,8 @@ class Adoption:
         for adapter in ADAPTERS:
             if adapter.MODULE:
                 when_imported(adapter.MODULE, functools.partial(adapter.install, self._adopter))
-        other_launchers.watch_commands(
-            self._adopter.patch, lambda command: self._adopter.leave_alone(f"it runs {command}")
-        )
+        leave_alone = self._adopter.leave_alone
+        config.add_cleanup(other_launchers.watch_commands(lambda command: leave_alone(f"it runs {command}")))
 
     def pytest_collection_finish(self) -> None:
         for adapter in ADAPTERS:
@@ -67,9 +66,7 @@ class Adoption:
         try:
             yield
         finally:
-            self._to_end = [
-                launch for launch in test.launches[of_fixtures:] if not launch.terms.outlives_test
-            ]
+            self._to_end = [launch for launch in test.launches[of_fixtures:] if not launch.spec.outlives_test]
         for launch in self._to_end:  # the test may never have joined them
             launch.check(tolerates_faults=True)
 
@@ -78,24 +75,24 @@ class Adoption:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        test, findings = self._adopter.test, self._adopter.findings
+        test, log = self._adopter.test, self._adopter.log
         if not test:
             return report
         if report.failed and call.excinfo and EXPLANATION in vars(call.excinfo.value):
             report.longrepr = vars(call.excinfo.value)[EXPLANATION] + _where_it_waited(item, call.excinfo)
-            findings.mismatches.clear()
+            log.mismatches.clear()
         for launch in self._to_end if call.when == "call" and not report.passed else ():
-            launch.onlooker.close()
+            launch.supervision.close()
         if call.when == "teardown":
-            for mismatch in findings.mismatches:
+            for mismatch in log.mismatches:
                 warn(item, mismatch.text)
-            findings.mismatches.clear()
+            log.mismatches.clear()
             self._to_end = []
             # On the report, since that is all that comes from an xdist worker.
             vars(report).update(
-                ranks_adopted=test.is_adopted, ranks_own_way=test.own_way, ranks_notes=[*set(findings.notes)]
+                ranks_adopted=test.is_adopted, ranks_own_way=test.own_way, ranks_notes=[*set(log.notes)]
             )
-            findings.notes.clear()
+            log.notes.clear()
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

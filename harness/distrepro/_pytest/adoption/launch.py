@@ -14,19 +14,19 @@ from typing import Any, NoReturn
 import pytest
 
 from distrepro._pytest.adoption import rank_program
-from distrepro._pytest.adoption.stand_in import StandIn
+from distrepro._pytest.adoption.background import BackgroundSupervision
+from distrepro._pytest.adoption.child_process import ChildProcess
 from distrepro._pytest.options import KEY
-from distrepro.frameworks import RankConfig, WorldConfig
 from distrepro.ranks.limits import MAX_RANKS
 from distrepro.ranks.rendezvous import LOOPBACK
 from distrepro.ranks.supervisor.diagnosis import Cause, full_text
-from distrepro.ranks.supervisor.onlooker import Onlooker
 from distrepro.ranks.supervisor.rank_handle import LocalHandle
 from distrepro.ranks.supervisor.supervision import Rules, Watcher
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.supervisor.zygote_handle import Program
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 from distrepro.ranks.worker.channel import Message
+from distrepro.world_config import RankConfig
 
 EXPLANATION = "_distrepro_explanation"  # on a harness's exception: the report to show in its place
 _HIDDEN_FOLDERS = ("multiprocessing",)
@@ -37,7 +37,7 @@ class CannotAdopt(Exception):
 
 
 @dataclass(frozen=True)
-class Terms:
+class LaunchSpec:
     """What an adapter knows of its harness."""
 
     size: int
@@ -50,7 +50,7 @@ class Terms:
 
 
 @dataclass
-class Findings(Watcher):
+class AdoptionLog(Watcher):
     """What the launches of a run have to tell."""
 
     notes: list[str] = field(default_factory=list)
@@ -65,29 +65,27 @@ class Findings(Watcher):
 class Launch:
     """No process runs before `run`, so until then the harness can still start afresh in its own way."""
 
-    onlooker: Onlooker
+    supervision: BackgroundSupervision
 
     def __init__(
-        self, item: pytest.Item, terms: Terms, pool: ZygotePool, findings: Findings, number: int
+        self, item: pytest.Item, spec: LaunchSpec, pool: ZygotePool, log: AdoptionLog, number: int
     ) -> None:
-        self.terms, self.pool, self._findings = terms, pool, findings
-        options = item.config.stash[KEY]
-        self._world = WorldConfig(
-            terms.size, None, "gloo", 1, options.check_collectives, options.check_races, number
-        )
+        self.spec, self.pool, self._log = spec, pool, log
+        options = item.config.stash[KEY].ranks
+        self._world = options.world_config(None, "gloo", world_size=spec.size, launch=number)
         self._rules = Rules(
-            options.timeout or terms.timeout, "explain", must_exit=True, hidden_folders=_HIDDEN_FOLDERS
+            options.timeout or spec.timeout, "explain", must_exit=True, hidden_folders=_HIDDEN_FOLDERS
         )
         base = Program(
             sys.executable,
             rank_program.__name__,
             paths=tuple(map(os.path.abspath, sys.path)),
             folder=str(item.config.invocation_params.dir),
-            imports=terms.imports,
+            imports=spec.imports,
             like_torchrun=False,
         )
         self._program = replace(base, name=str(item.path), base=base)
-        self.stand_ins: list[StandIn] = []
+        self.children: list[ChildProcess] = []
         self._tasks: list[rank_program.RunProcess] = []
         self._held = contextlib.ExitStack()
         self.parent_sentinel, alive = os.pipe()
@@ -98,68 +96,68 @@ class Launch:
     @staticmethod
     def of(processes: Sequence[Any]) -> Launch | None:
         held = getattr(processes[0], "_popen", None) if processes else None
-        return held.launch if isinstance(held, StandIn) else None
+        return held.launch if isinstance(held, ChildProcess) else None
 
-    def adopt(self, process: Any) -> StandIn:
-        terms, rank = self.terms, len(self.stand_ins)
-        if terms.size > MAX_RANKS:
+    def adopt(self, process: Any) -> ChildProcess:
+        spec, rank = self.spec, len(self.children)
+        if spec.size > MAX_RANKS:
             raise CannotAdopt(f"it needs more than {MAX_RANKS} ranks")
-        if rank >= terms.size:
+        if rank >= spec.size:
             raise CannotAdopt("it starts other processes among its ranks")
-        self.stand_ins.append(stand_in := StandIn(self, rank))
-        modules = stand_in.pack(process, terms.prepare)
+        self.children.append(child := ChildProcess(self, rank))
+        modules = child.pack(process, spec.prepare)
         if "__main__" in modules:
             raise CannotAdopt("its ranks run code from __main__")
-        common = [*terms.imports, *self._findings.parts_of_torch]
-        source = self.pool.sources_alike(self._program, common, modules, terms.size, self._world.launch)[rank]
+        common = [*spec.imports, *self._log.parts_of_torch]
+        source = self.pool.sources_alike(self._program, common, modules, spec.size, self._world.launch)[rank]
         config = RankConfig(
             **vars(self._world), rank=rank, local_rank=rank, host=LOOPBACK, port=0, variables={}
         )
-        stand_in.handle = LocalHandle(source, config)
-        self._held.callback(stand_in.handle.close)
-        stand_in.pid = stand_in.handle.wait_for_pid()
+        child.handle = LocalHandle(source, config)
+        self._held.callback(child.handle.close)
+        child.pid = child.handle.wait_for_pid()
         changes = {} if source.spawned else source.zygote.changes_for(self._program.full_environment())
         self._tasks.append(
             rank_program.RunProcess(
-                len(stand_in.fds), changes, not source.spawned, terms.error_code, list(terms.skip_codes)
+                len(child.fds), changes, not source.spawned, spec.error_code, list(spec.skip_codes)
             )
         )
-        return stand_in
+        return child
 
     def abandon(self) -> None:
         self._held.close()
-        for stand_in in self.stand_ins:
-            stand_in.exited(-signal.SIGKILL)
+        for child in self.children:
+            child.exited(-signal.SIGKILL)
 
     def run(self) -> None:
-        for stand_in, task in zip(self.stand_ins, self._tasks, strict=True):
-            stand_in.send(task)
-        handles = [stand_in.handle for stand_in in self.stand_ins]
-        world = World(self._world, handles, self._held, self._findings.notes.append)
-        self.onlooker = Onlooker(
+        for child, task in zip(self.children, self._tasks, strict=True):
+            child.send(task)
+        handles = [child.handle for child in self.children]
+        world = World(self._world, handles, self._held, self._log.notes.append)
+        self.supervision = BackgroundSupervision(
             world,
             self._rules,
-            self._findings,
-            self.terms.skip_codes,
-            lambda rank, code: self.stand_ins[rank].exited(code),
+            self._log,
+            self.spec.skip_codes,
+            lambda rank, code: self.children[rank].exited(code),
         )
 
     @property
     def exit_codes(self) -> list[int | None]:
-        return [stand_in.returncode for stand_in in self.stand_ins]
+        return [child.returncode for child in self.children]
 
     def culprits(self) -> list[int]:
-        return self.onlooker.transcript.culprits()
+        return self.supervision.transcript.culprits()
 
     def wait(self, until: Callable[[], object] = bool, seconds: float | None = None) -> None:
         """At most until every rank has exited. A hang fails the test."""
         try:
-            in_time = self.onlooker.wait(until, seconds)
+            in_time = self.supervision.wait(until, seconds)
         except pytest.fail.Exception:  # pytest-timeout's alarm
-            self.onlooker.give_up()
+            self.supervision.give_up()
             in_time = False
         except KeyboardInterrupt:
-            self.onlooker.close()
+            self.supervision.close()
             raise
         if not in_time:
             self._fail(self._observed())
@@ -187,12 +185,12 @@ class Launch:
 
     def next_test(self) -> None:
         self._has_failed = False
-        self.onlooker.next_task()
+        self.supervision.next_task()
 
     def _observed(self) -> list[Cause]:
-        causes = self.onlooker.observations()
-        self._findings.notes += self.onlooker.transcript.calls.gaps
-        self._findings.mismatches |= dict.fromkeys(cause for cause in causes if cause.kind == "mismatch")
+        causes = self.supervision.observations()
+        self._log.notes += self.supervision.transcript.calls.gaps
+        self._log.mismatches |= dict.fromkeys(cause for cause in causes if cause.kind == "mismatch")
         return causes
 
     def _fail(self, causes: list[Cause]) -> NoReturn:

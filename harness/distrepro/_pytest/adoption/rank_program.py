@@ -11,20 +11,13 @@ from multiprocessing import resource_tracker, spawn, util
 from typing import Any, NoReturn
 
 from distrepro._pytest.adoption import shutdown
-from distrepro.ranks.worker import (
-    current_task,
-    fork_safety,
-    inheritance,
-    lazy_imports,
-    processes,
-    rank_variables,
-    unmocked,
-)
+from distrepro.ranks.worker import current_task, processes, unmocked
 from distrepro.ranks.worker.channel import Channel, Message
+from distrepro.ranks.worker.forking import fork_safety, inheritance, lazy_imports, rank_variables
+from distrepro.ranks.worker.forking.zygote import serve
 from distrepro.ranks.worker.messages import Done, Leave, Note, Task, Withdrew
 from distrepro.ranks.worker.rank import RankProcess
 from distrepro.ranks.worker.unmocked import Real
-from distrepro.ranks.worker.zygote import serve
 
 __builtins__ = unmocked.BUILTINS
 

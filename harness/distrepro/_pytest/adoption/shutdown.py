@@ -19,7 +19,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from distrepro.ranks.worker import inheritance, unmocked
+from distrepro.ranks.worker import unmocked
+from distrepro.ranks.worker.forking import inheritance
 from distrepro.ranks.worker.unmocked import Real
 
 __builtins__ = unmocked.BUILTINS

@@ -20,11 +20,13 @@ from distrepro._pytest.options import KEY
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
-from distrepro.ranks.worker import collectives, lazy_imports, rank_variables, unmocked
-from distrepro.ranks.worker.import_hooks import when_imported
+from distrepro.ranks.worker import unmocked
+from distrepro.ranks.worker.forking import lazy_imports, rank_variables
 from distrepro.ranks.worker.messages import Debugging, Failed, Started, Task, TearingDown, TimeLimit, Withdrew
 from distrepro.ranks.worker.rank import MAX_MESSAGE_TEXT, RankProcess
 from distrepro.ranks.worker.unmocked import Real
+from distrepro.ranks.worker.watching import collectives
+from distrepro.ranks.worker.watching.import_hooks import when_imported
 
 __builtins__ = unmocked.BUILTINS
 
@@ -61,7 +63,7 @@ class RankTestRunner:
         sys.stdin = _SupervisorsInput(process)
         when_imported("torch.distributed", _use_pytests_debugger)
         if self._config.stash[KEY].mark_all:
-            other_launchers.watch_commands(setattr, self._warn_of_nesting)
+            other_launchers.watch_commands(self._warn_of_nesting)
             other_launchers.watch_spawn(self._warn_of_nesting)
         for number, task in enumerate(process.tasks()):
             if number == 0:

@@ -12,11 +12,11 @@ from distrepro._pytest.messages import Settings
 from distrepro._pytest.rank_side.runner import RankTestRunner, warm_up
 from distrepro._pytest.silence import silence
 from distrepro.frameworks import accelerate
-from distrepro.ranks.worker import fork_safety, rank_variables
 from distrepro.ranks.worker.channel import Channel
-from distrepro.ranks.worker.import_hooks import when_imported
+from distrepro.ranks.worker.forking import fork_safety, rank_variables
+from distrepro.ranks.worker.forking.zygote import serve
 from distrepro.ranks.worker.rank import RankProcess
-from distrepro.ranks.worker.zygote import serve
+from distrepro.ranks.worker.watching.import_hooks import when_imported
 
 # The supervisor selects the tests and writes the reports.
 _OVERRIDES: dict[str, Any] = {

@@ -69,7 +69,7 @@ class Console(Watcher):
         if capture:
             capture.suspend_global_capture(in_=True)
         try:
-            _write("stdout", "\n" * (rank != self._answered[0]) + _labelled(rank, text))
+            _write("stdout", ("" if rank == self._answered[0] else "\n") + _labelled(rank, text))
             line = sys.stdin.readline()
         except OSError:
             line = ""

@@ -16,13 +16,13 @@ from distrepro._pytest.options import KEY
 from distrepro._pytest.other_launchers import harness_of
 from distrepro._pytest.warning_summary import warn
 from distrepro.errors import UserError
-from distrepro.ranks.worker import garbage, rank_variables
+from distrepro.ranks.worker.forking import garbage, rank_variables
 
 if TYPE_CHECKING:
     from distrepro._pytest.supervisor_side.launcher import Launcher
 
 
-class RankTests:
+class SupervisorHooks:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._addresses = AddressBook()

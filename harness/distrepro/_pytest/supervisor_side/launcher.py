@@ -12,7 +12,7 @@ from distrepro._pytest.addresses import AddressBook
 from distrepro._pytest.messages import Quit, TearDown, TestDone
 from distrepro._pytest.supervisor_side import merged_reports
 from distrepro._pytest.supervisor_side.console import Console
-from distrepro._pytest.supervisor_side.jobs import Job, Jobs, Skip
+from distrepro._pytest.supervisor_side.planning import RankTest, RankTestPlanner, Skip
 from distrepro._pytest.supervisor_side.program import RUNNER_FOLDERS, PytestProgram
 from distrepro._pytest.supervisor_side.world_reuse import Worlds
 from distrepro.errors import UserError
@@ -33,7 +33,7 @@ class Launcher:
         self.program = PytestProgram(config, self.note)
         cluster = LocalCluster(self.program.starter, self.note)
         self.worlds = Worlds(cluster, self.program, self._tear_down)
-        self._jobs = Jobs(config, addresses, lambda: self.worlds.cluster)
+        self._planner = RankTestPlanner(config, addresses, lambda: self.worlds.cluster)
         self._interrupted = False
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -71,23 +71,23 @@ class Launcher:
         hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def _run_on_ranks(self, item: pytest.Item, nextitem: pytest.Item | None) -> Outcome:
-        job = self._jobs.job(item, nextitem)
-        plan = job.plan
-        outcome = run_with_restarts(functools.partial(self._attempt, job), plan.config.world_size)
-        if plan.shared and not job.sharer and not hasattr(self._config, "workerinput"):
-            self.worlds.retire_shared(lambda config: config == plan.config)
+        test = self._planner.plan(item, nextitem)
+        request = test.request
+        outcome = run_with_restarts(functools.partial(self._attempt, test), request.config.world_size)
+        if request.shared and not test.sharer and not hasattr(self._config, "workerinput"):
+            self.worlds.retire_shared(lambda config: config == request.config)
         return outcome
 
-    def _attempt(self, job: Job, restarts: int, world_size: int) -> Outcome:
-        config, task, shared = job.plan.config, job.task, job.plan.shared
+    def _attempt(self, test: RankTest, restarts: int, world_size: int) -> Outcome:
+        config, task, shared = test.request.config, test.task, test.request.shared
         if restarts:
-            config, shared = self._jobs.restarted(config, restarts, world_size), False
+            config, shared = self._planner.restarted(config, restarts, world_size), False
             task = replace(task, restarts=restarts, next_address=None)
-        world = self.worlds.take(config, shared, str(job.item.path))
+        world = self.worlds.take(config, shared, str(test.item.path))
         kept = False
         try:
             world.send(task)
-            outcome = self._follow(job, world)
+            outcome = self._follow(test, world)
             kept = shared and _can_go_on(outcome)
             if kept:
                 self.worlds.keep(world)
@@ -98,10 +98,10 @@ class Launcher:
             if not kept:
                 world.close()
 
-    def _follow(self, job: Job, world: World) -> Outcome:
-        if job.upcoming and not job.upcoming.shared:
-            self.worlds.start_spare(job.upcoming.config)
-        rules = Rules(job.plan.timeout, release_peers=True, hidden_folders=RUNNER_FOLDERS)
+    def _follow(self, test: RankTest, world: World) -> Outcome:
+        if test.upcoming and not test.upcoming.shared:
+            self.worlds.start_spare(test.upcoming.config)
+        rules = Rules(test.request.timeout, release_peers=True, hidden_folders=RUNNER_FOLDERS)
         with Console(self._config) as console:
             outcome = merged_reports.with_reports_checked(supervise(world, rules, console), self._config)
         for rank in outcome.transcript.ranks:
@@ -109,7 +109,7 @@ class Launcher:
         return outcome
 
     def _tear_down(self, world: World) -> None:
-        world.send(TearDown(folder=self._jobs.new_folder()))
+        world.send(TearDown(folder=self._planner.new_folder()))
         for cause in supervise(world, Rules(_FINAL_TEARDOWN_SECONDS, "explain")).causes[:1]:
             self.note(f"a fixture that shared ranks had kept did not end well: {cause.headline}")
 

@@ -10,12 +10,13 @@ import pytest
 
 from distrepro._pytest.messages import Settings
 from distrepro._pytest.options import KEY
-from distrepro.frameworks import WITHOUT_GPUS, WorldConfig, package
+from distrepro.frameworks import package
+from distrepro.frameworks.records import WITHOUT_GPUS
 from distrepro.ranks.cluster import gpus
-from distrepro.ranks.limits import DEFAULT_RANKS
 from distrepro.ranks.supervisor.zygote_handle import Program
 from distrepro.ranks.supervisor.zygote_pool import RankStarter, ZygotePool
 from distrepro.ranks.worker.channel import Message
+from distrepro.world_config import WorldConfig
 
 RUNNER_FOLDERS = ("_pytest", "pluggy")
 
@@ -31,8 +32,8 @@ class PytestProgram:
     def __init__(self, config: pytest.Config, note: Callable[[str], None]) -> None:
         invocation = config.invocation_params
         is_under_torchrun = config.pluginmanager.has_plugin("distrepro-torchrun")
-        self.pool = ZygotePool(config.stash[KEY].start, note, 1 if is_under_torchrun else 2)
-        self._options = config.stash[KEY]
+        self.pool = ZygotePool(config.stash[KEY].ranks.start, note, 1 if is_under_torchrun else 2)
+        self._options = config.stash[KEY].ranks
         self._preload: dict[str, None] = {}
         self._settings = Settings(
             arguments=list(map(os.fspath, invocation.args)),
@@ -46,7 +47,7 @@ class PytestProgram:
         self._programs = [self._program]
 
     def warm_up(self) -> None:
-        size = self._options.nproc or DEFAULT_RANKS
+        size = self._options.world_size
         may_use_gpus = self._options.backend != "gloo" and len(gpus.visible_devices()) >= size
         self.pool.warm_up(self._program_for(StartRequest([], [], {}, may_use_gpus)))
 

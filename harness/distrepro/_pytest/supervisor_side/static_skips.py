@@ -5,7 +5,7 @@ import contextlib
 import pytest
 from _pytest.skipping import evaluate_skip_marks
 
-from distrepro.ranks.worker import rank_variables
+from distrepro.ranks.worker.forking import rank_variables
 
 
 def skip_reason(item: pytest.Item) -> str | None:

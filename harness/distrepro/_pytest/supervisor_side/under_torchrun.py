@@ -51,7 +51,7 @@ class UnderTorchrun:
         if self._worker.rank == 0:
             self._cluster = TorchrunCluster(self._worker, backend, launcher.program.starter, launcher.note)
             launcher.worlds.cluster = self._cluster
-            nproc, size = self._config.stash[KEY].nproc, self._worker.world_size
+            nproc, size = self._config.stash[KEY].ranks.nproc, self._worker.world_size
             if nproc and nproc > size:
                 raise UserError(f"--nproc is {nproc}, and torchrun started only {size} ranks")
             return

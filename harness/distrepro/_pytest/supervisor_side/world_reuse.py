@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from distrepro._pytest.supervisor_side.program import PytestProgram
 from distrepro.errors import UserError
-from distrepro.frameworks import WorldConfig
 from distrepro.ranks.cluster import Cluster
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.worker.messages import Failed
+from distrepro.world_config import WorldConfig
 
 
 class Worlds:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from distrepro.audit.pins import conda, conda_lists, listings, locks, pyproject, requirements
 from distrepro.audit.pins.model import Pin
-from distrepro.audit.pins.source import field, parse_toml, read_text
+from distrepro.audit.pins.parsing import field, parse_toml
 from distrepro.errors import UserError
+from distrepro.files import read_text
 
 _TOML_NAMES = ("uv.lock", "poetry.lock", "pdm.lock")
 _TOML_START = re.compile(

@@ -38,17 +38,19 @@ def _limits(pin: Pin) -> Iterable[Alternatives]:
 def _narrowed(pins: Sequence[Pin]) -> Iterable[Pin]:
     ranges_done = set()
     for pin in pins:
-        bearing = [other for other in pins if not other.standalone and other.condition in ("", pin.condition)]
+        applying = [
+            other for other in pins if not other.standalone and other.condition in ("", pin.condition)
+        ]
         if pin.unreleased:
             yield pin
-        elif any(other.unreleased for other in bearing):
+        elif any(other.unreleased for other in applying):
             continue  # what gets installed is that source, whatever its version says
         elif pin.standalone or pin.exact:
             yield pin
-        elif pin.condition not in ranges_done and not any(other.exact for other in bearing):
+        elif pin.condition not in ranges_done and not any(other.exact for other in applying):
             ranges_done.add(pin.condition)
             yield replace(
                 pin,
-                text=",".join(dict.fromkeys(other.text for other in bearing if other.text)),
-                rules=tuple(rule for other in bearing for rule in other.rules),
+                text=",".join(dict.fromkeys(other.text for other in applying if other.text)),
+                rules=tuple(rule for other in applying for rule in other.rules),
             )

@@ -10,10 +10,10 @@ from packaging.utils import canonicalize_name
 
 from distrepro.audit.pins.dialects import conda_versions, without_spaces_after_operators
 from distrepro.audit.pins.model import Pin
+from distrepro.audit.pins.parsing import check_length, unreadable
 from distrepro.audit.pins.requirements import Reader
-from distrepro.audit.pins.source import check_length, unreadable
+from distrepro.configurations.syntax import compose_yaml
 from distrepro.errors import UserError
-from distrepro.text import one_line
 
 MAX_CHARACTERS = 2**20  # YAML is slow to parse
 
@@ -25,6 +25,8 @@ _ON_INDEX = {"pytorch": "torch", "pytorch-cpu": "torch", "pytorch-gpu": "torch",
 
 
 def pins(path: Path, text: str) -> list[Pin]:
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"{path} is larger than the limit of {MAX_CHARACTERS // 2**20} MiB for YAML")
     return without_bare_repeats(list(_environment_pins(path, text)))
 
 
@@ -46,7 +48,7 @@ def without_bare_repeats(found: Sequence[Pin]) -> list[Pin]:
 def _environment_pins(path: Path, text: str) -> Iterator[Pin]:
     reader = Reader()
     seen: set[yaml.Node] = set()
-    for node in _items(path, _parse(path, text), "dependencies", seen):
+    for node in _items(path, compose_yaml(path, text), "dependencies", seen):
         if isinstance(node, yaml.ScalarNode):
             yield conda_pin(node.value, _where(path, node))
         elif selected := _selected(node):
@@ -65,17 +67,6 @@ def _selected(node: yaml.Node) -> tuple[str, str] | None:
         if isinstance(key, str) and isinstance(value, str) and _SELECTOR.fullmatch(key):
             return key, value
     return None
-
-
-def _parse(path: Path, text: str) -> yaml.Node | None:
-    """Nodes rather than values: they know their line, and keep 1.10 from becoming 1.1."""
-    if len(text) > MAX_CHARACTERS:
-        raise UserError(f"{path} is larger than the limit of {MAX_CHARACTERS // 2**20} MiB for YAML")
-    try:
-        root: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML ({one_line(str(error))})") from error
-    return root
 
 
 def _items(path: Path, mapping: yaml.Node | None, key: str, seen: set[yaml.Node]) -> list[yaml.Node]:

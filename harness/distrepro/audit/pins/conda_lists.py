@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from distrepro.audit.pins.conda import conda_pin, name_on_index, without_bare_repeats
 from distrepro.audit.pins.model import FROM_SOURCE, Pin, installed
-from distrepro.audit.pins.source import check_length, unreadable
+from distrepro.audit.pins.parsing import check_length, unreadable
 
 _SIGN = re.compile(
     r"^[ \t]*(# This file may be used to create an environment|# packages in environment at|@EXPLICIT"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from distrepro.audit.pins.model import Pin, installed
-from distrepro.audit.pins.source import CHATTER, field, shaped, unreadable
+from distrepro.audit.pins.parsing import CHATTER, field, shaped, unreadable
 from distrepro.errors import UserError
 
 _HEADER = re.compile(r"[ \t]*Package[ \t]+Version\b", re.I)

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
 from distrepro.audit.pins.model import Pin, installed
-from distrepro.audit.pins.source import check_length, field, shaped
+from distrepro.audit.pins.parsing import check_length, field, shaped
 from distrepro.errors import UserError
 from distrepro.text import one_line
 

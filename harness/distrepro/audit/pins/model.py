@@ -7,8 +7,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from distrepro.audit.pins.source import unreadable
-from distrepro.versions import parse_version, refuse_overlong_numbers
+from distrepro.audit.pins.parsing import unreadable
+from distrepro.versions import parse_version
 
 Alternatives = tuple[SpecifierSet, ...]  # any one of them will do
 
@@ -42,7 +42,6 @@ def installed(name: str, version: str, where: str, *, from_source: bool = False,
     """An entry of a lock file or a listing: one version, whatever the other entries say."""
     if not re.fullmatch(r"[\w~.-]+", name, re.ASCII):  # an interrupted pip leaves names such as ~umpy
         raise unreadable(where, name, "a package's name")
-    refuse_overlong_numbers(version, where)
     parsed = parse_version(version)
     unreleased = FROM_SOURCE if from_source else "" if parsed else "its version is not one that PEP 440 knows"
     return Pin(

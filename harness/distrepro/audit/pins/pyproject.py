@@ -9,8 +9,8 @@ from packaging.utils import canonicalize_name
 
 from distrepro.audit.pins.dialects import poetry_versions
 from distrepro.audit.pins.model import FROM_SOURCE, Pin
+from distrepro.audit.pins.parsing import check_length, field, shaped, unreadable
 from distrepro.audit.pins.requirements import Reader, parse_requirement
-from distrepro.audit.pins.source import check_length, field, shaped, unreadable
 from distrepro.errors import UserError
 
 Table = dict[str, Any]

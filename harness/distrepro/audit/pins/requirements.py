@@ -13,10 +13,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 
 from distrepro.audit.pins.model import FROM_SOURCE, Pin, installed
-from distrepro.audit.pins.source import CHATTER, check_length, read_text, unreadable
+from distrepro.audit.pins.parsing import CHATTER, check_length, unreadable
 from distrepro.errors import UserError
+from distrepro.files import read_text
 from distrepro.text import one_line
-from distrepro.versions import has_overlong_number
 
 MAX_DEPTH = 50
 
@@ -87,8 +87,6 @@ def parse_requirement(written: str, where: str) -> Pin:
     """A PEP 508 requirement, or a bare path or URL."""
     check_length(written, where)
     text = _expanded(written)
-    if has_overlong_number(text):  # a variable's value, which may be a secret
-        raise unreadable(where, written, _EXPECTED)
     if _LOCATION.match(text):
         return _located(text, where)
     try:

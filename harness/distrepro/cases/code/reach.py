@@ -122,7 +122,7 @@ class Reach:
         if not node.level:
             return str(node.module)
         self._unclear(f"`{ast.unparse(node)}` is relative: import by the module's full name")
-        parts = module.name.split(".") + ["__init__"] * (module.name in self._packages)
+        parts = module.name.split(".") + (["__init__"] if module.name in self._packages else [])
         return ".".join(filter(None, [*parts[: -node.level], node.module])) or module.name
 
     def _use(self, module: Module, name: str) -> Definition:

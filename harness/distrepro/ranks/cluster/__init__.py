@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
-from distrepro.frameworks import WorldConfig
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.worker.channel import Message
+from distrepro.world_config import WorldConfig
 
 
 class Cluster(Protocol):

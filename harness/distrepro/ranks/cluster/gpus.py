@@ -66,7 +66,7 @@ def _installed_devices(search_path: str) -> tuple[str, ...]:
     except (OSError, subprocess.SubprocessError):
         return ()
     rows = [line.partition(",") for line in listing.splitlines() if line.startswith("GPU-")]
-    return tuple(_MIG * (mode.strip() == "Enabled") + uuid.strip() for uuid, _, mode in rows)
+    return tuple((_MIG if "Enabled" in mode else "") + uuid.strip() for uuid, _, mode in rows)
 
 
 @functools.cache

@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from distrepro.frameworks import WITHOUT_GPUS, WorldConfig
+from distrepro.frameworks.records import WITHOUT_GPUS
+from distrepro.ranks.capacity import check_descriptors
 from distrepro.ranks.cluster import gpus
-from distrepro.ranks.limits import check_descriptors
 from distrepro.ranks.rendezvous import LOOPBACK, rank_config, reserved_port
 from distrepro.ranks.supervisor.rank_handle import LocalHandle
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.supervisor.zygote_pool import RankStarter
 from distrepro.ranks.worker.channel import Message
 from distrepro.text import count
+from distrepro.world_config import WorldConfig
 
 _FDS_A_RANK = 5
 _SPARE_FDS = 16  # for the one that is starting, and for gloo on each

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from distrepro.errors import UserError
-from distrepro.frameworks import RankConfig
 from distrepro.ranks.supervisor.rank_handle import LocalHandle, wait_for_any
 from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import RankStarter
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.messages import Exited, Lost, Output
+from distrepro.world_config import RankConfig
 
 
 class StartRank(Message):

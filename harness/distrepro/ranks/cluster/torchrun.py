@@ -14,10 +14,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from distrepro.errors import UserError
-from distrepro.frameworks import WorldConfig
+from distrepro.ranks.capacity import check_descriptors
 from distrepro.ranks.cluster.gpus import NoGpus
 from distrepro.ranks.cluster.relay import Dismiss, RemoteHandle, StartRank, serve_leader
-from distrepro.ranks.limits import START_TIMEOUT, check_descriptors
+from distrepro.ranks.limits import START_TIMEOUT
 from distrepro.ranks.rendezvous import LOOPBACK, rank_config, reserved_port
 from distrepro.ranks.supervisor.rank_handle import LocalHandle
 from distrepro.ranks.supervisor.wording import name_ranks
@@ -26,6 +26,7 @@ from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import RankStarter
 from distrepro.ranks.worker import processes
 from distrepro.ranks.worker.channel import Channel, Message, UnknownMessage
+from distrepro.world_config import WorldConfig
 
 _GREETING_SECONDS = 5
 

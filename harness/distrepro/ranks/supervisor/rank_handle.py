@@ -7,13 +7,13 @@ import socket
 from collections.abc import Iterable
 from typing import Protocol
 
-from distrepro.frameworks import RankConfig
 from distrepro.ranks.supervisor.wording import ending
 from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
 from distrepro.ranks.supervisor.zygote_pool import RankSource
 from distrepro.ranks.worker import processes
 from distrepro.ranks.worker.channel import Channel, Message
 from distrepro.ranks.worker.messages import Exited, Fork, Hello, Lost, Output, Spawn
+from distrepro.world_config import RankConfig
 
 _STREAMS = ("stdout", "stderr", "stack")
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from distrepro.frameworks import WorldConfig
 from distrepro.ranks.supervisor.rank_handle import RankHandle, wait_for_any
 from distrepro.ranks.worker.channel import Message
+from distrepro.world_config import WorldConfig
 
 _EXIT_WAIT = 5.0
 

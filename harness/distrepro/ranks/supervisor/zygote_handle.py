@@ -17,14 +17,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distrepro.errors import UserError
-from distrepro.frameworks import RankConfig
-from distrepro.ranks.limits import START_TIMEOUT, check_descriptors
+from distrepro.ranks.capacity import check_descriptors
+from distrepro.ranks.limits import START_TIMEOUT
 from distrepro.ranks.rendezvous import ON_LOOPBACK
 from distrepro.ranks.supervisor.stacks import without_hidden_frames
 from distrepro.ranks.supervisor.wording import ending
-from distrepro.ranks.worker import entry, processes, rank_variables
+from distrepro.ranks.worker import entry, processes
 from distrepro.ranks.worker.channel import Channel, Message
+from distrepro.ranks.worker.forking import rank_variables
 from distrepro.ranks.worker.messages import Answer, Ask, Exited, Nest, Start
+from distrepro.world_config import RankConfig
 
 # These describe the supervisor's own process, and would mislead a rank.
 _NOT_INHERITED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

@@ -13,15 +13,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from distrepro.errors import UserError
-from distrepro.frameworks import WorldConfig
 from distrepro.ranks.rendezvous import LOOPBACK, rank_config, reserved_port
 from distrepro.ranks.supervisor.zygote_handle import Program, Seat, ZygoteHandle, wait_for_answers
 from distrepro.ranks.worker.channel import Message
+from distrepro.ranks.worker.forking.rank_variables import OF_ONE_WORLD
+from distrepro.ranks.worker.forking.zygote import serve
 from distrepro.ranks.worker.messages import Answer, Ask
-from distrepro.ranks.worker.rank_variables import OF_ONE_WORLD
+from distrepro.world_config import WorldConfig
 
 _CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive a fork
-_BARE_MODULE = "distrepro.ranks.worker.zygote"
+_BARE_MODULE = serve.__module__
 _MOST_PROGRAMS = 4  # a case, its package, and torch on two Pythons; each holds a few hundred megabytes
 _MOST_ZYGOTES = 16  # of one program, unless two launches of one world need more
 
@@ -51,16 +52,18 @@ class ZygotePool:
     def __init__(self, start: str, note: Callable[[str], None], first_size: int = 2) -> None:
         self._start = "spawn" if start == "auto" and not _CAN_FORK else start
         self._note, self._first_size = note, first_size
-        self._held: list[ZygoteHandle] = []  # oldest use first
-        self._bare: ZygoteHandle | None = None
-        self._unsafe: list[Program] = []
+        self._held: list[ZygoteHandle] = []  # the one that was used longest ago comes first
+        self._bare: ZygoteHandle | None = None  # it starts the ranks that are fresh interpreters
+        self._unsafe: list[Program] = []  # their imports have done what a fork does not survive
         self._reservation = contextlib.ExitStack()
-        self._port: int | None = None
+        self._port: int | None = None  # the MASTER_PORT that zygotes import with; `_reservation` holds it
         self.cancelled = False
 
     def ask(self, program: Program, question: Message) -> list[Answer]:
         """What the program's first zygotes reply."""
-        first = self._first_variables()[: None if self._forks(program) else 1]
+        first = self._first_variables()
+        if not self._forks(program):  # no rank will come from them, so one is enough
+            first = first[:1]
         return _answers(self._ready(program, first, 0, Ask(question=question)))
 
     def warm_up(self, program: Program) -> None:
@@ -73,7 +76,7 @@ class ZygotePool:
     def starter(
         self, program: Program, preload: Collection[str], spawned: Program | None = None
     ) -> RankStarter:
-        """Forks ranks that have imported `preload`, or else starts fresh interpreters that run `spawned`."""
+        """For tests and tasks. Forks ranks that have imported `preload`, or else spawns `spawned`."""
         ask, spawned = Ask(list(preload)), spawned or program
         if not self._forks(program) or not self._safe(program, self._first_variables(), 0, ask):
             return self.spawner(spawned)
@@ -83,7 +86,7 @@ class ZygotePool:
     def sources_alike(
         self, program: Program, common: Sequence[str], preload: Sequence[str], size: int, launch: int
     ) -> list[RankSource]:
-        """For ranks that all start with this process's environment, and learn their numbers later.
+        """For adopted ranks, which all start with this process's environment and learn their numbers later.
 
         The base imports what is `common` too, so that a new environment costs only the `preload`.
         """
@@ -96,6 +99,7 @@ class ZygotePool:
         return self.spawner(program).sources(ranks, launch)
 
     def spawner(self, program: Program) -> RankStarter:
+        """For scripts, and wherever a fork is unsafe. Every rank is a fresh interpreter."""
         zygote = self._bare_zygote(program)
         if not zygote.answer:
             zygote.ask(Ask())

@@ -14,10 +14,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
-from distrepro.frameworks import RankConfig
 from distrepro.ranks.limits import START_TIMEOUT
 from distrepro.ranks.worker import unmocked
 from distrepro.ranks.worker.unmocked import Real
+from distrepro.world_config import RankConfig
 
 __builtins__ = unmocked.BUILTINS
 

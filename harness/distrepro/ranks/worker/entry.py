@@ -6,8 +6,9 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from distrepro.ranks.worker import garbage, processes
+from distrepro.ranks.worker import processes
 from distrepro.ranks.worker.channel import Channel
+from distrepro.ranks.worker.forking import garbage
 from distrepro.ranks.worker.messages import Start
 from distrepro.ranks.worker.rank import RankProcess
 

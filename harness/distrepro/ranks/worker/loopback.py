@@ -2,58 +2,44 @@
 
 import collections
 import contextlib
+import functools
 import socket
 import sys
-from dataclasses import dataclass, field
 from typing import Any
 
 from distrepro.frameworks.torch import store_on_socket
-from distrepro.ranks.worker.import_hooks import when_imported
+from distrepro.ranks.worker.watching.import_hooks import when_imported
 
 _PARAMETERS = ("host_name", "port", "world_size", "is_master")
 
 
-@dataclass
-class _Stores:
-    is_patched: bool = False
-    lasting_port: int | None = None
-    file: str | None = None
-    started: collections.Counter[int] = field(default_factory=collections.Counter)  # groups, by port
+_lasting_port: int | None = None
+_groups_by_port: collections.Counter[int] = collections.Counter()
 
 
-_stores = _Stores()
+def keep_stores_local(lasting_port: int | None = None) -> None:
+    """`lasting_port` is that of a server which outlives each group, and so keeps the earlier groups' keys."""
+    global _lasting_port
+    _lasting_port = lasting_port
+    _patch_once()
 
 
-def keep_stores_local(lasting_port: int | None = None, file: str | None = None) -> None:
-    """`lasting_port` is that of a server which outlives each group, and so keeps the earlier groups' keys.
-
-    `file` is one that all ranks share. It stands in for the server of a torch before 2.1, which cannot be
-    given a socket.
-    """
-    _stores.lasting_port, _stores.file = lasting_port, file
-    if not _stores.is_patched:
-        _stores.is_patched = True
-        when_imported("torch.distributed.rendezvous", _patch)
+@functools.cache
+def _patch_once() -> None:
+    when_imported("torch.distributed.rendezvous", lambda module: _patch(module, module.TCPStore))
 
 
-def _patch(rendezvous: Any) -> None:
-    store_class = rendezvous.TCPStore
-    takes_socket = "master_listen_fd" in (store_class.__init__.__doc__ or "")
-
+def _patch(rendezvous: Any, store_class: Any) -> None:
     def local_store(*arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(_PARAMETERS, arguments, strict=False)) | keywords
-        is_local = given.get("host_name") in ("127.0.0.1", "localhost")
-        if is_local and not takes_socket and _stores.file:
-            return _apart(sys.modules["torch.distributed"].FileStore(_stores.file, -1), given["port"])
-        if is_local and takes_socket and given.get("is_master"):
+        port = given["port"]
+        if given.get("host_name") in ("127.0.0.1", "localhost") and given.get("is_master"):
             with contextlib.suppress(OSError):  # taken: torch shares a server that this process already has
-                keywords["master_listen_fd"] = socket.create_server(("127.0.0.1", given["port"])).detach()
+                keywords["master_listen_fd"] = socket.create_server(("127.0.0.1", port)).detach()
         store = store_on_socket(store_class, *arguments, **keywords)
-        return _apart(store, given["port"]) if given.get("port") == _stores.lasting_port else store
+        if port != _lasting_port:
+            return store
+        _groups_by_port[port] += 1
+        return sys.modules["torch.distributed"].PrefixStore(f"group{_groups_by_port[port]}-{port}", store)
 
     rendezvous.TCPStore = local_store
-
-
-def _apart(store: Any, port: int) -> Any:
-    _stores.started[port] += 1
-    return sys.modules["torch.distributed"].PrefixStore(f"group{_stores.started[port]}-{port}", store)

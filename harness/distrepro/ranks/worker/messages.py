@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, Literal
 
-from distrepro.frameworks import RankConfig
 from distrepro.ranks.worker import unmocked
 from distrepro.ranks.worker.channel import Message
+from distrepro.world_config import RankConfig
 
 __builtins__ = unmocked.BUILTINS
 

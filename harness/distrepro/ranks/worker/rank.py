@@ -13,12 +13,14 @@ from typing import NoReturn
 
 from distrepro import frameworks
 from distrepro.ranks.limits import checked_count
-from distrepro.ranks.worker import collectives, current_task, loopback, processes, unmocked
+from distrepro.ranks.worker import current_task, loopback, processes, unmocked
 from distrepro.ranks.worker.channel import Channel, Message
-from distrepro.ranks.worker.import_hooks import Heartbeat
 from distrepro.ranks.worker.messages import Done, Failed, Hello, Importing, Leave, Restarting, Task, Withdrew
-from distrepro.ranks.worker.races.watch import RaceWatch
 from distrepro.ranks.worker.unmocked import Real
+from distrepro.ranks.worker.watching import collectives
+from distrepro.ranks.worker.watching.import_hooks import Heartbeat
+from distrepro.ranks.worker.watching.races.watch import RaceWatch
+from distrepro.world_config import RankConfig
 
 __builtins__ = unmocked.BUILTINS
 
@@ -30,7 +32,7 @@ _libc = ctypes.CDLL(None)
 class RankProcess:
     """Makes this process a rank. `fds` are the pipe for its stacks and, on rank 0, perhaps a listener."""
 
-    def __init__(self, channel: Channel, config: frameworks.RankConfig, fds: Sequence[int]) -> None:
+    def __init__(self, channel: Channel, config: RankConfig, fds: Sequence[int]) -> None:
         self._stack_fd, *listener = fds
         self.channel, self.config = channel, replace(config, listener=listener[0] if listener else None)
         self.before_done: list[Callable[[], None]] = []
@@ -41,8 +43,8 @@ class RankProcess:
         processes.adopt_orphans()
         channel.send(Hello(self._pid))
         has_server = config.has_torch_group and not config.store_path
-        loopback.keep_stores_local(config.port if has_server else None, config.store_path)
-        collectives.report_to(channel if config.record_calls else None, config.rank, config.world_size)
+        loopback.keep_stores_local(config.port if has_server else None)
+        collectives.report_to(channel if config.check_collectives else None, config.rank, config.world_size)
         self.races = RaceWatch(channel.send)
 
     def join(self) -> None:

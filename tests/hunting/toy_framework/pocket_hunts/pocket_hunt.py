@@ -1,7 +1,7 @@
 import pocket
 
 from distrepro.cases import NotOffered
-from distrepro.hunting.example import Option
+from distrepro.hunting.example import Hunt, Option
 
 OPTIONS = {
     "ranks": Option(2, 3, chance=0.1),
@@ -16,7 +16,6 @@ OPTIONS = {
     "future": Option(False, True, chance=0.05),
     "dormant": Option(False, True),  # never read
 }
-REFUSALS = "does not support"
 
 
 def run(example):
@@ -30,3 +29,6 @@ def run(example):
     got = pocket.mean(shares, example.rank, **settings)
     expected = sum(map(sum, shares)) / (len(rows) * example.world_size)
     assert got == expected, f"the mean is wrong: {got}, expected {expected}"
+
+
+HUNT = Hunt(package="pocket", framework=None, options=OPTIONS, run=run, refusals="does not support")

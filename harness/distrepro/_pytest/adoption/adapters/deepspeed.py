@@ -15,7 +15,7 @@ import pytest
 
 from distrepro._pytest.adoption import rank_program
 from distrepro._pytest.adoption.adopter import Adopter
-from distrepro._pytest.adoption.launch import Launch, Terms
+from distrepro._pytest.adoption.launch import Launch, LaunchSpec
 
 MODULE: str | None = None
 _LAUNCHERS = ("_launch_daemonic_procs", "_launch_non_daemonic_procs")
@@ -63,12 +63,12 @@ def _launcher(adopter: Adopter, module: Any, own_way: Any, is_pool: bool) -> Any
                     arguments = (test, (rank, size, port, init_method), is_pool, result)
                     kind.Process(target=_run_rank, args=arguments, daemon=is_pool).start()
 
-            terms = Terms(size, ["torch", module.__name__], test.exec_timeout)
-            if launch := adopter.start(terms, begin, functools.partial(own_way, test, size, init_method)):
+            spec = LaunchSpec(size, ["torch", module.__name__], test.exec_timeout)
+            if launch := adopter.start(spec, begin, functools.partial(own_way, test, size, init_method)):
                 with launch.judged():
-                    launch.wait(lambda: launch.onlooker.transcript.faulty)
-                    launch.onlooker.wind_down()
-                    launch.onlooker.close()
+                    launch.wait(lambda: launch.supervision.transcript.faulty)
+                    launch.supervision.wind_down()
+                    launch.supervision.close()
                     _judge(launch, results, is_pool)
 
     return launch_ranks
@@ -76,7 +76,7 @@ def _launcher(adopter: Adopter, module: Any, own_way: Any, is_pool: bool) -> Any
 
 def _judge(launch: Launch, results: list[Path], is_pool: bool) -> None:
     said = [_read(result) for result in results]
-    for rank in launch.culprits() or launch.onlooker.transcript.faulty:
+    for rank in launch.culprits() or launch.supervision.transcript.faulty:
         if is_pool and isinstance(error := said[rank], Exception):
             raise error
         pytest.fail(f"worker {rank} failed", pytrace=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from distrepro._pytest.adoption import rank_program
 from distrepro._pytest.adoption.adopter import Adopter
-from distrepro._pytest.adoption.launch import Launch, Terms
+from distrepro._pytest.adoption.launch import Launch, LaunchSpec
 
 MODULE: str | None = "torch.testing._internal.common_distributed"
 
@@ -23,10 +23,10 @@ def install(adopter: Adopter, module: Any) -> None:
     skip_codes = [skip.exit_code for skip in module.TEST_SKIPS.values()]
 
     def spawn_processes(cls: Any, size: Any) -> None:
-        terms = Terms(
+        spec = LaunchSpec(
             int(size), [module.__name__], module.TIMEOUT_DEFAULT, None, skip_codes, _report_tests, True
         )
-        adopter.start(terms, lambda: spawn(cls, size))
+        adopter.start(spec, lambda: spawn(cls, size))
 
     def wrap_test(test: Any, function: Any) -> Any:
         own_way = wrap(test, function)
@@ -56,7 +56,7 @@ def install(adopter: Adopter, module: Any) -> None:
 
 def _wait_for_test(test: Any, launch: Launch, own_way: Any) -> None:
     def have_all_answered() -> bool:
-        ranks = zip(launch.onlooker.transcript.ranks, test.completion_queues, strict=True)
+        ranks = zip(launch.supervision.transcript.ranks, test.completion_queues, strict=True)
         return all(rank.settled or not answers.empty() for rank, answers in ranks)
 
     def has_lost_a_rank() -> bool:
@@ -65,15 +65,15 @@ def _wait_for_test(test: Any, launch: Launch, own_way: Any) -> None:
     try:
         with launch.judged():
             launch.wait(lambda: have_all_answered() or launch.culprits() or has_lost_a_rank())
-            if launch.culprits() or has_lost_a_rank() or launch.onlooker.transcript.faulty:
-                launch.onlooker.wind_down()
+            if launch.culprits() or has_lost_a_rank() or launch.supervision.transcript.faulty:
+                launch.supervision.wind_down()
             if has_lost_a_rank():  # the harness would wait a minute for its answer
                 raise RuntimeError(f"the processes ended with the exit codes {launch.exit_codes}")
             own_way()
     finally:
         if has_lost_a_rank():
             type(test).poison_pill = True  # as after any failure, the harness skips the rest of the class
-            launch.onlooker.close()
+            launch.supervision.close()
         launch.next_test()
 
 

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from distrepro._pytest.adoption.adopter import Adopter
-from distrepro._pytest.adoption.launch import Launch, Terms
+from distrepro._pytest.adoption.launch import Launch, LaunchSpec
 
 MODULE: str | None = "torch.multiprocessing.spawn"
 
@@ -19,8 +19,8 @@ def install(adopter: Adopter, module: Any) -> None:
         call = inspect.signature(start).bind(*arguments, **keywords)
         call.apply_defaults()
         given, contexts = call.arguments, []
-        terms = Terms(given["nprocs"], ["torch"], error_code=1)
-        adopter.start(terms, lambda: contexts.append(start(**{**given, "join": False})))
+        spec = LaunchSpec(given["nprocs"], ["torch"], error_code=1)
+        adopter.start(spec, lambda: contexts.append(start(**{**given, "join": False})))
         if not given["join"]:
             return contexts[-1]
         while not contexts[-1].join():

@@ -3,7 +3,7 @@
 from typing import Any
 
 from distrepro._pytest.adoption.adopter import Adopter
-from distrepro._pytest.adoption.launch import Launch, Terms
+from distrepro._pytest.adoption.launch import Launch, LaunchSpec
 
 MODULE: str | None = "torch.testing._internal.common_distributed"
 
@@ -13,14 +13,14 @@ def install(adopter: Adopter, module: Any) -> None:
     start, join = harness._start_processes, harness._join_processes
 
     def start_processes(test: Any, *arguments: Any, **keywords: Any) -> None:
-        terms = Terms(
+        spec = LaunchSpec(
             int(test.world_size),
             [module.__name__],
             module.get_timeout(test.id()),
             test.TEST_ERROR_EXIT_CODE,
             [skip.exit_code for skip in module.TEST_SKIPS.values()],
         )
-        adopter.start(terms, lambda: start(test, *arguments, **keywords))
+        adopter.start(spec, lambda: start(test, *arguments, **keywords))
 
     def join_processes(test: Any, function: Any) -> None:
         if not (launch := Launch.of(test.processes)):
@@ -38,7 +38,7 @@ def install(adopter: Adopter, module: Any) -> None:
 
         with launch.judged(tolerates_faults=expects_exits):
             launch.wait(has_failed)
-            launch.onlooker.wind_down()
+            launch.supervision.wind_down()
             join(test, function)
 
     adopter.patch(harness, "_start_processes", start_processes)

@@ -1,1 +1,0 @@
-"""Turns a case into a script that needs nothing of distrepro."""

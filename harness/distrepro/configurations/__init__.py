@@ -1,0 +1,1 @@
+"""Reads DeepSpeed's and accelerate's configuration files."""

@@ -1,1 +1,0 @@
-"""What the user has told pip and uv."""

@@ -1,0 +1,1 @@
+"""Where packages come from: indexes and git repositories, and the user's settings for pip and uv."""

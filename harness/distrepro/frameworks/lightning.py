@@ -1,8 +1,0 @@
-from distrepro.frameworks import Package
-
-PACKAGE = Package(
-    "lightning",
-    modules=["lightning"],
-    extra=["lightning"],
-    repository="https://github.com/Lightning-AI/pytorch-lightning",
-)

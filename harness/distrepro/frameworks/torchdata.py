@@ -1,3 +1,0 @@
-from distrepro.frameworks import Package
-
-PACKAGE = Package("torchdata", extra=["torchdata"], repository="https://github.com/meta-pytorch/data")

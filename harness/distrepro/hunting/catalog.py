@@ -1,0 +1,31 @@
+"""Finds the hunts without importing them, so that no framework is needed."""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import distrepro_hunts
+from distrepro.cases.reading import declared_values
+
+
+@dataclass(frozen=True)
+class HuntFile:
+    """A hunt's name and module, and the literal fields of its `Hunt`."""
+
+    name: str
+    module: str
+    package: str
+    requires: Sequence[str] = ()
+    framework: str | None = "torch"
+
+
+def load_hunts() -> dict[str, HuntFile]:
+    hunts = {}
+    for path in sorted(Path(distrepro_hunts.__path__[0]).glob("*/__init__.py")):
+        if (name := path.parent.name) != "common":
+            values = declared_values(
+                ast.parse(path.read_bytes()), "Hunt", ("package", "requires", "framework")
+            )
+            hunts[name] = HuntFile(name, f"{distrepro_hunts.__name__}.{name}", **values)
+    return hunts

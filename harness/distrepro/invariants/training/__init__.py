@@ -1,0 +1,1 @@
+"""Holds distributed training against one process that trains on all the data."""

@@ -1,0 +1,1 @@
+"""The zygote, and what makes a forked rank behave like a fresh interpreter."""

@@ -1,0 +1,1 @@
+"""Watches the code that a rank runs: its collectives, its races and its imports."""

@@ -1,0 +1,65 @@
+"""Without ZeRO, bf16 goes through the optimizer wrapper that was written for fp16. To make the optimizer
+allocate its state, the wrapper's `initialize_optimizer_states` takes a real step with zero gradients. Adam
+counts that step, so its bias correction is one step ahead, and the first update has 74% of its size. Weight
+decay is applied once more too. The wrapper for FusedAdam has the same code. The verdicts are for bf16
+only. fp16 uses these wrappers too, also in the releases where bf16 does not.
+"""
+
+import torch
+
+from distrepro.cases import Case
+from distrepro_repros._deepspeed import Slope, mean_slope, slope_on, start_engine, weights_of, zero_settings
+from distrepro_repros.deepspeed._runs import train
+
+CASE = Case(
+    id="deepspeed-step-at-start",
+    package="deepspeed",
+    title="bf16 without ZeRO takes an optimizer step before training starts",
+    kind="silent",
+    when="bf16 is enabled with ZeRO stage 0, and the optimizer counts its steps or decays the weights.",
+    harm="Adam's early updates have the wrong size, and the weights decay once too often.",
+    symptom=r"AssertionError: the optimizer first took a step with zero gradients",
+    workaround="Use ZeRO stage 1, which takes no such step.",
+    found_by="deepspeed",
+    settings={"zero_optimization.stage": [0]},
+)
+
+SIZE = 24
+
+
+def model_and_optimizer() -> tuple[Slope, torch.optim.AdamW]:
+    model = Slope([SIZE])
+    torch.nn.init.ones_(next(model.parameters()))
+    return model, torch.optim.AdamW(model.parameters(), lr=0.5, weight_decay=0.5)
+
+
+def plain_torch(slopes: list[int]) -> torch.Tensor:
+    model, optimizer = model_and_optimizer()
+    for slope in slopes:
+        optimizer.zero_grad()
+        model(slope).backward()
+        optimizer.step()
+    return next(model.parameters()).detach()
+
+
+def check_first_step(rank: int, bf16: bool, stage: int) -> None:
+    model, optimizer = model_and_optimizer()
+    engine = start_engine(model, optimizer, bf16={"enabled": bf16}, zero_optimization=zero_settings(stage))
+    train(engine, slope_on(rank))
+    weights, expected = torch.tensor(weights_of(model)), plain_torch([mean_slope()])
+    found = f"weights {weights.unique().tolist()}, expected {expected.unique().tolist()}"
+    is_a_step_ahead = weights.allclose(plain_torch([0, mean_slope()]), rtol=0.01)  # bf16 rounds by 0.4%
+    assert not is_a_step_ahead, f"the optimizer first took a step with zero gradients: {found}"
+    assert weights.allclose(expected, rtol=0.01), found
+
+
+def control(rank: int) -> None:
+    check_first_step(rank, bf16=False, stage=0)
+
+
+def trigger(rank: int) -> None:
+    check_first_step(rank, bf16=True, stage=0)
+
+
+def workaround(rank: int) -> None:
+    check_first_step(rank, bf16=True, stage=1)

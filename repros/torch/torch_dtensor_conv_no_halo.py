@@ -1,0 +1,68 @@
+"""A convolution over a sharded width needs columns from the neighbouring shards. Its sharding rule asks for
+the input to be redistributed, but `convolution_handler` in `_tp_conv.py` never does that. `tp_convolution`
+then finds no exchange needed, and returns the local result before it reaches the check that would refuse this
+kernel and stride. Each rank is left with the windows that lie inside its own shard, labelled as the whole.
+"""
+
+import torch
+import torch._dynamo
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from distrepro.cases import Case
+from distrepro_repros.torch._dtensor import (
+    counting,
+    gathered,
+    if_offered,
+    placed,
+    replicated,
+    same,
+    unless_refused,
+)
+
+CASE = Case(
+    id="torch-dtensor-conv-no-halo",
+    package="torch",
+    title="A convolution of a DTensor sharded by width loses the windows that cross shards",
+    kind="silent",
+    when="A convolution with overlapping windows takes a DTensor that is sharded on its last dimension.",
+    harm="Each rank gets only the outputs of its own shard, and those at the seams are computed nowhere.",
+    symptom=r"AssertionError: each rank convolved its own shard alone",
+    workaround="Redistribute the input to Replicate, or shard it by batch, before the convolution.",
+)
+
+
+REFUSAL = "for tensor parallel convolution"
+
+
+def check_convolution(world_size: int, device: torch.device, dim: int, replicate: bool = False) -> None:
+    conv2d = torch.nn.functional.conv2d
+    images = counting(device, world_size, 1, 1, 4 * world_size)
+    weight, bias = counting(device, 1, 1, 1, 3), counting(device, 1)
+    sharded = placed(images, Shard(dim))
+    output = conv2d(
+        replicated(sharded) if replicate else sharded, placed(weight, Replicate()), placed(bias, Replicate())
+    )
+    assert isinstance(output, DTensor)
+    expected = conv2d(images, weight, bias)
+
+    # The parts are compared, since they need not fit the placement that the output claims.
+    parts = [None] * world_size
+    torch.distributed.all_gather_object(parts, output.to_local().tolist())
+    each_alone = [conv2d(shard, weight, bias).tolist() for shard in images.chunk(world_size, 3)]
+    assert parts != each_alone, f"each rank convolved its own shard alone: {parts} for {expected.tolist()}"
+    got = gathered(output)
+    assert same(got, expected), f"got {got.tolist()}, expected {expected.tolist()}"
+
+
+def control(world_size: int, rank_device: torch.device) -> None:
+    with if_offered(REFUSAL):  # older releases refuse overlapping windows, whatever the placement
+        check_convolution(world_size, rank_device, dim=0)
+
+
+def trigger(world_size: int, rank_device: torch.device) -> None:
+    with unless_refused(REFUSAL):
+        check_convolution(world_size, rank_device, dim=3)
+
+
+def workaround(world_size: int, rank_device: torch.device) -> None:
+    check_convolution(world_size, rank_device, dim=3, replicate=True)

@@ -1,0 +1,1 @@
+"""Helpers for working on distrepro. They are not installed."""
