@@ -121,6 +121,34 @@ def test_nothing_starts_after_the_failure_that_ends_a_run(project, ending):
     assert started(project, 0) == started(project, 1) == list(range(6))
 
 
+def test_logs_are_caught_once_as_a_logger_starts_and_stops_propagating(project):
+    tests = """
+        import logging, pytest
+
+        child = logging.getLogger("mine.child")  # "mine" is a placeholder until the first test
+
+        @pytest.fixture(params=[True, False, True, False, False])
+        def changed(request):
+            logger = logging.getLogger("mine")
+            logger.propagate = request.param
+            logger.handlers.clear() if request.param_index == 4 else None
+
+        {mark}
+        def test(changed, caplog, record_property):
+            child.warning("once")
+            child.debug("never")
+            record_property("caught", caplog.messages)
+    """
+    caught = []
+    for mark in ("", "@pytest.mark.ranks(2, shared=True, framework=None)"):
+        project.write("test_logs.py", tests.format(mark=mark))
+        assert project.run("--junitxml=out.xml", "--log-level=INFO", "-pno:cacheprovider").status == 0
+        caught.append((project.folder / "out.xml").read_text().split('name="caught" value="')[1:])
+    plain, on_ranks = ([each.partition('"')[0] for each in run] for run in caught)
+    assert on_ranks == plain
+    assert plain[0] == "['once']"
+
+
 def test_shared_ranks_run_only_the_hooks_of_a_tests_own_folder(project):
     for name in ("a", "b"):
         hook = f"def pytest_runtest_setup(item):\n    item.user_properties.append(('hook', {name!r}))\n"

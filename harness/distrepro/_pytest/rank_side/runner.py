@@ -17,10 +17,11 @@ from distrepro import frameworks
 from distrepro._pytest import dependencies, messages, other_launchers
 from distrepro._pytest.addresses import AddressBook, NeedsGpu
 from distrepro._pytest.options import KEY
+from distrepro._pytest.rank_side import log_capture
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
-from distrepro.ranks.worker import unmocked
+from distrepro.ranks.worker import processes, unmocked
 from distrepro.ranks.worker.forking import lazy_imports, rank_variables
 from distrepro.ranks.worker.messages import Debugging, Failed, Started, Task, TearingDown, TimeLimit, Withdrew
 from distrepro.ranks.worker.rank import MAX_MESSAGE_TEXT, RankProcess
@@ -60,6 +61,7 @@ class RankTestRunner:
     def work(self, process: RankProcess, coverage_settings: dict[str, Any] | None) -> NoReturn:
         self._process = process
         rank_variables.stop_watching()
+        log_capture.keep_handlers_attached()
         sys.stdin = _SupervisorsInput(process)
         when_imported("torch.distributed", _use_pytests_debugger)
         if self._config.stash[KEY].mark_all:
@@ -68,6 +70,8 @@ class RankTestRunner:
         for number, task in enumerate(process.tasks()):
             if number == 0:
                 self._use_own_temporary_folder(task)
+                if isinstance(task, messages.RunTest) and task.next_address:
+                    processes.stop_preempting()  # shared ranks then spend a third less on a short test
                 if coverage_settings:
                     _start_coverage(process, coverage_settings)
             try:

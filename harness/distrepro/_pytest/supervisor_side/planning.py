@@ -39,12 +39,15 @@ class RankTestPlanner:
     def __init__(self, config: pytest.Config, addresses: AddressBook, cluster: Callable[[], Cluster]) -> None:
         self._config, self._cluster = config, cluster
         self._address = functools.lru_cache(2)(addresses.address)  # each is sent as the next one, too
+        self._upcoming: dict[pytest.Item | None, RankRequest | None] = {}  # so that it is worked out once
         self._seed = secrets.randbits(32)
         self._numbers = itertools.count()
         self._next_sharing: dict[pytest.Item, pytest.Item] | None = None
 
     def plan(self, item: pytest.Item, nextitem: pytest.Item | None) -> RankTest:
-        request, upcoming = self._request(item), self._request_if_any(nextitem)
+        request = self._upcoming.get(item) or self._request(item)
+        upcoming = self._request_if_any(nextitem)
+        self._upcoming = {nextitem: upcoming}
         if upcoming and upcoming.shared and request.shared and upcoming.config == request.config:
             sharer = nextitem
         else:

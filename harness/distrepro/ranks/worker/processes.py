@@ -44,6 +44,14 @@ def adopt_orphans() -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def stop_preempting() -> None:
+    """A thread that wakes then leaves the core to the one that woke it, which will soon wait anyway."""
+    with contextlib.suppress(OSError):  # only speed is lost
+        for thread in map(int, os.listdir("/proc/self/task") if sys.platform == "linux" else ()):
+            if os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+
+
 def make_forks_cheaper() -> None:
     """Move the heap into huge pages, where Linux can: most of a fork's cost is copying page tables."""
     if not _libc:
