@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from distrepro.cases.code import digest
 from distrepro.cases.conclusions import shortened
 from distrepro.cases.reading import BUNDLED
 from distrepro.environments.builder import Environments
@@ -51,15 +52,20 @@ def _spot(result: Result) -> object:
     return result.case, release_version(result), result.world_size, backend_of(result)
 
 
+def _may_be_same_code(old: Result, new: Result) -> bool:
+    """A digest of 16 digits was made in another way, so nothing is erased on its account."""
+    return old.digest == new.digest or (len(old.digest), len(new.digest)) == (16, digest.LENGTH)
+
+
 def _is_news(result: Result, recorded: Sequence[Result]) -> bool:
     """A failure to install or import casts no doubt on a verdict that the same code has reached."""
-    is_decided = any(is_decided_run(old) and old.digest == result.digest for old in recorded)
+    is_decided = any(is_decided_run(old) and _may_be_same_code(old, result) for old in recorded)
     return not (result.obstacle.says_nothing_of_the_release or (result.obstacle and is_decided))
 
 
 def _outdates(new: Result, old: Result) -> bool:
     """While the case's code is the same, a verdict or a broken remedy gives way only to its own repeat."""
-    if new.digest != old.digest or old.inferred:
+    if not _may_be_same_code(old, new) or old.inferred:
         return True
     if new.inferred or not (old.obstacle or setup_of(new) == setup_of(old)):
         return False

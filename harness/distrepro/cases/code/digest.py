@@ -1,220 +1,96 @@
-"""A hash of all the code that a case and its fix can reach, and of nothing else."""
+"""A hash of the code that a case runs: its own files whole, and what they reach of ours."""
 
 import ast
-import copy
 import hashlib
 import importlib.util
 import json
 import os
-import re
-import sys
 import threading
-from collections.abc import Iterator
 from dataclasses import MISSING, fields
 from pathlib import Path
+from typing import Any
 
-from distrepro.cases.code.canonical import canonical, without_prose
-from distrepro.cases.code.effects import Function, acts_on_import
-from distrepro.cases.code.reach import OURS, Definition, Import, Module, Reach, imported_name, top
-from distrepro.cases.code.scopes import bound_names, global_names
+from distrepro.cases.code.reach import OURS, Import, Reach, top
+from distrepro.cases.code.scopes import bound_names
 from distrepro.cases.model import Case
+
+LENGTH = 20
 
 _PROSE = ("title", "when", "harm", "link", "workaround", "settings", "found_by")
 _CASE_MODULE = "<case>"
-_INVARIANTS = "distrepro.invariants"  # the rest of distrepro is the runner, which is no part of a case
-_PATCHES = ("distrepro_fixes._patching", "Patches")  # a bundled fix is handed one
-_MODULE_NAME = re.compile(r"\w{1,100}(\.\w{1,100}){0,9}")
 _parsing = threading.Lock()  # before Python 3.13, two threads in `ast.parse` can raise SystemError
 
 
 def digest_of(case: Case, source: bytes, folder: Path, fix_module: str | None) -> str:
-    code = _ReachableCode(case, folder)
+    code = _Code(folder, case.package)
     try:
         with _parsing:
-            described = code.describe(source, fix_module)
+            described = code.describe(importlib.util.decode_source(source), fix_module)
     except (SyntaxError, ValueError, RecursionError, PermissionError):
         # The ranks may run a Python that can read it, so every byte that they might use counts.
-        beside = [path.read_bytes() for path in sorted(folder.glob("*.py")) if _is_readable(path)]
-        described = [ascii(each) for each in (source, *beside, *code.sources_read())]
+        beside = [path.read_bytes() for path in sorted(folder.glob("*.py")) if os.access(path, os.R_OK)]
+        described = [ascii(each) for each in (source, *beside, *code.sources.values())]
+    # A field at its default is left out, so that `Case` can gain one.
     facts = {each.name: getattr(case, each.name) for each in fields(Case) if each.name not in _PROSE}
-    usual = {each.name: each.default for each in fields(Case) if each.default is not MISSING}
-    declared = {name: value for name, value in facts.items() if value and value != usual.get(name)}
-    return hashlib.sha256(json.dumps([declared, described], sort_keys=True).encode()).hexdigest()[:16]
+    declared = {
+        name: value for name, value in facts.items() if value and value != getattr(Case, name, MISSING)
+    }
+    text = json.dumps([declared, bool(case.workaround), described], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:LENGTH]
 
 
-class _ReachableCode(Reach):
-    """Definitions are numbered as they are met, so their names and their modules' leave no trace."""
-
-    def __init__(self, case: Case, folder: Path) -> None:
+class _Code(Reach):
+    def __init__(self, folder: Path, package: str) -> None:
         super().__init__(folder, {})
-        self._case = case
-        self._numbers: dict[Definition, int] = {}
-        self._undescribed: list[Definition] = []
-        self._ambiguous: set[Module] = set()  # their imports give one name several meanings
-        self._loaded: list[Module] = []
-        self._imported: set[str] = set()  # third-party modules, since the last statement that acted
-        self._acts: list[object] = []
-        self._described: set[ast.stmt] = set()
+        self._package = package.replace("-", "_")
 
-    def describe(self, source: bytes, fix_module: str | None) -> list[object]:
-        self._sources[_CASE_MODULE] = importlib.util.decode_source(source)
-        own = self._module(_CASE_MODULE)
-        roots = [(own, name) for name in ("control", "trigger", "fix")]
-        if self._case.workaround:  # without it, a function of that name is a helper like any other
-            roots.append((own, "workaround"))
-        self._load(own)
+    def describe(self, source: str, fix_module: str | None) -> list[object]:
+        self.sources[_CASE_MODULE] = source
+        self._module(_CASE_MODULE)
         if fix_module:
-            fix = self._module(fix_module)
-            self._load(fix)
-            roots += [(fix, "install"), (fix, "REPLACEMENT"), (self._module(_PATCHES[0]), _PATCHES[1])]
-        described: list[object] = [
-            [name, self._reference(self._use(module, name))]
-            for module, name in roots
-            if name in module.bindings or name in module.links
-        ]
-        while self._undescribed:
-            described.append(self._definition(self._undescribed.pop(0)))
-        return [described, self._acts, sorted(self._imported)]
+            self._whole(self._module(fix_module))
+            self._use(self._module("distrepro_fixes._patching"), "Patches")  # the fix is handed one
+        for module in self._order:  # it grows as we go
+            for node in module.body if top(module.name) not in OURS else ():
+                if list(bound_names(node)) != ["CASE"]:
+                    self._keep(module, node)
+                    self._load_unmentioned(module.name, node)
+        modules = [module for module in self._order if module.kept]
+        places = {module: place for place, module in enumerate(modules)}
+        meanings = [(each.name, places.get(each.module)) for each in self._mentions.values()]
+        code = [_plain([node for node in module.body if node in module.kept]) for module in modules]
+        return [code, meanings]
 
-    def sources_read(self) -> list[str]:
-        return [source for _, source in sorted(self._sources.items()) if source]
-
-    def _parse(self, source: str, name: str) -> list[ast.stmt]:
-        return without_prose(ast.parse(source, name))
+    def _load_unmentioned(self, module: str, statement: ast.stmt) -> None:
+        """A helper's package runs too, and a string may name a helper to import."""
+        texts = [node.value for node in ast.walk(statement) if isinstance(node, ast.Constant)]
+        for name in (module.rpartition(".")[0], *texts):
+            is_name = isinstance(name, str) and len(name) < 200 and name.replace(".", "_").isidentifier()
+            if is_name and name != "__init__" and top(str(name)) not in OURS and self._is_followed(str(name)):
+                self._module(str(name))
 
     def _is_followed(self, name: str) -> bool:
-        if top(name) == "distrepro":
-            return f"{name}.".startswith(f"{_INVARIANTS}.")
-        is_the_package = top(name) == self._case.package.replace("-", "_")  # the installed one comes first
-        return not is_the_package and super()._is_followed(name)
-
-    def _add_links(self, module: Module, links: dict[str, str]) -> None:
-        for name, target in links.items():
-            if module.links.setdefault(name, target) != target:
-                self._ambiguous.add(module)
-
-    def _load(self, module: Module) -> None:
-        """Describes what importing the module does, in the order that it happens."""
-        if module in self._loaded:
-            return
-        self._loaded.append(module)
-        package = module.name.rpartition(".")[0]
-        if package and top(package) not in OURS:
-            self._load(self._module(package))
-        for node in module.body:
-            if isinstance(node, Import):
-                self._imported.update(_third_party(node))
-                self._load_followed(module, node)
-            elif self._runs_in_order(module, node):
-                self._described.add(node)
-                self._act([self._statement(module, node)])
-        if module in self._ambiguous or module.links.keys() & module.bindings.keys():
-            # Which meaning a name has is then settled only as the code runs.
-            imported = [each for loaded in module.followed.values() for each in loaded]
-            self._act([module.source, *(self._reference(self._whole(each)) for each in (module, *imported))])
-
-    def _load_followed(self, module: Module, node: Import) -> None:
-        for imported in module.followed.get(node, ()):
-            self._load(imported)
-            if top(imported.name) not in OURS and not _is_mentioned(imported, module):
-                self._act([self._reference(self._whole(imported))])  # it can only be there for what it does
-
-    def _runs_in_order(self, module: Module, node: ast.stmt) -> bool:
-        names = list(bound_names(node))
-        if module.name == _CASE_MODULE and not isinstance(node, Function | ast.ClassDef):
-            return names != ["CASE"]
-        return acts_on_import(node) or any(len(module.bindings[name]) > 1 for name in names)
-
-    def _act(self, forms: list[object]) -> None:
-        self._acts += [sorted(self._imported), *forms]
-        self._imported.clear()
-
-    def _reference(self, definition: Definition) -> object:
-        module, name = definition.module, definition.name
-        bindings = module.bindings.get(name or "", [])
-        if name and bindings and all(isinstance(node, Import) for node in bindings):
-            return [
-                *dict.fromkeys(imported_name(node, name) for node in bindings if isinstance(node, Import))
-            ]
-        if definition not in self._numbers:
-            self._numbers[definition] = len(self._numbers)
-            self._undescribed.append(definition)
-        # A symptom can name a function on the stack, or an exception's class.
-        shows = name and re.search(rf"\b{re.escape(name)}\b", self._case.symptom)
-        return [self._numbers[definition], name if shows else ""]
-
-    def _definition(self, definition: Definition) -> object:
-        module = definition.module
-        if definition.name is None:
-            names = sorted({*module.bindings, *module.links} - {"CASE"})
-            return [[name, self._reference(self._use(module, name))] for name in names]
-        # A statement that acts is described in its turn, with a reference to what it defines.
-        return [
-            self._statement(module, node)
-            for node in module.bindings.get(definition.name, ())
-            if node not in self._described
-        ]
-
-    def _statement(self, module: Module, statement: ast.stmt) -> object:
-        self._keep(module, statement)
-
-        def stand_in(node: ast.AST) -> object:
-            if isinstance(node, ast.expr) and node in self._mentions:
-                return self._reference(self._mentions[node])
-            if isinstance(node, Import) and node in module.followed:
-                self._load_followed(module, node)
-                return None if node.names else ()
-            if isinstance(node, ast.Global):
-                return ["global", [name for name in node.names if name not in module.bindings]]
-            if node is statement and isinstance(node, Function | ast.ClassDef):
-                unnamed = copy.copy(node)
-                unnamed.name = ""
-                return [self._reference(self._use(module, node.name)), canonical(unnamed, stand_in)]
-            return None
-
-        hidden = [self._reference(self._whole(each)) for each in self._reached_by_text(module, statement)]
-        return [canonical(statement, stand_in), hidden]
-
-    def _reached_by_text(self, module: Module, statement: ast.stmt) -> Iterator[Module]:
-        """The modules in which the statement may look names up while it runs."""
-        if _looks_up_own_names(statement):
-            yield module
-        for node in ast.walk(statement):
-            text = node.value if isinstance(node, ast.Constant) else None
-            if isinstance(text, str) and self._names_a_helper(text):
-                self._load(self._module(text))
-                yield self._module(text)
-
-    def _names_a_helper(self, text: str) -> bool:
-        is_name = _MODULE_NAME.fullmatch(text) and text not in (*OURS, "__init__")
-        return bool(is_name) and self._is_followed(text) and self._source(text) is not None
+        if top(name) == "distrepro":  # the rest of it is the runner, which is no part of a case
+            return f"{name}.".startswith("distrepro.invariants.")
+        return top(name) != self._package and super()._is_followed(name)
 
 
-def _looks_up_own_names(statement: ast.stmt) -> bool:
-    for node in ast.walk(statement):
-        match node:
-            case (
-                ast.Call(ast.Name("eval" | "exec" | "globals"))
-                | ast.Call(ast.Name("locals" | "vars"), [])
-                | ast.Subscript(_, ast.Name("__name__"))
-            ):
-                return True
-    return False
+def _plain(node: Any) -> object:
+    """A syntax tree without docstrings, as lists that are the same on every Python."""
+    match node:
+        case list():
+            return [_plain(each) for each in node if not _is_idle(each)]
+        case ast.Constant(value):  # `repr` follows the Unicode version, and refuses a long number
+            return hex(value) if type(value) is int else ascii(value)
+        case ast.JoinedStr(parts):  # some parsers leave empty texts between the values
+            return ["f", [_plain(each) for each in parts if getattr(each, "value", None) != ""]]
+        case ast.AST():  # a later Python adds fields, which are empty here
+            forms = {name: _plain(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
+            return [type(node).__name__, forms]
+    return str(node)
 
 
-def _third_party(node: Import) -> Iterator[str]:
-    """Importing one of these can patch the package, whether or not its name is used."""
-    for alias in node.names:
-        name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
-        if top(name) not in sys.stdlib_module_names and top(name) not in OURS:
-            yield name
-
-
-def _is_mentioned(imported: Module, module: Module) -> bool:
-    names = {chain[0].id for node in module.body for chain in global_names(node)}
-    passes_on = imported.name.startswith(f"{module.name}.")  # a package, for its own modules
-    return passes_on or any(top(module.links[name]) == top(imported.name) for name in names & {*module.links})
-
-
-def _is_readable(path: Path) -> bool:
-    return path.is_file() and os.access(path, os.R_OK)
+def _is_idle(node: Any) -> bool:
+    """A docstring, or an import that has been followed."""
+    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_text or (isinstance(node, Import) and not node.names)

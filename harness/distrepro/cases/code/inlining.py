@@ -33,7 +33,7 @@ class Inliner(Reach):
 
     def add_whole(self, name: str, source: str, *, unless_used: tuple[str, ...] = ()) -> None:
         """Keep all of a module, under its own names as far as they are free."""
-        self._sources[name] = source
+        self.sources[name] = source
         module = self._module(name)
         wanted = [node for node in module.body if not any(name in unless_used for name in bound_names(node))]
         for node in wanted:
@@ -45,7 +45,7 @@ class Inliner(Reach):
 
     def add(self, name: str, source: str, entry: str) -> str:
         """Keep what `entry` needs of a module, and return the script's name for it."""
-        self._sources[name] = source
+        self.sources[name] = source
         return self._names[self._use(self._module(name), entry)]
 
     def replace(self, module: str, name: str, by: str) -> None:

@@ -18,7 +18,7 @@ class Module:
     source: str
     body: list[ast.stmt]  # its imports of followed modules are left without names
     links: dict[str, str] = field(default_factory=dict)  # a name -> the followed dotted name that it imports
-    followed: dict[Import, list["Module"]] = field(default_factory=dict)  # what each of those imports loads
+    followed: set[Import] = field(default_factory=set)  # the statements that made those links
     bindings: dict[str, list[ast.stmt]] = field(default_factory=dict)  # a name -> the statements that set it
     kept: list[ast.stmt] = field(default_factory=list)
 
@@ -34,7 +34,7 @@ class Reach:
 
     def __init__(self, folder: Path, sources: Mapping[str, str]) -> None:
         self._folder = folder
-        self._sources: dict[str, str | None] = dict(sources)  # these stand in for modules by name
+        self.sources: dict[str, str | None] = dict(sources)  # these stand in for modules by name
         self._packages: set[str] = set()
         self._modules: dict[str, Module] = {}
         self._order: list[Module] = []  # a module comes after those that it imports
@@ -51,17 +51,13 @@ class Reach:
         """A top-level import is needed, for `name` or as a whole. True keeps it in its place."""
         return True
 
-    def _parse(self, source: str, name: str) -> list[ast.stmt]:
-        tree = ast.parse(source, name)
-        return tree.body[1:] if ast.get_docstring(tree) else tree.body
-
     def _is_followed(self, name: str) -> bool:
         return top(name) in OURS or self._source(name) is not None
 
     def _source(self, name: str) -> str | None:
-        if name not in self._sources:
-            self._sources[name] = self._read(name)
-        return self._sources[name]
+        if name not in self.sources:
+            self.sources[name] = self._read(name)
+        return self.sources[name]
 
     def _read(self, name: str) -> str | None:
         if top(name) in OURS:
@@ -84,7 +80,9 @@ class Reach:
         source = self._source(name)
         if source is None:
             self._unclear(f"it imports {name}, which does not exist")
-        module = self._modules[name] = Module(name, source or "", self._parse(source or "", name))
+        tree = ast.parse(source or "", name)
+        body = tree.body[1:] if ast.get_docstring(tree) else tree.body
+        module = self._modules[name] = Module(name, source or "", body)
         for statement in module.body:
             for node in ast.walk(statement):
                 if isinstance(node, Import):
@@ -106,17 +104,13 @@ class Reach:
                 continue
             if alias.name == "*":
                 self._unclear(f"`{text}` hides what it uses: import each name")
-                loaded = self._module(home)
-                links = {name: f"{home}.{name}" for name in _star_names(loaded)}
+                links = {name: f"{home}.{name}" for name in _star_names(self._module(home))}
             else:
-                loaded = self._module(target if self._source(target) is not None else home)
+                self._module(target if self._source(target) is not None else home)
                 links = {alias.asname or top(alias.name): target if origin or alias.asname else top(home)}
-            self._add_links(module, links)
-            module.followed.setdefault(node, []).append(loaded)
+            module.links |= links
+            module.followed.add(node)
         node.names = foreign
-
-    def _add_links(self, module: Module, links: dict[str, str]) -> None:
-        module.links |= links
 
     def _origin(self, module: Module, node: ast.ImportFrom) -> str:
         if not node.level:
