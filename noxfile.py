@@ -15,6 +15,12 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 LOCK = Path("constraints.txt")
 IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "loadgroup"]
+SLOW = "releases or slow"
+SWEEPS = [
+    "tests/cases/code/test_exported_cases.py",
+    "tests/cases/test_settings.py",
+    "tests/ranks/test_mocks.py",
+]
 OF_TORCH = ["filelock", "jinja2", "markupsafe", "numpy", "typing-extensions"]
 # Those of the runner's tests whose ranks use torch.
 RUNNER_TESTS = [
@@ -35,8 +41,10 @@ QUICK_TESTS = [
     "tests/_pytest/test_still_pytest.py",
     "tests/audit",
     "tests/cli/test_case_commands.py",
+    "tests/configurations",
     "tests/environments/test_cpu_torch.py",
     "tests/environments/test_environments.py",
+    "tests/environments/test_index.py",
     "tests/environments/test_overrides.py",
     "tests/reports/test_markdown.py",
     "tests/reports/test_terminal.py",
@@ -89,9 +97,23 @@ def nightly(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the test suite."""
+    """Run the tests that are not slow, or those that the arguments name."""
     install(session, *group("tests"))
-    session.run("pytest", *(session.posargs or IN_PARALLEL))
+    session.run("pytest", *(session.posargs or [*IN_PARALLEL, "-m", f"not ({SLOW})"]))
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Run the tests that install real releases, wait for hangs or run whole suites."""
+    install(session, *group("tests"))
+    session.run("pytest", "-m", SLOW, *(session.posargs or IN_PARALLEL))
+
+
+@nox.session
+def sweeps(session: nox.Session) -> None:
+    """Run in full the checks of which the other sessions try only a sample."""
+    install(session, *group("tests"))
+    session.run("pytest", *(session.posargs or [*IN_PARALLEL, *SWEEPS]), env={"DISTREPRO_TEST_SWEEPS": "1"})
 
 
 @nox.session

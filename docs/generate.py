@@ -1,11 +1,10 @@
-"""Writes docs/cases.md, the README's table and pyproject.toml's extras.
+"""Writes docs/cases.md and the README's table.
 
 Run it after recording results, or editing a case or a package's record. With --check it only fails if a
 file is stale.
 """
 
 import argparse
-import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,6 @@ from distrepro.cases.catalog import load_catalog
 from distrepro.cases.model import CaseFile
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
-from distrepro.frameworks.records import PACKAGES
 from distrepro.grouping import grouped
 from distrepro.reports.markdown import code, link, table, text
 from distrepro.reports.terminal import fix_summary
@@ -188,12 +186,10 @@ def main(arguments: Sequence[str], root: Path) -> int:
     parser.add_argument("--check", action="store_true", help="write nothing; fail if a file is stale")
     check = parser.parse_args(arguments).check
     try:
-        found, readme, project = entries(), root / "README.md", root / "pyproject.toml"
-        extras = [f"{each.name} = {json.dumps(each.extra)}" for each in PACKAGES if each.extra]
+        found, readme = entries(), root / "README.md"
         wanted = {
             root / "docs" / "cases.md": catalogue(found),
             readme: filled(readme, "<!-- recorded:start -->", overview(found)),
-            project: filled(project, "# packages:start", "\n".join(extras)),
         }
         stale = [path for path in wanted if not path.exists() or path.read_text("utf-8") != wanted[path]]
         for path in stale:

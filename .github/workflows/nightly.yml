@@ -99,7 +99,24 @@ jobs:
       - run: pip install nox
       - run: nox -s lock
       - run: git diff constraints.txt
-      - run: nox -s lint tests
+      - run: nox -s lint tests slow
+
+  sweeps:
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    env:
+      PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
+        with:
+          python-version: |
+            3.12
+            3.11
+      - run: pip install nox
+      - run: nox -s sweeps
 
   gpu:
     needs: plan

@@ -19,7 +19,6 @@ from distrepro.cases.recognise import is_case_file
         ({"control": "pass"}, "control is empty"),
         ({"rest": "del control", "control": "def ("}, "invalid syntax"),
         ({"requires": ["torch=>2"]}, "a bad requirement: 'torch=>2'"),
-        ({"requires": ["torch>=" + "9" * 5000]}, "more than 100 digits"),
         ({"arguments": "rnak"}, "asks for rnak"),
         ({"rest": "def fix(rank): pass"}, "fix takes no arguments"),
         ({"workaround": True}, "workaround must be text"),

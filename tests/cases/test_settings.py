@@ -1,6 +1,6 @@
 """Each case's `settings`, held against its trigger on real ranks.
 
-With DISTREPRO_TEST_SETTINGS=1 the whole trigger runs on its first and last affected release, and again with
+With DISTREPRO_TEST_SWEEPS=1 the whole trigger runs on its first and last affected release, and again with
 each value that the case rules out.
 """
 
@@ -92,7 +92,7 @@ def test_the_trigger_gives_deepspeed_what_the_case_declares(watch, case_id):
 
 @pytest.mark.releases
 @pytest.mark.timeout(1800)
-@pytest.mark.skipif(os.environ.get("DISTREPRO_TEST_SETTINGS") != "1", reason="set DISTREPRO_TEST_SETTINGS=1")
+@pytest.mark.skipif(os.environ.get("DISTREPRO_TEST_SWEEPS") != "1", reason="nox -s sweeps runs it")
 @pytest.mark.parametrize("case_id", DECLARING)
 @pytest.mark.parametrize("which", [-1, 0], ids=["last", "first"])
 def test_the_symptom_is_gone_with_each_value_that_the_case_rules_out(watch, case_id, which):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import metadata
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,8 @@ def test_a_record_is_found_by_its_name_and_its_requirements_parse(name):
     package = KNOWN[name]
     assert frameworks.package(canonicalize_name(name)) is package
     listed = [line for lines in short_lists(name).values() for line in lines]
-    assert all(Requirement(line).name for line in [*listed, *package.extra, *package.undeclared.values()])
+    assert all(Requirement(line).name for line in [*listed, *package.undeclared.values()])
+    assert name in metadata("distrepro").get_all("Provides-Extra")
 
 
 def test_a_package_without_a_record_gets_the_defaults():

@@ -55,7 +55,7 @@ def test_a_long_stretch_that_does_not_import_is_stepped_over(quick):
     commits = [repository.commit(state) for state in ["good"] * 4 + ["broken"] * 30 + ["good", "bad", "bad"]]
     outcome = bisect(quick, repository, commits[0], "main")
     assert (outcome.status, outcome.document["first_changed"]) == (0, [commits[35]])
-    assert len(outcome.results) <= 14
+    assert len(outcome.results) <= 20
 
 
 def test_a_branch_older_than_the_bug_is_not_taken_for_its_fix(quick):

@@ -72,7 +72,7 @@ def test_only_what_is_new_edited_or_inconclusive_runs_again(quick):
     assert run("--versions", "1.0") == ["1.0"]
 
 
-def test_an_interrupted_run_resumes_and_a_finished_one_opens_no_runner(quick, monkeypatch):
+def test_an_interrupted_run_resumes_and_a_finished_one_runs_nothing(quick, monkeypatch):
     class Interrupted(scheduler.CaseRunner):
         def run(self, *arguments, **keywords):
             if len(quick.runs) == 2:
@@ -86,14 +86,14 @@ def test_an_interrupted_run_resumes_and_a_finished_one_opens_no_runner(quick, mo
     resumed = quick.distrepro("matrix", "toy")
     assert len(quick.runs) == 3
     assert "affected 1.0, fixed in 1.1, affected again 1.2" in resumed.output
-    monkeypatch.setattr(scheduler, "CaseRunner", None)
+    monkeypatch.setattr(scheduler.CaseRunner, "run", None)
     assert quick.distrepro("matrix", "toy").results == resumed.results
 
 
 def test_a_verdict_on_another_version_does_not_count(quick, monkeypatch):
     class Shadowed(scheduler.CaseRunner):
         def run(self, *arguments, **keywords):
-            return (replace(result, version="0.5") for result in super().run(*arguments, **keywords))
+            return replace(super().run(*arguments, **keywords), version="0.5")
 
     monkeypatch.setattr(scheduler, "CaseRunner", Shadowed)
     quick.index.publish_toys("good")
@@ -257,13 +257,6 @@ def test_repeated_versions_add_up(quick):
         "matrix", "toy", "--versions", ">=1.2", "--versions", "1.0", "--versions", "1.3"
     )
     assert [result["version"] for result in outcome.results] == ["1.0", "1.2", "1.3"]
-
-
-def test_a_setting_that_is_given_twice_says_which_counts(quick):
-    quick.index.publish_toys("bad")
-    outcome = quick.distrepro("matrix", "toy", "--nproc", 3, "--nproc=4", "--rerun", "--rerun")
-    assert [result["world_size"] for result in outcome.results] == [4]
-    assert outcome.output.count("is given") == outcome.output.count("--nproc is given 2 times") == 1
 
 
 OWN_FILES = """

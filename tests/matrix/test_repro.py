@@ -34,7 +34,7 @@ def test_repro_fails_unless_it_sees_what_was_recorded(quick, state, status, mess
 def test_repro_fails_unless_the_fix_holds(quick, monkeypatch, fix, status):
     class WithFix(scheduler.CaseRunner):
         def run(self, *arguments, **keywords):
-            return (replace(result, fix=fix) for result in super().run(*arguments, **keywords))
+            return replace(super().run(*arguments, **keywords), fix=fix)
 
     monkeypatch.setattr(scheduler, "CaseRunner", WithFix)
     quick.case.write_text(quick.case.read_text() + "def fix():\n    toy.total = sum\n")
@@ -47,7 +47,7 @@ def test_repro_fails_unless_the_fix_holds(quick, monkeypatch, fix, status):
 def test_repro_fails_unless_the_workaround_holds(quick, monkeypatch, outcome, status):
     class WithWorkaround(scheduler.CaseRunner):
         def run(self, *arguments, **keywords):
-            return (replace(result, workaround=outcome) for result in super().run(*arguments, **keywords))
+            return replace(super().run(*arguments, **keywords), workaround=outcome)
 
     monkeypatch.setattr(scheduler, "CaseRunner", WithWorkaround)
     source = quick.case.read_text().replace("kind=", 'workaround="Use sum.", kind=')

@@ -17,7 +17,7 @@ OFTEN_MOCKED = """
     os.getpid os.path.basename os.path.dirname socket.send_fds socket.socket socket.socket.sendall
     sys.exception time.monotonic
 """
-SAMPLE = None if os.environ.get("DISTREPRO_TEST_ALL_MOCKS") else 60
+SAMPLE = None if os.environ.get("DISTREPRO_TEST_SWEEPS") else 60
 
 
 def functions_of(owners):

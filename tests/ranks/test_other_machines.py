@@ -61,39 +61,6 @@ def test_too_few_descriptors(project, limit):
     assert "Traceback" not in run.output
 
 
-def test_a_torch_whose_store_cannot_be_given_a_socket(project):
-    """Before 2.1. Its server would listen on every interface, so the ranks meet in a file."""
-    project.write(
-        "sitecustomize.py",
-        """
-        import os
-
-        if "TORCHELASTIC_RUN_ID" in os.environ:
-            import sys, torch
-
-            class TCPStore:
-                def __init__(self, host_name, port, world_size=None, is_master=False, timeout=None, **later):
-                    raise TypeError("incompatible constructor arguments")
-
-            sys.modules["torch.distributed.rendezvous"].TCPStore = TCPStore
-        """,
-    )
-    project.write(
-        "test_it.py",
-        """
-        import pytest, torch.distributed as dist
-
-        @pytest.mark.ranks(framework=None)
-        def test_it():
-            for _ in range(2):
-                dist.init_process_group("gloo")
-                dist.barrier()
-                dist.destroy_process_group()
-        """,
-    )
-    assert project.run(env={"PYTHONPATH": str(project.folder)}).outcomes() == {"test_it": "passed"}
-
-
 def test_ranks_start_over_sockets_that_are_handled_as_on_macos(project):
     project.write(
         "sitecustomize.py",

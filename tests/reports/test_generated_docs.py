@@ -16,7 +16,6 @@ def generate(monkeypatch, history, own_catalog):
     monkeypatch.setitem(sys.modules, "generate", module)
     spec.loader.exec_module(module)
     README.write_text("before\n<!-- recorded:start -->\nold\n<!-- recorded:end -->\nafter\n")
-    Path("pyproject.toml").write_text("# packages:start\n# packages:end\n")
     storage.save(Path("recorded/deepspeed.json"), history("AAN", fix="holds"))
     return lambda *arguments: module.main(arguments, Path.cwd())
 
@@ -64,7 +63,6 @@ def test_the_catalogue_says_what_a_hunt_found_and_whether_its_workaround_ran(gen
         ("recorded/deepspeed.json", "1.2", "1.3"),
         ("a_case.py", "An empty", "A full"),
         ("README.md", "3 releases", "x"),
-        ("pyproject.toml", "torchdata", "x"),
     ],
 )
 def test_check_fails_on_a_stale_file_and_writes_nothing(generate, name, old, new):

@@ -26,10 +26,6 @@ def write_skeleton(case_id: str, folder: Path) -> Path:
     return write_case_file(case_id, text, folder)
 
 
-class CaseExists(UserError):
-    pass
-
-
 def write_case_file(case_id: str, text: str, folder: Path) -> Path:
     path = folder / f"{re.sub('[-.]', '_', case_id).lstrip('_')}.py"
     folder.mkdir(parents=True, exist_ok=True)
@@ -37,5 +33,5 @@ def write_case_file(case_id: str, text: str, folder: Path) -> Path:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except FileExistsError:
-        raise CaseExists(f"{path} exists already, and was left as it is") from None
+        raise FileExistsError(f"{path} exists already, and was left as it is") from None
     return path

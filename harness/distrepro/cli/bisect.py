@@ -38,7 +38,7 @@ def command(
     """Find the commit of PACKAGE that brought a bug, or fixed it."""
     check_writable(json_path)
     with Scheduler(rank_options, note, width, rerun=rerun, with_fix=False) as scheduler:
-        ends = Repository(url, scheduler.environments().cache).commits(start, end)
+        ends = Repository(url, scheduler.environments(()).cache).commits(start, end)
         found = bisection.bisect(scheduler, ends, selection)
     change = f"{one_line(found.after.case)} goes from {found.before.verdict} to {found.after.verdict}"
     if len(found.first_changed) == 1:

@@ -60,8 +60,8 @@ def command(
         _check_recordable(selection, location, recorded_folder)
     check_writable(json_path)
     with Scheduler(rank_options, note, width, rerun=rerun) as scheduler:
-        targets = targets_of(scheduler.environments(), package, versions, location)
-        listed = [] if location is not None else scheduler.environments().index.releases(package)
+        targets = targets_of(scheduler.environments(()), package, versions, location)
+        listed = [] if location is not None else scheduler.environments(()).index.releases(package)
         published = [release.version for release in listed if not release.yanked]
         found = (search if searching else run_all)(scheduler, targets[part], selection)
     _show(found, published)
@@ -73,7 +73,7 @@ def command(
         note("error: nothing could be decided" + (", so nothing is recorded" if record else ""))
         sys.exit(ExitStatus.UNDECIDED)
     if record and found:
-        path = recording.record(recorded_folder or RECORDED, package, found, scheduler.environments())
+        path = recording.record(recorded_folder or RECORDED, package, found, scheduler.environments(()))
         note(f"recorded in {path}")
 
 

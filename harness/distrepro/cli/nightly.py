@@ -77,7 +77,7 @@ def command(
     hunts_too = hunt_seconds and not (case_ids or share.start or rank_options.backend == "nccl")
     summary = Summary(recorded, hunter.reports)
     with Scheduler(rank_options, note, width, rerun=rerun) as scheduler:
-        planner = Planner(scheduler.environments(), cases, recorded)
+        planner = Planner(scheduler.environments(()), cases, recorded)
         for part in chosen:
             try:
                 jobs = planner.jobs(part, sources)[share]

@@ -22,7 +22,6 @@ from distrepro.environments.cache import Cache, Layer, key_of, mark_used, read_j
 from distrepro.environments.layers import Layers, has_python, holds, pins_in
 from distrepro.environments.pythons import Python, python_for, running_python
 from distrepro.environments.requirements import Pins, applicable, name_of
-from distrepro.environments.sources import downloads
 from distrepro.environments.sources.index import Index
 from distrepro.environments.sources.installer import Installer
 from distrepro.environments.subprocesses import CommandStopped, summary
@@ -249,7 +248,6 @@ def _make_first_calls() -> None:
     """Loads what the standard library loads on first use, before threads can race for it."""
     sysconfig.get_config_vars()  # finding uv reads these, and in 3.11 a thread can see them half filled
     codecs.lookup("idna")  # for host names
-    downloads.platforms()
 
 
 def _is_shared_torch(target: Target) -> bool:
@@ -286,6 +284,6 @@ def _assemble(cache: Cache, layers: list[Layer], recipe: Recipe, version: str, n
         for layer in layers
     ]
     home = folders.get("release") or folders["torch"]
-    added = [name_of(requirements.parse_requirement(text)) for text in recipe.chosen]
+    added = tuple(name_of(requirements.parse_requirement(text)) for text in recipe.chosen)
     built = Built(str(home), str(cache.root), added)
     return Environment(interpreter, version, key_of(contents, version), note, built)

@@ -35,7 +35,6 @@ class Package:
     )
 
     # What it needs.
-    extra: Sequence[str] = ()  # what `pip install distrepro[NAME]` installs
     undeclared: Mapping[str, str] = field(default_factory=dict)  # a requirement, by the releases that need it
     build_variables: Mapping[str, str] = field(default_factory=dict)
     # By release, a comma-separated list that replaces the declared dependencies. It is for a package that
@@ -58,7 +57,6 @@ PACKAGES = [
         "accelerate",
         # Without it, a plain `Accelerator()` on CPU takes each rank for a job of its own.
         cpu_variables={"ACCELERATE_USE_CPU": "true"},
-        extra=["accelerate", "torchdata"],
         undeclared={"<0.21": "setuptools<81"},
         repository="https://github.com/huggingface/accelerate",
         nightly_on_gpus=True,
@@ -66,7 +64,6 @@ PACKAGES = [
     Package(
         "datasets",
         variables={"HF_DATASETS_OFFLINE": "1"},
-        extra=["datasets", "torch"],
         repository="https://github.com/huggingface/datasets",
     ),
     Package(
@@ -82,7 +79,6 @@ PACKAGES = [
         ],
         start=deepspeed.start,
         before_script=deepspeed.before_script,
-        extra=["deepspeed"],
         undeclared={"": "setuptools"},
         build_variables={"DS_BUILD_OPS": "0"},
         repository="https://github.com/deepspeedai/DeepSpeed",
@@ -92,61 +88,49 @@ PACKAGES = [
         "grain",
         # Where a user has turned it on, `import grain` starts a metrics server on every interface.
         variables={"ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false"},
-        extra=["grain", "torch"],
         undeclared={"<=0.2.3": "jax"},
         repository="https://github.com/google/grain",
     ),
     Package(
         "jax",
         framework="jax",
-        extra=["jax>=0.4.34"],
         nightly_index="https://us-python.pkg.dev/ml-oss-artifacts-published/jax/simple",
         built_with=["jaxlib"],
     ),
     Package(
-        "lightning",
-        modules=["lightning"],
-        extra=["lightning"],
-        repository="https://github.com/Lightning-AI/pytorch-lightning",
+        "lightning", modules=["lightning"], repository="https://github.com/Lightning-AI/pytorch-lightning"
     ),
     Package(
         "maxtext",
         framework="jax",
         modules=["maxtext", "MaxText"],  # the second is its first release's
         variables={"TF_CPP_MIN_LOG_LEVEL": "2"},  # TensorFlow's start-up notes would bury a rank's own output
-        extra=["maxtext; python_version >= '3.12'"],
         short_requirements=short_lists.MAXTEXT,
         repository="https://github.com/AI-Hypercomputer/maxtext",
     ),
     Package(
         "pytorch-ignite",
         modules=["ignite"],
-        extra=["pytorch-ignite"],
         short_requirements=short_lists.IGNITE,
         repository="https://github.com/pytorch/ignite",
     ),
     Package(
         "pytorch-lightning",
         other_names=["lightning"],
-        extra=["pytorch-lightning"],
         # One repository builds both names, and this variable chooses.
         build_variables={"PACKAGE_NAME": "pytorch"},
         repository="https://github.com/Lightning-AI/pytorch-lightning",
     ),
-    Package(
-        "torch", extra=["torch>=2.6", "numpy"], nightly_index="https://download.pytorch.org/whl/nightly/cpu"
-    ),
-    Package("torchdata", extra=["torchdata"], repository="https://github.com/meta-pytorch/data"),
+    Package("torch", nightly_index="https://download.pytorch.org/whl/nightly/cpu"),
+    Package("torchdata", repository="https://github.com/meta-pytorch/data"),
     Package(
         "torchmetrics",
-        extra=["torchmetrics"],
         repository="https://github.com/Lightning-AI/torchmetrics",
         nightly_on_gpus=True,
     ),
     Package(
         "torchtitan",
         preload=["torch._dynamo"],  # the first operation on a DTensor imports it
-        extra=["torchtitan", "torch"],
         short_requirements=short_lists.TORCHTITAN,
         repository="https://github.com/pytorch/torchtitan",
         nightly_on_gpus=True,
@@ -159,7 +143,6 @@ PACKAGES = [
             "transformers.trainer",
             *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "llama", "mixtral")),
         ],
-        extra=["transformers", "accelerate", "torch"],
         repository="https://github.com/huggingface/transformers",
     ),
     Package(
@@ -170,13 +153,8 @@ PACKAGES = [
             "trl.trainer.grpo_trainer",
             "transformers.models.llama.modeling_llama",
         ],
-        extra=["trl", "requests"],
         undeclared={"<1": "transformers<5"},  # they use private parts that transformers has changed since
         repository="https://github.com/huggingface/trl",
     ),
-    Package(
-        "webdataset",
-        extra=["webdataset", "torch"],
-        repository="https://github.com/webdataset/webdataset",
-    ),
+    Package("webdataset", repository="https://github.com/webdataset/webdataset"),
 ]

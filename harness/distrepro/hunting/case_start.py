@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from string import Template
 
-from distrepro.cases.skeleton import CaseExists, write_case_file
+from distrepro.cases.skeleton import write_case_file
 from distrepro.hunting.candidates import Candidate
 from distrepro.hunting.example import CHECK_RACES, RANKS, WORLD_OPTIONS
 from distrepro.hunting.report import HuntReport, options_text
@@ -40,7 +40,7 @@ def write_case_start(report: HuntReport, candidate: Candidate, folder: Path) -> 
     text = Template(_TEMPLATE.read_text("utf-8")).substitute({k: repr(v) for k, v in values.items()})
     try:
         return write_case_file(case_id, text, folder)
-    except CaseExists:
+    except FileExistsError:
         return None
 
 

@@ -11,7 +11,7 @@ from distrepro.hunting.example import Complaint
 from distrepro.installation.origins import Places, is_at
 from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Note
-from distrepro.ranks.worker.rank import is_ours
+from distrepro.ranks.worker.rank import error_text, is_ours
 
 FaultKind = Literal["silent", "crash", "refused", "skipped", "unfit"]
 
@@ -59,20 +59,16 @@ def classify(
             return "silent", Origin("complaint", error.args[0].what)
         return "silent", Origin("error", "an assertion fails", _innermost(_frames(error), {}))
     for link in chain:
-        if isinstance(link, NotImplementedError) or (refusals and re.search(refusals, _named(link))):
+        if isinstance(link, NotImplementedError) or (refusals and re.search(refusals, error_text(link))):
             return "refused", Origin("error", _gist(link))
     # Compiled code has no frames, and raises RuntimeError.
     if all(own) and not isinstance(error, RuntimeError):
-        return "unfit", Origin("error", _named(error)[:200], _innermost(frames, {}))
+        return "unfit", Origin("error", error_text(error)[:200], _innermost(frames, {}))
     return "crash", Origin("error", _gist(chain[-1]), _innermost(frames, places))
 
 
 def _frames(error: BaseException) -> list[tuple[str, int]]:
     return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-
-
-def _named(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 def _gist(error: BaseException) -> str:

@@ -54,7 +54,7 @@ class ExampleRunner(Runner):
         if facts.state != "ready":
             raise CannotRun(facts.error)
         prepared: Prepared = self._installation.ask(Prepare(hunt.module))
-        self.space = {name: Option(*values, **rest) for name, (values, rest) in prepared.options.items()}
+        self.space = {name: Option(*each.pop("values"), **each) for name, each in prepared.options.items()}
         reader = self._installation.reader_of_port()
         self.runs_side_by_side = reader is None
         if reader:

@@ -12,7 +12,7 @@ import distrepro_fixes
 import distrepro_hunts
 from distrepro import frameworks
 from distrepro.cases.tasks import load_case_file
-from distrepro.hunting.example import Example, Hunt, Options, Value
+from distrepro.hunting.example import Example, Hunt, Options
 from distrepro.hunting.faults import Fault, classify
 from distrepro.installation.inspection import Question
 from distrepro.installation.installed import module_names
@@ -27,7 +27,7 @@ from distrepro_fixes._applying import NotApplied
 
 
 class Prepared(Message):
-    options: Mapping[str, tuple[Sequence[Value], Mapping[str, Any]]]  # the arguments of each `Option`
+    options: Mapping[str, dict[str, Any]]  # the attributes of each `Option`
 
 
 class Prepare(Question):
@@ -38,11 +38,7 @@ class Prepare(Question):
         import_if_possible(hunt.preload)
         if hunt.warm_up:
             hunt.warm_up()
-        options = {
-            name: (option.values, {"main": option.main, "chance": option.chance, "setting": option.setting})
-            for name, option in hunt.options.items()
-        }
-        return Prepared(options)
+        return Prepared({name: vars(option) for name, option in hunt.options.items()})
 
 
 class OptionsRead(Note):

@@ -97,8 +97,9 @@ class _Search:
             if not untried or in_a_row == MAX_UNDECIDED_IN_A_ROW:
                 break
             self._scheduler.note(f"{len(best)} commits left")
-            # Inconclusive commits come in stretches, so each in a row leads further from the middle.
-            commit = untried[in_a_row**3 % len(untried)]
+            # Inconclusive commits come in stretches, so each of them leads further from the middle.
+            undecided_left = len(best) - len(untried) - 1
+            commit = untried[len(untried) * undecided_left // (undecided_left + 3)]
             side = self._side(commit)
             in_a_row = in_a_row + 1 if side is None else 0
             if side is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import queue
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -51,8 +52,8 @@ class Scheduler:
             note(f"running {width} at a time, not {wanted}: `ulimit -n` allows too few open files for more")
         self._rerun, self._with_fix = rerun, with_fix
         self._spelt_right: set[str] = set()  # digests of the cases whose component some release has had
-        self._by_indexes: dict[tuple[str, ...], Environments] = {}
-        self._saved = SavedResults(self.environments().cache, options, with_fix, note)
+        self.environments = functools.cache(lambda indexes: Environments(indexes, note))  # by extra indexes
+        self._saved = SavedResults(self.environments(()).cache, options, with_fix, note)
         self._runners = RunnerPool([CaseRunner(options, note) for _ in range(width)])
         # Unlike an executor's, these threads are daemons: one may be waiting for another process's build.
         self._threads = ThreadPool(width + _BUILDERS)
@@ -67,11 +68,6 @@ class Scheduler:
         self._threads.terminate()
         subprocesses.end_running()
         self._runners.close()
-
-    def environments(self, indexes: tuple[str, ...] = ()) -> Environments:
-        if indexes not in self._by_indexes:
-            self._by_indexes[indexes] = Environments(indexes, self.note)
-        return self._by_indexes[indexes]
 
     def saved(self, job: Job) -> dict[str, Result]:
         """By subject. Builds nothing and starts no rank."""
@@ -103,7 +99,7 @@ class Scheduler:
                 show(job, result, was_saved=True)
             if (rest := job.without(found[number])).subjects:
                 self.environments(job.indexes)  # made here, so that the threads share one
-                self._threads.apply_async(self._work, (number, rest), error_callback=self._arrivals.put)
+                self._threads.apply_async(self._work, (number, rest))
         while done < total:
             if isinstance(arrival := self._arrivals.get(), BaseException):
                 raise arrival
@@ -135,6 +131,8 @@ class Scheduler:
                 blank = Result.blank(subject.id, job.target.package, self.options.world_size, subject.digest)
                 result = replace(blank, detail=error.summary, evidence=str(error), obstacle=Obstacle.BUILD)
                 self._arrivals.put((number, self._placed(result, job, subject, None), False))
+        except BaseException as error:  # the pool would pass on only an Exception, and `run` wait for ever
+            self._arrivals.put(error)
 
     def _results_of(self, job: Job) -> Iterator[tuple[Result, bool]]:
         """A subject whose import fails gets the next environment. If all fail, the first failure counts."""

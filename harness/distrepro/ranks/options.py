@@ -6,8 +6,8 @@ all follow from that. A field of `WorldConfig` with the same name takes its valu
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from distrepro.errors import UserError
 from distrepro.ranks import limits
@@ -16,10 +16,16 @@ from distrepro.world_config import WorldConfig
 Interface = Literal["pytest", "distrepro"]
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     metavar: str
     read: Callable[[str, str], Any]  # from the user's text, and the flag to name in an error
+
+
+class Flag(NamedTuple):
+    pytest: str
+    distrepro: str | None  # None where the commands do not offer it
+    kind: Kind | None  # None for a switch, which turns its default round
+    help: str
 
 
 def number(metavar: str, convert: type, check: Callable[..., Any], *most: int) -> Kind:
@@ -40,61 +46,32 @@ def one_of(*words: str) -> Kind:
     return Kind("|".join(words), read)
 
 
-@dataclass(frozen=True)
-class Flag:
-    pytest: str
-    distrepro: str | None  # None where the commands do not offer it
-    kind: Kind | None  # None for a switch, which turns its default round
-    help: str
-
-
-def _option(default: object, pytest: str, distrepro: str | None, kind: Kind | None, help: str) -> Any:
-    return field(default=default, metadata={"flag": Flag(pytest, distrepro, kind, help)})
+_RANKS = number("N", int, limits.checked_count)
+_REPEATS = number("N", int, limits.checked_count, limits.MAX_REPEAT)
+_SECONDS = number("S", float, limits.checked_seconds)
+_BACKENDS = one_of("auto", "gloo", "nccl")
+_STARTS = one_of("auto", "fork", "spawn")
 
 
 @dataclass(frozen=True)
 class RankOptions:
-    nproc: int | None = _option(
-        None,
-        "--nproc",
-        "--nproc",
-        number("N", int, limits.checked_count),
-        f"Number of ranks, from 1 to {limits.MAX_RANKS} (default: {limits.DEFAULT_RANKS}).",
-    )
-    backend: str = _option(
-        "auto",
-        "--ranks-backend",
-        "--backend",
-        one_of("auto", "gloo", "nccl"),
-        "torch's backend (default: auto, which is NCCL where each rank can have a GPU).",
-    )
-    timeout: float | None = _option(
-        None,
-        "--ranks-timeout",
-        "--timeout",
-        number("S", float, limits.checked_seconds),
-        "Seconds after which a test, a case's step or a script counts as hung.",
-    )
-    repeat: int | None = _option(
-        None,
-        "--repro-repeat",
-        "--repeat",
-        number("N", int, limits.checked_count, limits.MAX_REPEAT),
-        "Run each case's trigger this often, for a racy bug.",
-    )
-    start: str = _option(
-        "auto",
-        "--ranks-start",
-        None,
-        one_of("auto", "fork", "spawn"),
-        "Fork ranks, or start fresh interpreters (default: auto, which forks where that is safe).",
-    )
-    check_races: bool = _option(
-        False, "--ranks-check-races", None, None, "Fail a test that uses a tensor before its wait."
-    )
-    check_collectives: bool = _option(
-        True, "--ranks-no-collective-check", None, None, "Do not compare the ranks' collectives."
-    )
+    nproc: Annotated[int | None, Flag("--nproc", "--nproc", _RANKS, "Number of ranks (default: 2).")] = None
+    backend: Annotated[
+        str, Flag("--ranks-backend", "--backend", _BACKENDS, "auto: NCCL where each rank can have a GPU.")
+    ] = "auto"
+    timeout: Annotated[
+        float | None, Flag("--ranks-timeout", "--timeout", _SECONDS, "Seconds until ranks count as hung.")
+    ] = None
+    repeat: Annotated[
+        int | None, Flag("--repro-repeat", "--repeat", _REPEATS, "Run each case's trigger this often.")
+    ] = None
+    start: Annotated[str, Flag("--ranks-start", None, _STARTS, "auto: fork ranks where it is safe.")] = "auto"
+    check_races: Annotated[
+        bool, Flag("--ranks-check-races", None, None, "Fail a test that uses a tensor before its wait.")
+    ] = False
+    check_collectives: Annotated[
+        bool, Flag("--ranks-no-collective-check", None, None, "Do not compare the ranks' collectives.")
+    ] = True
 
     @property
     def world_size(self) -> int:
@@ -102,9 +79,8 @@ class RankOptions:
 
     def world_config(self, framework: str | None, backend: str, **overrides: Any) -> WorldConfig:
         """`backend` is the one that was chosen, so it is never auto."""
-        same = {
-            each.name: getattr(self, each.name) for each in fields(WorldConfig) if hasattr(self, each.name)
-        }
+        names = [each.name for each in fields(WorldConfig)]
+        same = {name: getattr(self, name) for name in names if hasattr(self, name)}
         return WorldConfig(**{**same, "framework": framework, "backend": backend, **overrides})
 
     def words(self, interface: Interface) -> list[str]:
@@ -117,7 +93,7 @@ class RankOptions:
         return words
 
 
-FLAGS: dict[str, Flag] = {each.name: each.metadata["flag"] for each in fields(RankOptions)}
+FLAGS: dict[str, Flag] = {each.name: get_args(each.type)[1] for each in fields(RankOptions)}
 
 
 def read_options(interface: Interface, given: Callable[[str], Any]) -> RankOptions:

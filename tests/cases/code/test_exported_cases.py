@@ -1,4 +1,4 @@
-"""Exported scripts on real releases: a few quick cases, or all with DISTREPRO_TEST_EXPORTS=1."""
+"""Exported scripts on real releases: a few quick cases, or all with DISTREPRO_TEST_SWEEPS=1."""
 
 import os
 import re
@@ -20,7 +20,7 @@ QUICK = ("accelerate-4245", "deepspeed-8312", "jax-34249")
 pytestmark = [
     pytest.mark.releases,
     pytest.mark.timeout(1800),
-    pytest.mark.parametrize("case_id", CASES if os.environ.get("DISTREPRO_TEST_EXPORTS") == "1" else QUICK),
+    pytest.mark.parametrize("case_id", CASES if os.environ.get("DISTREPRO_TEST_SWEEPS") == "1" else QUICK),
 ]
 
 

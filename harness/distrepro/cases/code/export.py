@@ -1,6 +1,5 @@
 """Turns a case into a stand-alone script for an upstream report."""
 
-import ast
 import importlib.util
 import math
 import shlex
@@ -73,16 +72,6 @@ def _render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(f"{template}.py.j2").render(values)
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        items = ", ".join(map(_literal, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items})"
-    text = ast.unparse(ast.Constant(value))
-    return f'"{text[1:-1]}"' if isinstance(value, str) and '"' not in text else text
-
-
 def _world_size(case: Case) -> int:
     return 2 if 2 in case.world_sizes else min(case.world_sizes)
 
@@ -107,17 +96,17 @@ def _main_source(file: CaseFile, inliner: Inliner) -> str:
         start=start,
         may_skip=inliner.uses("distrepro.cases.model", "NotOffered"),
         restarts=inliner.uses(_CONTEXT_MODULE, "next_restart"),
-        steps=[(step, _literal(variant)) for step, variant in _steps(file)],
+        steps=[(step, repr(variant)) for step, variant in _steps(file)],
         given=[*given, "**variant"],
         control_seconds=max(seconds, _LEAST_SECONDS),
         trigger_seconds=max(seconds, least),
         command=_command(case),
         world_size=_world_size(case),
-        world_sizes=_literal([str(size) for size in case.world_sizes]),
-        places=map(_literal, places),
-        modules=_literal(list(dict.fromkeys(module.partition(".")[0] for module, _ in places))),
-        not_installed=_literal(f"{case.package} is not installed"),
-        absent=_literal(f"nothing to run: this release has no {places[0][1] if places else ''}"),
+        world_sizes=repr([str(size) for size in case.world_sizes]),
+        places=map(repr, places),
+        modules=repr(list(dict.fromkeys(module.partition(".")[0] for module, _ in places))),
+        not_installed=repr(f"{case.package} is not installed"),
+        absent=repr(f"nothing to run: this release has no {places[0][1] if places else ''}"),
     )
 
 
@@ -140,7 +129,7 @@ def _settings(case: Case) -> Iterator[str]:
     else:
         settings = {name: value for name, value in settings.items() if name not in _ONLY_FOR_JAX}
         yield '    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",'
-    yield from (f"    {name}={_literal(value)}," for name, value in settings.items())
+    yield from (f"    {name}={value!r}," for name, value in settings.items())
     yield ")"
 
 

@@ -1,5 +1,6 @@
 """Gets a page from an index over HTTP, with the user's logins, certificates and proxy."""
 
+import netrc  # noqa: F401  requests would import it on first use, in a thread
 import os
 import ssl
 import time

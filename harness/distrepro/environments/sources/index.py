@@ -38,7 +38,9 @@ class Listed:
 
 class Index:
     def __init__(self, installer: Installer) -> None:
-        self._installer = installer
+        from distrepro.environments.sources.fetching import fetch  # slow, and most commands need no index
+
+        self._installer, self._fetch = installer, fetch
         self._files: dict[str, list[Listed]] = {}
         self._reading = threading.Lock()
 
@@ -51,15 +53,12 @@ class Index:
 
     def listed_at(self, package: str, page: str) -> list[Listed]:
         """The package's files on this page alone."""
-        from distrepro.environments.sources.fetching import fetch  # slow to import, and seldom needed
-
         try:
             if path := local_path(page):
                 files = _local_files(path)
             else:
-                files = _files_on(
-                    fetch(page, self._installer.pip, self._installer.configuration.login_for(page))
-                )
+                login = self._installer.configuration.login_for(page)
+                files = _files_on(self._fetch(page, self._installer.pip, login))
             return [listed for file in files if (listed := _listed(file, package))]
         except OSError as error:  # as those of requests are
             response = getattr(error, "response", None)

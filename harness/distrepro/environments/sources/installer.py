@@ -93,13 +93,14 @@ class Installer:
             raise UserError(f"uv gave {path}. In its overrides, give a wheel: 'name @ file:///path/to.whl'.")
         return pins_from(line for line in lines if line[:1].isalnum())
 
-    def locked(self, python: str, pins: Iterable[str]) -> list[dict[str, Any]]:
-        """Each pin's files and where they are, as a package of a pylock.toml."""
+    def files_for(self, python: str, pins: Iterable[str]) -> dict[str, dict[str, Any]]:
+        """By package, the file that would be installed, as a pylock.toml describes it."""
+        options = ["--python", python, "--no-deps"]
         with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
             lock = Path(scratch, "pylock.toml")
-            options = ["--python", python, "--no-deps", "--output-file", str(lock)]
-            self._pip("compile", "-", *options, stdin="\n".join(pins))
-            return list(tomllib.loads(lock.read_text(encoding="utf-8")).get("packages", []))
+            self._pip("compile", "-", *options, "--output-file", str(lock), stdin="\n".join(pins))
+            packages = tomllib.loads(lock.read_text(encoding="utf-8")).get("packages", [])
+        return {p["name"]: (p.get("wheels") or [p.get("sdist") or p.get("archive", {})])[0] for p in packages}
 
     def install(
         self,

@@ -103,7 +103,7 @@ class RankProcess:
         message = "".join(traceback.format_exception_only(error)).strip()
         failure = Failed(
             phase=phase,
-            summary=(message if isinstance(error, SyntaxError) else _named(error))[:MAX_MESSAGE_TEXT],
+            summary=(message if isinstance(error, SyntaxError) else error_text(error))[:MAX_MESSAGE_TEXT],
             detail="".join(listing.format())[-MAX_MESSAGE_TEXT:],
             line=f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "",
             callers=" < ".join(frame.name for frame in reversed(frames)),
@@ -146,7 +146,7 @@ def is_ours(filename: str) -> bool:
     return filename.startswith(_OUR_FILES)
 
 
-def _named(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     try:
         message = str(error)
     except Exception:
