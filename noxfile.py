@@ -104,7 +104,7 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def slow(session: nox.Session) -> None:
-    """Run the tests that install real releases, wait for hangs or run whole suites."""
+    """Run the tests that install real releases, or take long."""
     install(session, *group("tests"))
     session.run("pytest", "-m", SLOW, *(session.posargs or IN_PARALLEL))
 

@@ -20,7 +20,7 @@ from distrepro.reports.markdown import code, link, table, text
 from distrepro.reports.terminal import fix_summary
 from distrepro.results import ranges
 from distrepro.results.model import Result
-from distrepro.results.recorded import load_recorded
+from distrepro.results.storage import load_recorded
 from distrepro.text import count
 
 INTRODUCTION = """\

@@ -3,6 +3,7 @@
 import functools
 import re
 
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
 from distrepro.errors import UserError
@@ -38,3 +39,12 @@ def parse_version(text: str | None) -> Version | None:
 @functools.lru_cache(maxsize=4096)  # the record names each release once for every case
 def parse_release(text: str | None) -> Version | None:
     return release_of(version) if (version := parse_version(text)) else None
+
+
+def parse_filename(filename: str) -> tuple[str, Version] | None:
+    """The package and the version of a wheel or an sdist. None for any other file."""
+    parse = parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename
+    try:
+        return parse(filename)[:2]
+    except ValueError:
+        return None

@@ -14,7 +14,7 @@ import torch
 from distrepro.cases import NotOffered
 from distrepro.hunting.example import Complaint, Example, Hunt, Option
 from distrepro.invariants import nan_filled_memory
-from distrepro.invariants.training.reference import full_weights
+from distrepro.invariants.training.models import full_weights
 from distrepro_hunts.common.models import MODEL_OPTIONS, ROWS, Batch, batch_for, loss_of
 from distrepro_hunts.common.releases import offered
 from distrepro_hunts.common.warm_up import warm_up_training

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from distrepro.hunting.example import Complaint, Example
-from distrepro.invariants.training.reference import Reference, tensor_difference
+from distrepro.invariants.training.norms import tensor_difference
+from distrepro.invariants.training.reference import Reference
 from distrepro_hunts.common.models import Batch, loss_of
 from distrepro_hunts.deepspeed.optimizers import plain_optimizer
 from distrepro_hunts.deepspeed.settings import dtype_of, value_of

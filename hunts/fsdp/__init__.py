@@ -15,8 +15,9 @@ from torch.distributed.checkpoint import state_dict as state_dicts
 
 from distrepro.cases import NotOffered
 from distrepro.hunting.example import Complaint, Example, Hunt, Option
-from distrepro.invariants.training.models import whole
-from distrepro.invariants.training.reference import Reference, full_weights, tensor_difference
+from distrepro.invariants.training.models import full_weights, whole
+from distrepro.invariants.training.norms import tensor_difference
+from distrepro.invariants.training.reference import Reference
 from distrepro_hunts.common.models import (
     MODEL_OPTIONS,
     Batch,

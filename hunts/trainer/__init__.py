@@ -15,7 +15,8 @@ import torch
 
 from distrepro.hunting.example import Complaint, Example, Hunt, Option
 from distrepro.invariants.exchange import gather
-from distrepro.invariants.training.reference import Reference, tensor_difference
+from distrepro.invariants.training.norms import tensor_difference
+from distrepro.invariants.training.reference import Reference
 from distrepro_hunts.trainer.job import RATE, History, TrainerSpec, WatchedTrainer
 from distrepro_hunts.trainer.tasks import IGNORED, LIBRARY_MODELS, collate
 

@@ -9,7 +9,7 @@ import yaml
 
 from distrepro.cases import catalog, reading
 from distrepro.reports.audit import MOST_NAMED
-from distrepro.results import recorded, storage
+from distrepro.results import storage
 from distrepro.results.model import Result
 
 CASE_FILE = '''"""A bug."""
@@ -41,7 +41,7 @@ def _known_cases(write, monkeypatch):
             results.append(Result(case_id, package, version, 2, verdict, "none", "boom", workaround=tried))
     for module in (catalog, reading):
         monkeypatch.setattr(module, "BUNDLED", Path("cases").resolve())
-    monkeypatch.setattr(recorded, "RECORDED", Path("recorded"))
+    monkeypatch.setattr(storage, "RECORDED", Path("recorded"))
     storage.save(Path("recorded/all.json"), results)
     Path(".git").mkdir()
 
@@ -178,7 +178,7 @@ def test_a_list_above_the_repository_is_not_read(write, audit, monkeypatch):
     write("pyproject.toml", '[tool.distrepro]\nignore = ["torch-2"]')
     write("clone/.git", "gitdir: elsewhere")
     write("clone/r.txt", "torch==2.0")
-    monkeypatch.setattr(recorded, "RECORDED", Path("recorded").resolve())
+    monkeypatch.setattr(storage, "RECORDED", Path("recorded").resolve())
     monkeypatch.chdir("clone")
     assert audit("r.txt").exit_code == 1
 

@@ -9,7 +9,7 @@ import pytest
 
 from distrepro.audit.pins import read_pins
 from distrepro.cases import catalog
-from distrepro.results import recorded, storage
+from distrepro.results import storage
 from distrepro.results.model import Result
 
 CASE_FILE = '''"""A bug."""
@@ -41,7 +41,7 @@ def result(version, case="deepspeed-8298", **fields):
 @pytest.fixture(autouse=True)
 def _known_results(write, monkeypatch):
     monkeypatch.setattr(catalog, "BUNDLED", write("cases/a.py", CASE_FILE.format("deepspeed-8298")).parent)
-    monkeypatch.setattr(recorded, "RECORDED", Path("recorded"))
+    monkeypatch.setattr(storage, "RECORDED", Path("recorded"))
     storage.save(Path("recorded/deepspeed.json"), [result(v, **fields) for v, fields in HISTORY.items()])
 
 

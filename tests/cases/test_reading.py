@@ -80,7 +80,7 @@ def test_each_bundled_case_is_parsed_once_and_is_one_that_pytest_collects():
     with mock.patch("ast.parse", wraps=ast.parse) as parse:
         paths = [file.path for file in load_catalog().cases.values()]
     assert parse.call_count == len(paths)
-    assert paths == sorted(filter(is_case_file, paths[0].parent.rglob("*.py")))
+    assert paths == sorted(filter(is_case_file, paths[0].parents[1].rglob("*.py")))
 
 
 def test_a_case_inside_a_string_is_none(write_case, tmp_path):

@@ -19,8 +19,8 @@ from distrepro.cases.runner import CaseRunner
 from distrepro.configurations.deepspeed_file import values_of
 from distrepro.configurations.reading import read_configuration
 from distrepro.ranks.options import RankOptions
-from distrepro.results.ranges import releases_of, versions_by_package
-from distrepro.results.recorded import load_recorded
+from distrepro.results.ranges import by_case, releases, versions_by_package
+from distrepro.results.storage import load_recorded
 
 SPY = Path(__file__).with_name("settings_spy.py")
 DECLARING = {case_id: file for case_id, file in load_catalog().cases.items() if file.case.settings}
@@ -97,7 +97,8 @@ def test_the_trigger_gives_deepspeed_what_the_case_declares(watch, case_id):
 @pytest.mark.parametrize("which", [-1, 0], ids=["last", "first"])
 def test_the_symptom_is_gone_with_each_value_that_the_case_rules_out(watch, case_id, which):
     file = DECLARING[case_id]
-    affected = [each.version for each in releases_of(recorded(), file.package, case_id) if each.affected]
+    own = by_case(recorded())[file.package, case_id]
+    affected = [each.version for each in releases(own) if each.affected]
     version = affected[which] if affected else newest(file)
     result, seen = watch(file, version)
     assert result.verdict == "affected"

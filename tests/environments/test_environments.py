@@ -15,7 +15,7 @@ from distrepro.environments.cache import Cache
 from distrepro.environments.pythons import python_for
 from distrepro.environments.targets import Target
 from distrepro.errors import UserError
-from distrepro.results import recorded, storage
+from distrepro.results import storage
 from distrepro.results.model import Result
 from distrepro.text import redacted
 
@@ -105,7 +105,7 @@ def test_a_recorded_release_falls_back_to_what_it_was_recorded_with(quick, monke
     else:
         remove_upload_times(quick.index)
     seen = Result("toy-1", "toy", "1.0", 2, "not-affected", "none", "", environment={"numpy": "1.0"})
-    monkeypatch.setattr(recorded, "RECORDED", quick.recorded)
+    monkeypatch.setattr(storage, "RECORDED", quick.recorded)
     storage.save(quick.recorded / "toy.json", [replace(seen, date="2023-06-01")])
     (result,) = quick.distrepro("matrix", "toy").results
     assert (result["verdict"], result["environment"]["dependencies"]) == ("not-affected", note)

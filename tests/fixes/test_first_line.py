@@ -13,7 +13,7 @@ from distrepro import frameworks
 from distrepro.cases.catalog import load_catalog
 from distrepro.cases.code.export import export_case
 from distrepro.environments.requirements import TORCH_VERSION
-from distrepro.results.recorded import load_recorded
+from distrepro.results.storage import load_recorded
 
 pytestmark = [
     pytest.mark.releases,

@@ -2,8 +2,7 @@ import functools
 
 import pytest
 
-from distrepro.hunting.candidates import Candidate, in_order, with_candidate
-from distrepro.hunting.endings import TriageEnd
+from distrepro.hunting.candidates import Candidate, TriageEnd, in_order, with_candidate
 from distrepro.hunting.faults import Origin
 from distrepro.hunting.outcomes import ExampleOutcome
 

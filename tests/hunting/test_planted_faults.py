@@ -12,6 +12,8 @@ from distrepro.hunting import search, triage
 from distrepro.hunting.catalog import HuntFile
 from distrepro.results import storage
 
+pytestmark = pytest.mark.slow
+
 SILENT = ("silent", {"bucket": 3, "overlap": True})
 MENDS_SILENT = "def fix():\n    import pocket\n    pocket.FAULTS.discard('silent')"
 

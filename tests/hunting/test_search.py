@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 
-from distrepro.hunting.endings import SearchEnd, TriageEnd
+from distrepro.hunting.candidates import TriageEnd
 from distrepro.hunting.example import Option
 from distrepro.hunting.outcomes import ExampleOutcome
 from distrepro.hunting.runner import CannotRun, Stopped
-from distrepro.hunting.search import Budget, Search
+from distrepro.hunting.search import Budget, Search, SearchEnd
 from distrepro.hunting.space import Space
 from distrepro.hunting.triage import Triage
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.xdist_group("dtensor hunt")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("dtensor hunt")]
 
 PATIENCE = 120
 PLANTED = """

@@ -5,6 +5,7 @@ import importlib.metadata
 import pytest
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("fsdp hunt"),
     pytest.mark.skipif(
         not importlib.metadata.version("torch").startswith("2.13.0"),

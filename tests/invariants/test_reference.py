@@ -3,7 +3,9 @@ import copy
 import pytest
 import torch
 
-from distrepro.invariants.training.reference import Reference, full_weights, tensor_difference
+from distrepro.invariants.training.models import full_weights
+from distrepro.invariants.training.norms import tensor_difference
+from distrepro.invariants.training.reference import Reference
 
 
 class Attention(torch.nn.Module):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from tools.releases import interpreter_for
 
-pytestmark = pytest.mark.xdist_group("training")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("training")]
 
 OPENING = "training differs from one process on all the data: rank 0: "
 FAULTS = {

@@ -5,6 +5,8 @@ import pytest
 from distrepro.environments.sources.repository import split_ref
 from distrepro.matrix import bisection
 
+pytestmark = pytest.mark.slow
+
 
 def bisect(sandbox, repository, start, end):
     return sandbox.distrepro("bisect", "toy", "--git", repository.folder, "--from", start, "--to", end)

@@ -15,6 +15,8 @@ from distrepro import frameworks
 from distrepro.matrix import scheduler
 from distrepro.matrix.releases import WIDEST_GAP, next_places
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import toy
 import torch.distributed

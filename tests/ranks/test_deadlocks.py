@@ -9,6 +9,8 @@ from distrepro.cases.script import Script
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.options import RankOptions
 
+pytestmark = pytest.mark.slow
+
 EACH_OTHER = "hang: ranks 0, 1 wait for each other in different calls"
 START = """
 import time, torch, torch.distributed as dist

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 MODES = {
     "alone": ((), {}),
     "xdist": (("-n", "2"), {}),

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from distrepro.cases import catalog, reading
-from distrepro.results import recorded, storage
+from distrepro.results import storage
 
 # Without these, Chromium calls its maker's services.
 OFFLINE = [
@@ -42,8 +42,8 @@ def add_case(own_catalog, tmp_path, monkeypatch):
 @pytest.fixture
 def record(own_catalog):
     def record(given):
-        recorded.RECORDED.mkdir(exist_ok=True)
-        storage.save(recorded.RECORDED / "deepspeed.json", given)
+        storage.RECORDED.mkdir(exist_ok=True)
+        storage.save(storage.RECORDED / "deepspeed.json", given)
 
     return record
 

@@ -3,7 +3,7 @@
 from distrepro.cases.catalog import load_catalog
 from distrepro.hunting.catalog import load_hunts
 from distrepro.results.ranges import by_case, fix_outcome, is_open, releases, workaround_outcome
-from distrepro.results.recorded import load_recorded
+from distrepro.results.storage import load_recorded
 
 RECORDED = by_case(load_recorded())
 CASES = load_catalog().cases

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from distrepro.cases import catalog
 from distrepro.cli import main
-from distrepro.results import recorded, storage
+from distrepro.results import storage
 from distrepro.results.model import Result
 
 CASE_FILE = '''
@@ -29,7 +29,7 @@ def own_catalog(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a_case.py").write_text(textwrap.dedent(CASE_FILE))
     monkeypatch.setattr(catalog, "BUNDLED", tmp_path)
-    monkeypatch.setattr(recorded, "RECORDED", tmp_path / "recorded")
+    monkeypatch.setattr(storage, "RECORDED", tmp_path / "recorded")
 
 
 @pytest.fixture(scope="session")

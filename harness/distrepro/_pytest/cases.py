@@ -5,7 +5,7 @@ import sys
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -81,7 +81,6 @@ class CaseItem(pytest.Item):
     def runtest(self) -> None:
         if isinstance(self.case_file, UserError):
             _fail(str(self.case_file))
-            return
         result = _cases(self.config).runner.run(self.case_file, Interpreter(sys.executable))
         options = self.config.stash[KEY]
         command = shlex.join(["pytest", *as_run(options.ranks, result).words("pytest"), self.nodeid])
@@ -101,7 +100,7 @@ class CaseItem(pytest.Item):
             _fail(f"inconclusive on {where}: {result.detail}\n\n{result.evidence}")
 
 
-def _fail(text: str) -> None:
+def _fail(text: str) -> NoReturn:
     pytest.fail(printable(text).strip(), pytrace=False)
 
 

@@ -132,7 +132,7 @@ def audit(
 ) -> Audit:
     bugs = bugs_by_package(results, cases)
     ids = {bug.id for group in bugs.values() for bug in group}
-    bearings = {
+    relevances = {
         (package, bug.id): relevance_of(bug.file.case if bug.file else None, configurations)
         for package, group in bugs.items()
         for bug in group
@@ -148,7 +148,7 @@ def audit(
             findings += [
                 replace(
                     look_up(pin, bug),
-                    relevance=bearings.get((pin.package, bug.id)),
+                    relevance=relevances.get((pin.package, bug.id)),
                     ignored_by=ignored.get(bug.id, ""),
                 )
                 for bug in bugs[pin.package]

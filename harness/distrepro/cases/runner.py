@@ -1,7 +1,5 @@
 """Runs cases, or a script, on an installation and gives their results."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -22,8 +20,8 @@ from distrepro.ranks.limits import DEFAULT_TIMEOUT
 from distrepro.ranks.options import RankOptions
 from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
 from distrepro.results.model import Obstacle, Result
-from distrepro.results.recorded import load_recorded
 from distrepro.results.setups import backend_of
+from distrepro.results.storage import load_recorded
 from distrepro.text import one_line
 from distrepro.world_config import WorldConfig
 

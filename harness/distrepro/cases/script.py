@@ -1,11 +1,10 @@
 """A bug report's torchrun script, in place of a case."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from distrepro.errors import UserError
 from distrepro.files import read_bounded
@@ -21,7 +20,7 @@ class Script:
     digest: str
 
     @classmethod
-    def read(cls, path: Path, symptom: str, package: str) -> Script:
+    def read(cls, path: Path, symptom: str, package: str) -> Self:
         compile_symptom(symptom)
         content = read_bounded(path, MAX_SCRIPT_BYTES) + b"\0" + symptom.encode(errors="replace")
         return cls(path.absolute(), symptom, package, hashlib.sha256(content).hexdigest()[:16])

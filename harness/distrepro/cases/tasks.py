@@ -16,7 +16,7 @@ from distrepro.cases.model import NotOffered
 from distrepro.installation import inspection
 from distrepro.installation.installed import module_names
 from distrepro.installation.origins import OriginWatch
-from distrepro.installation.rank_program import PackageTask
+from distrepro.installation.rank_program import PackageTask, run_rank, run_zygote  # noqa: F401
 from distrepro.ranks.worker import current_task
 from distrepro.ranks.worker.messages import Note, Started, Withdrew
 from distrepro.ranks.worker.rank import MAX_MESSAGE_TEXT, RankProcess

@@ -78,9 +78,8 @@ def _among(
 ) -> Judgement:
     listing = "\n".join(f"{label(each)}: {judgement.verdict}" for each, judgement in by_variant)
     alike = all(judgement.verdict == chosen.verdict for _, judgement in by_variant)
-    detail = (
-        chosen.detail if alike or chosen.verdict == "not-affected" else f"{chosen.detail} [{label(variant)}]"
-    )
+    names_variant = not alike and chosen.verdict != "not-affected"
+    detail = f"{chosen.detail} [{label(variant)}]" if names_variant else chosen.detail
     plain = alike and not chosen.evidence
     return replace(chosen, detail=detail, evidence="" if plain else f"{chosen.evidence}\n\n{listing}".strip())
 

@@ -27,9 +27,7 @@ class _Commands(click.Group):
             is_out_of_files = os.strerror(errno.EMFILE) in str(error) and "ulimit" not in str(error)
             note(f"error: {error}" + (". Raise the limit with `ulimit -n`." if is_out_of_files else ""))
             sys.exit(ExitStatus.UNDECIDED)
-        except (
-            ValueError
-        ) as error:  # packaging reads any version, and fails when it first compares a vast one
+        except ValueError as error:  # packaging reads a vast version, and fails when it first compares it
             if "for integer string conversion" not in str(error):
                 raise
             note(f"error: a version has a number of more than {sys.get_int_max_str_digits():,} digits")

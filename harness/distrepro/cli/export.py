@@ -6,7 +6,7 @@ import click
 from distrepro.cli import options
 from distrepro.files import write_atomically
 from distrepro.results import storage
-from distrepro.results.recorded import load_recorded
+from distrepro.results.storage import load_recorded
 
 
 @click.command("export")

@@ -19,7 +19,7 @@ from distrepro.ranks.options import RankOptions
 from distrepro.reports import terminal
 from distrepro.results import storage
 from distrepro.results.model import Obstacle, Result
-from distrepro.results.recorded import RECORDED, load_recorded
+from distrepro.results.storage import RECORDED, load_recorded
 
 
 @click.command("matrix")

@@ -16,7 +16,7 @@ from distrepro.matrix.jobs import Selection, Subject
 from distrepro.matrix.scheduler import MAX_JOBS
 from distrepro.ranks.options import FLAGS, read_options
 from distrepro.results.model import Result
-from distrepro.results.recorded import load_recorded
+from distrepro.results.storage import load_recorded
 
 Command = Callable[..., None]
 

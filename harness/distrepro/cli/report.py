@@ -9,7 +9,7 @@ from distrepro.errors import UserError
 from distrepro.files import refuse_overwriting, write_atomically
 from distrepro.results import storage
 from distrepro.results.merging import merge, merge_files
-from distrepro.results.recorded import load_recorded
+from distrepro.results.storage import load_recorded
 
 
 @click.command("report")

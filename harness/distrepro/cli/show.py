@@ -7,7 +7,7 @@ import click
 
 from distrepro.cli import options
 from distrepro.results import ranges
-from distrepro.results.recorded import load_recorded
+from distrepro.results.storage import load_recorded
 from distrepro.text import one_line, printable
 
 
@@ -25,11 +25,6 @@ def command(case_id: str, case_folders: Sequence[Path]) -> None:
         for package, results in own.items()
         if results
     ]
-    fixes = {
-        "bundled": file.fix_line,
-        "own": "the case's own `fix()`",
-        None: "none",
-    }
     facts = {
         "kind": case.kind,
         "when": case.when,
@@ -37,7 +32,7 @@ def command(case_id: str, case_folders: Sequence[Path]) -> None:
         "symptom": case.symptom,
         "needs": ", ".join([case.package, *case.requires]),
         "releases": "; ".join(histories) or "none recorded; `distrepro matrix` finds them",
-        "our patch": fixes[file.fix],
+        "our patch": file.fix_line or ("the case's own `fix()`" if file.fix else "none"),
         "workaround": case.workaround,
         "found by": case.found_by and f"distrepro hunt {case.found_by}",
         "report": case.link or file.report_note,

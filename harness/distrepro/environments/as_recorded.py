@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from distrepro.environments.requirements import Pins
 from distrepro.grouping import grouped
-from distrepro.results import recorded, storage
+from distrepro.results import storage
 from distrepro.results.merging import is_decided_run
 from distrepro.results.model import Result
 from distrepro.results.ranges import release_version
@@ -25,7 +25,7 @@ class RecordedDependencies:
 
 def recorded_dependencies(package: str) -> dict[Version | None, RecordedDependencies]:
     """By release."""
-    path = recorded.RECORDED / f"{package}.json"
+    path = storage.RECORDED / f"{package}.json"
     results = storage.load(path) if path.exists() else []
     usable = [each for each in results if is_decided_run(each) and "with" not in each.environment]
     return {release: _dependencies_of(own) for release, own in grouped(usable, release_version).items()}

@@ -91,7 +91,7 @@ class Cache:
 
         if layer := usable():
             return layer
-        with self._explaining_errors(), self.locked(kind, key):
+        with self.locked(kind, key):
             if failure := self._failures.get((kind, key)):  # many releases may wait for the same layer
                 raise failure
             try:
@@ -101,18 +101,13 @@ class Cache:
                 raise
 
     @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        """A full disk then fails one build, and the rest of the run keeps its results."""
-        try:
-            yield
-        except OSError as error:
-            raise UserError(f"cannot build in the cache folder {self.root}: {error}") from error
-
-    @contextmanager
     def locked(self, kind: str, key: str) -> Iterator[None]:
-        (self.root / kind).mkdir(exist_ok=True)
-        with FileLock(self.root / kind / f"{key}.lock"):
-            yield
+        try:
+            (self.root / kind).mkdir(exist_ok=True)
+            with FileLock(self.root / kind / f"{key}.lock"):
+                yield
+        except OSError as error:  # a full disk then fails one build, and the run keeps its other results
+            raise UserError(f"cannot build in the cache folder {self.root}: {error}") from error
 
     @contextmanager
     def alone(self) -> Iterator[None]:

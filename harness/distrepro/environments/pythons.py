@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -63,8 +62,7 @@ def _parse(requires_python: str) -> SpecifierSet:
 
 
 def _candidates(minor: str) -> Iterator[str | Path]:
-    if on_path := shutil.which(f"python{minor}"):
-        yield on_path
+    yield f"python{minor}"
     with suppress(subprocesses.CommandFailed):
         yield subprocesses.run([find_uv_bin(), "python", "find", "--system", "--no-project", minor]).strip()
     root = os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv"

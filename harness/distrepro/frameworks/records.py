@@ -30,9 +30,7 @@ class Package:
     cpu_variables: Mapping[str, str] = field(default_factory=dict)
     preload: Sequence[str] = ()  # slow imports, for the zygote to do before it forks
     start: Callable[[], None] | None = None  # called once the group is ready
-    before_script: Callable[[deepspeed.WhenImported], None] | None = (
-        None  # called in place of `start` for a script
-    )
+    before_script: Callable[[deepspeed.WhenImported], None] | None = None  # for a script, in its place
 
     # What it needs.
     undeclared: Mapping[str, str] = field(default_factory=dict)  # a requirement, by the releases that need it

@@ -2,13 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 
-from distrepro.hunting.endings import TriageEnd
 from distrepro.hunting.example import Options
 from distrepro.hunting.outcomes import FAILURES, ExampleOutcome
 from distrepro.hunting.space import contains
 
 _MOST_SIMILAR = 20
+
+
+class TriageEnd(Enum):  # a value is what the user is told
+    COMPLETE = "it was confirmed, shrunk and held against the cases"
+    UNSTEADY = "it does not fail every time"
+    SHRANK_TO_SLOW = "it could not be shrunk, since examples ran slowly"
+    CUT_OFF_SHRINKING = "the hunt ended before this was shrunk and explained"
+    CUT_OFF_CONFIRMING = "the hunt ended before this was confirmed"
+    DID_NOT_RECUR = "it was not seen to fail again"  # the only one that gives no candidate
+
+    @property
+    def is_shrunk(self) -> bool:
+        return self in (TriageEnd.COMPLETE, TriageEnd.UNSTEADY)
 
 
 @dataclass(frozen=True)

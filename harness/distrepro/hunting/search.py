@@ -7,9 +7,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from enum import Enum
 
-from distrepro.hunting.candidates import Candidate, with_candidate, with_repeat
-from distrepro.hunting.endings import SearchEnd, TriageEnd
+from distrepro.hunting.candidates import Candidate, TriageEnd, with_candidate, with_repeat
 from distrepro.hunting.example import Options, Value
 from distrepro.hunting.outcomes import UNFINISHED, ExampleOutcome, Kind
 from distrepro.hunting.runner import CannotRun, Stopped
@@ -21,6 +21,14 @@ _LEAST_SECONDS = 10.0
 _MOST_AHEAD = 32
 _MOST_KEPT = 5  # of the outcomes that are shown without being candidates
 _TICK = 0.2
+
+
+class SearchEnd(Enum):  # a value is what the user is told
+    EXAMPLES_DONE = "it ran the examples that were asked for"
+    TIME_UP = "its time was up"
+    OVERTIME_UP = "examples were still running long after its time was up, as on a very busy machine"
+    INTERRUPTED = "it was interrupted"
+    COULD_NOT_GO_ON = "it could not go on"
 
 
 @dataclass(frozen=True)

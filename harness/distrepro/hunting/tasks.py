@@ -17,7 +17,7 @@ from distrepro.hunting.faults import Fault, classify
 from distrepro.installation.inspection import Question
 from distrepro.installation.installed import module_names
 from distrepro.installation.origins import OriginWatch
-from distrepro.installation.rank_program import PackageTask
+from distrepro.installation.rank_program import PackageTask, run_rank, run_zygote  # noqa: F401
 from distrepro.ranks.worker import current_task
 from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.forking.zygote import import_if_possible

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from distrepro.cases.model import CaseFile
 from distrepro.cases.script import compile_symptom
-from distrepro.hunting.candidates import Candidate
-from distrepro.hunting.endings import TriageEnd
+from distrepro.hunting.candidates import Candidate, TriageEnd
 from distrepro.hunting.example import Options
 from distrepro.hunting.outcomes import ExampleOutcome
 from distrepro.hunting.runner import Stopped

@@ -35,17 +35,6 @@ class Question(Message):
         raise NotImplementedError
 
 
-class Examine(Question):
-    package: str
-    distributions: Sequence[str]  # whose versions to give
-    component: Sequence[str] = ()
-    imports: Sequence[str] = ()
-    built: Built | None = None
-
-    def answer(self) -> Message:
-        return _examine(self)
-
-
 class Facts(Message):
     state: Literal["ready", "absent", "not-installed", "import", "other-code"]
     version: str | None
@@ -58,25 +47,34 @@ class Facts(Message):
     lookalike: str = ""  # where the component is absent: a place that is spelt nearly like it
 
 
-def _examine(question: Examine) -> Facts:
-    own = _package(question.package, question.built)
-    others = {name: found for name in question.distributions if (found := _beside(name, question.built))}
-    places = {root: paths for each in (*others.values(), own) if each for root, paths in each.places.items()}
-    versions = {name: each.version or "unknown" for name, each in others.items()}
-    machine = f"{sys.platform}-{platform.machine()}"
-    version = own.version if own else None
-    facts = Facts("ready", version, versions, places, platform.python_version(), machine)
-    if own is None:
-        return replace(facts, state="not-installed")
-    strays: list[OtherCode] = []
-    watch = OriginWatch(places, strays.append)
-    sys.meta_path.insert(0, watch)
-    try:
-        facts = _after_importing(question, facts)
-    finally:
-        sys.meta_path.remove(watch)
-    watch.check_imported()
-    return replace(facts, state="other-code", error=strays[0].reason) if strays else facts
+class Examine(Question):
+    package: str
+    distributions: Sequence[str]  # whose versions to give
+    component: Sequence[str] = ()
+    imports: Sequence[str] = ()
+    built: Built | None = None
+
+    def answer(self) -> Facts:
+        own = _package(self.package, self.built)
+        others = {name: found for name in self.distributions if (found := _beside(name, self.built))}
+        places = {
+            root: paths for each in (*others.values(), own) if each for root, paths in each.places.items()
+        }
+        versions = {name: each.version or "unknown" for name, each in others.items()}
+        machine = f"{sys.platform}-{platform.machine()}"
+        version = own.version if own else None
+        facts = Facts("ready", version, versions, places, platform.python_version(), machine)
+        if own is None:
+            return replace(facts, state="not-installed")
+        strays: list[OtherCode] = []
+        watch = OriginWatch(places, strays.append)
+        sys.meta_path.insert(0, watch)
+        try:
+            facts = _after_importing(self, facts)
+        finally:
+            sys.meta_path.remove(watch)
+        watch.check_imported()
+        return replace(facts, state="other-code", error=strays[0].reason) if strays else facts
 
 
 def _package(package: str, built: Built | None) -> Installed | None:

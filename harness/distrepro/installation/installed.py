@@ -94,8 +94,5 @@ def _roots(name: str, path: Path) -> Iterator[tuple[str, Path]]:
 
 def _editable_project(distribution: metadata.Distribution) -> str:
     source = json.loads(distribution.read_text("direct_url.json") or "{}")
-    return (
-        unquote(urlsplit(source["url"]).path).rstrip("/")
-        if source.get("dir_info", {}).get("editable")
-        else ""
-    )
+    is_editable = source.get("dir_info", {}).get("editable")
+    return unquote(urlsplit(source["url"]).path).rstrip("/") if is_editable else ""

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
@@ -42,14 +42,12 @@ class OriginWatch:
     def _is_watched(self, name: str) -> bool:
         return name in self._places or name.startswith(self._prefixes)
 
-    def _root_of(self, name: str) -> str:
-        top = name.partition(".")[0]
-        return top if top in self._places else next(filter(self._places.__contains__, _parents_first(name)))
-
     def _check(self, name: str, spec: ModuleSpec | None) -> None:
         if not (spec and spec.has_location and spec.origin):
             return
-        root = self._root_of(name)
+        root = name.partition(".")[0]
+        if root not in self._places:  # a part of a namespace
+            root = min((each for each in self._places if f"{name}.".startswith(f"{each}.")), key=len)
         places = self._places[root]
         if not any(is_at(spec.origin, place) for place in places):
             self._tell(
@@ -83,8 +81,3 @@ def spec_of(module: object) -> ModuleSpec | None:
     else:
         spec = inspect.getattr_static(module, "__spec__", None)
     return spec if isinstance(spec, ModuleSpec) else None
-
-
-def _parents_first(name: str) -> Iterator[str]:
-    parts = name.split(".")
-    return (".".join(parts[:length]) for length in range(1, len(parts) + 1))

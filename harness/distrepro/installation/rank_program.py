@@ -1,21 +1,16 @@
-"""The program of an installation's zygotes and ranks. It needs only the standard library."""
+"""What an installation's zygotes and ranks run. A module of tasks imports these two entry points."""
 
-import importlib
 import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, field
 
 from distrepro.installation.inputs import InputWatch
 from distrepro.installation.origins import OriginWatch, Places
-from distrepro.ranks.worker.channel import Channel, Message
+from distrepro.ranks.worker.channel import Channel
 from distrepro.ranks.worker.forking import fork_safety
 from distrepro.ranks.worker.forking.zygote import serve
 from distrepro.ranks.worker.messages import Done, Task
 from distrepro.ranks.worker.rank import RankProcess
-
-
-class TaskModule(Message):
-    name: str  # it defines the caller's tasks and questions, which a channel can build only once it is loaded
 
 
 class PackageTask(Task):
@@ -32,22 +27,11 @@ class PackageTask(Task):
 
 
 def run_zygote(channel: Channel, lifeline: int) -> None:
-    _load_tasks(channel)
     fork_safety.watch_imports()
-    _run_tasks(serve(channel, lifeline, lambda question: question.answer()))
+    run_rank(serve(channel, lifeline, lambda question: question.answer()))
 
 
 def run_rank(process: RankProcess) -> None:
-    _load_tasks(process.channel)
-    _run_tasks(process)
-
-
-def _load_tasks(channel: Channel) -> None:
-    if module := channel.receive(TaskModule):
-        importlib.import_module(module.name)
-
-
-def _run_tasks(process: RankProcess) -> None:
     for task in process.tasks():
         assert isinstance(task, PackageTask)
         # Not `tell`: what a process that the task has forked imports counts too.

@@ -11,13 +11,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from distrepro import frameworks
-from distrepro.installation import rank_program
 from distrepro.installation.fair_clock import FairClock
 from distrepro.installation.inputs import Inputs
 from distrepro.installation.inspection import Built, Examine, Facts, Question
 from distrepro.installation.installed import module_names
 from distrepro.installation.origins import OtherCode
-from distrepro.installation.rank_program import PackageTask, TaskModule
+from distrepro.installation.rank_program import PackageTask
 from distrepro.ranks.cluster.local import start_world
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.supervisor.diagnosis import Cause, full_text
@@ -69,7 +68,7 @@ class TaskRun:
 class Runner:
     """A context manager for one thread; only `cancel` may be called from another.
 
-    `tasks` names the module that defines the subclass's tasks.
+    `tasks` names the module that defines the subclass's tasks, and has `run_zygote` and `run_rank`.
     """
 
     def __init__(self, tasks: str, start: str, note: Callable[[str], None]) -> None:
@@ -77,7 +76,7 @@ class Runner:
         self.pool = ZygotePool(start, self.note)
         self.pool_lock = threading.Lock()
         self.cancel, self.close = self.pool.cancel, self.pool.close
-        self._tasks = TaskModule(tasks)
+        self._tasks = tasks
 
     def __enter__(self) -> Self:
         return self
@@ -116,8 +115,8 @@ class Runner:
         variables["PYTHONOPTIMIZE"] = ""  # it would remove the assertions that a verdict rests on
         if built:  # our environments come without bytecode, and torch takes several times as long without it
             variables["PYTHONDONTWRITEBYTECODE"] = ""
-        program = Program(interpreter.python, rank_program.__name__, interpreter.paths, variables)
-        return replace(program, settings=self._tasks, packages=_OUR_PACKAGES, name=package)
+        program = Program(interpreter.python, self._tasks, interpreter.paths, variables)
+        return replace(program, packages=_OUR_PACKAGES, name=package)
 
     def _facts(self, program: Program, question: Examine) -> Facts:
         found: list[Facts] = [answer.reply for answer in self.pool.ask(program, question)]

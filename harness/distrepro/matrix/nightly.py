@@ -24,9 +24,8 @@ NEW_RELEASES, FULL_MATRIX = "releases", "recorded"
 
 def parse_sources(overrides: Iterable[str], packages: Iterable[str]) -> dict[str, str]:
     """Each `NAME=LOCATION` over the usual sources. `packages` are those that have a case."""
-    records = PACKAGES
-    sources = {each.name: each.repository for each in records if each.repository}
-    sources |= {each.name: each.nightly_index for each in records if each.nightly_index}
+    sources = {each.name: each.repository for each in PACKAGES if each.repository}
+    sources |= {each.name: each.nightly_index for each in PACKAGES if each.nightly_index}
     known = {*sources, *packages}
     for override in overrides:
         name, _, location = override.partition("=")
@@ -57,7 +56,7 @@ class Planner:
         self, environments: Environments, cases: Sequence[CaseFile], recorded: Sequence[Result]
     ) -> None:
         self._environments, self._cases = environments, cases
-        self._commit_at = functools.cache(self._commit_at_now)  # cases and hunts must run on the same one
+        self._targets = functools.cache(targets_of)  # cases and hunts must run on the same commit
         self._recorded = ranges.by_case(recorded)
 
     def jobs(self, part: str, sources: Mapping[str, str]) -> list[Job]:
@@ -67,23 +66,15 @@ class Planner:
             return _on_releases((case, new) for case in self._cases for new in self._unrecorded(case))
         if part == FULL_MATRIX:
             return _on_releases((case, r.version) for case in self._cases for r in self._releases(case))
-        return self._main(part, sources[part])
+        cases = [case for case in self._cases if case.package == part]
+        return jobs_for((self.newest(part, sources)[0], case, ()) for case in cases)
 
     def newest(self, package: str, sources: Mapping[str, str]) -> tuple[Target, tuple[str, ...]]:
         """The package's main or its nightly build, and the indexes that it needs beside the user's own."""
         source = sources[package]
         if frameworks.package(package).nightly_index:
             return Target(package, str(self._newest_at(source, package))), (source,)
-        return self._commit_at(package, source), ()
-
-    def _main(self, package: str, location: str) -> list[Job]:
-        if not (cases := [case for case in self._cases if case.package == package]):
-            return []
-        return jobs_for((self._commit_at(package, location), case, ()) for case in cases)
-
-    def _commit_at_now(self, package: str, location: str) -> Target:
-        (target,) = targets_of(self._environments, package, (), location)
-        return target
+        return self._targets(self._environments, package, (), source)[0], ()
 
     def _nightly_build(self, framework: str, index: str) -> list[Job]:
         """Each case on the newest release that decided it, so that the framework is all that differs."""

@@ -1,13 +1,12 @@
 """Gets each job its results: saved ones where there are any, else from a run in its environment."""
 
-from __future__ import annotations
-
 import functools
 import queue
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
+from typing import Self
 
 from distrepro.cases import conclusions
 from distrepro.cases.conclusions import MAX_REASON
@@ -60,7 +59,7 @@ class Scheduler:
         self._arrivals: queue.SimpleQueue[_Arrival | BaseException] = queue.SimpleQueue()
         self._closed = False
 
-    def __enter__(self) -> Scheduler:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

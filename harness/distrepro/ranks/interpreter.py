@@ -1,11 +1,10 @@
 """Which Python the ranks run."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess
 from dataclasses import dataclass
+from typing import Self
 
 from distrepro.errors import UserError
 
@@ -18,7 +17,7 @@ class Interpreter:
     paths: tuple[str, ...] = ()  # put in front of sys.path, such as one release over a shared torch
 
     @classmethod
-    def checked(cls, given: str) -> Interpreter:
+    def checked(cls, given: str) -> Self:
         """From a user's word: a Python, its name on PATH, or an environment's folder."""
         found = shutil.which(os.path.join(given, "bin", "python") if os.path.isdir(given) else given)
         if not found:

@@ -59,11 +59,9 @@ def _refusal(report: HuntReport) -> str:
         return ""
     if refused := firsts.get("refused"):
         return f"{report.title} refused this configuration: {refused.detail}"
-    return (
-        f"{report.title} cannot run this configuration: {firsts['skipped'].cause}"
-        if "skipped" in firsts
-        else ""
-    )
+    if skipped := firsts.get("skipped"):
+        return f"{report.title} cannot run this configuration: {skipped.cause}"
+    return ""
 
 
 def _verdict(plan: Plan, reports: Sequence[HuntReport], coverage: Sequence[Coverage]) -> str:

@@ -1,19 +1,18 @@
 """Arranges results as cases by versions: what the Markdown and HTML reports both show."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from packaging.version import Version
 
 from distrepro.cases.model import Case, CaseFile, case_file
 from distrepro.errors import UserError
 from distrepro.grouping import grouped
-from distrepro.reports.terminal import remedies_summary
+from distrepro.reports import terminal
 from distrepro.results import ranges
-from distrepro.results.model import Result, Verdict
-from distrepro.results.recorded import load_recorded
+from distrepro.results.model import Result
+from distrepro.results.storage import load_recorded
 from distrepro.text import count
 
 MAX_CELLS = 200_000
@@ -72,18 +71,9 @@ def later_releases(results: Sequence[Result]) -> dict[str, set[Version]]:
 
 
 def totals(results: Sequence[Result]) -> str:
-    run = [result for result in results if not result.inferred]
-    verdicts = Counter(result.verdict for result in run)
-    counts = ", ".join(f"{verdicts[v]} {v.replace('-', ' ')}" for v in get_args(Verdict) if verdicts[v])
+    runs = count(sum(not result.inferred for result in results), "run")
     cases = count(len({result.case for result in results}), "case")  # one may serve two packages
-    sentences = [f"{count(len(run), 'run')} of {cases}" + (f": {counts}" if counts else "")]
-    if inferred := len(results) - len(run):
-        sentences.append(f"{inferred} more inferred, not run")
-    if broken := sum(result.fix == "broken" for result in run):
-        sentences.append(f"Our patch is broken in {count(broken, 'run')}")
-    if broken := sum(result.workaround == "broken" for result in run):
-        sentences.append(f"A workaround is broken in {count(broken, 'run')}")
-    return ". ".join(sentences) + "."
+    return f"{runs} of {cases}: {terminal.totals(results)}." if results else "No results."
 
 
 def first_changed(fields: Mapping[str, Any]) -> list[str]:
@@ -105,7 +95,7 @@ def _grid(
         cells = [Cell(ranges.deciding_first(places.get(place, ())), label) for place, label in labels.items()]
         file = case_file(cases, package, case_id)
         history, is_open = ranges.describe(group, known), ranges.is_open(group, known)
-        rows.append(Row(case_id, file, history, is_open, remedies_summary(group), cells))
+        rows.append(Row(case_id, file, history, is_open, terminal.remedies_summary(group), cells))
     return Grid(package, list(labels.values()), rows)
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from distrepro.hunting.candidates import Candidate
-from distrepro.hunting.endings import SearchEnd
 from distrepro.hunting.outcomes import FAILURES, UNFINISHED, Kind
 from distrepro.hunting.report import HuntReport, options_text, value_text
+from distrepro.hunting.search import SearchEnd
 from distrepro.reports import markdown
 from distrepro.reports.terminal import print_lines
 from distrepro.text import count, one_line, printable
@@ -44,19 +44,16 @@ def print_reports(reports: Sequence[HuntReport]) -> None:
 
 
 def print_example(reports: Sequence[HuntReport]) -> None:
-    for report in reports:  # one for each release
-        _print_example(report)
-
-
-def _print_example(report: HuntReport) -> None:
-    """How the one example that was asked for ended, with all its evidence."""
-    lines = [f"{report.title} could not run: {report.obstacle}"] if report.obstacle else []
-    for outcome in report.findings.first_of_kind.values():
-        ending = _ENDINGS.get(outcome.kind, outcome.kind)
-        lines += [outcome.evidence, ""] if outcome.evidence else []
-        lines += [f"{report.title}, with {options_text(outcome.options)}: {ending}"]
-    for candidate in report.candidates:
-        lines += [candidate.detail, f"known: {candidate.known}" if candidate.known else "no case explains it"]
+    """How the one example that was asked for ended on each release, with all its evidence."""
+    lines = []
+    for report in reports:
+        lines += [f"{report.title} could not run: {report.obstacle}"] if report.obstacle else []
+        for outcome in report.findings.first_of_kind.values():
+            ending = _ENDINGS.get(outcome.kind, outcome.kind)
+            lines += [outcome.evidence, ""] if outcome.evidence else []
+            lines += [f"{report.title}, with {options_text(outcome.options)}: {ending}"]
+        for each in report.candidates:
+            lines += [each.detail, f"known: {each.known}" if each.known else "no case explains it"]
     print_lines(Text(printable(line)) for line in lines)
 
 

@@ -144,7 +144,7 @@ def _table(results: Sequence[Result], width: int) -> list[Text]:
         ):
             if outcome != "holds" and why:
                 lines += _under(f"with {name}: {one_line(why.splitlines()[0], 600)}", below)
-    return [*lines, Text(_totals(results))]
+    return [*lines, Text(totals(results))]
 
 
 def _columns(results: Sequence[Result]) -> dict[str, Callable[[Result], Text]]:
@@ -175,7 +175,7 @@ def _under(text: str, width: int) -> list[Text]:
     return [Text(_INDENT + line, "dim") for line in wrapped]
 
 
-def _totals(results: Sequence[Result]) -> str:
+def totals(results: Sequence[Result]) -> str:
     run = [result for result in results if not result.inferred]
     verdicts = Counter(result.verdict for result in run)
     parts = [f"{verdicts[verdict]} {verdict}" for verdict in get_args(Verdict) if verdicts[verdict]]

@@ -32,7 +32,7 @@ def changes_in(result: Result, recorded: Iterable[Result]) -> list[Change]:
     if result.obstacle.says_nothing_of_the_release:
         return []
     version = ranges.release_version(result)  # a commit has none, and counts as later than every release
-    releases = ranges.releases_of(recorded, result.package, result.case)
+    releases = ranges.releases(r for r in recorded if (r.package, r.case) == (result.package, result.case))
     earlier = [release for release in releases if version is None or release.version <= version]
     # A release that could not be decided must not hide a regression, nor excuse a later failure.
     decided = [[each for each in release.results if each.verdict != "inconclusive"] for release in earlier]

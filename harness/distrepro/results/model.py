@@ -1,12 +1,10 @@
 """One case's result on one version of its package."""
 
-from __future__ import annotations
-
 import datetime
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from enum import StrEnum
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 Verdict = Literal["affected", "not-affected", "absent", "inconclusive"]
 FixOutcome = Literal["holds", "broken", "none"]
@@ -56,7 +54,7 @@ class Result:
     extra: Mapping[str, Any] = field(default_factory=dict)  # fields that this release does not know
 
     @classmethod
-    def blank(cls, case: str, package: str, world_size: int, digest: str) -> Result:
+    def blank(cls, case: str, package: str, world_size: int, digest: str) -> Self:
         """Today's, with nothing decided yet."""
         today = datetime.datetime.now(datetime.UTC).date().isoformat()
         return cls(case, package, None, world_size, "inconclusive", "none", "", date=today, digest=digest)
@@ -66,7 +64,7 @@ class Result:
         return {**{name: v for name, v in known.items() if v or name in _REQUIRED}, **self.extra}
 
     @classmethod
-    def from_json(cls, entry: object) -> Result:
+    def from_json(cls, entry: object) -> Self:
         if not isinstance(entry, dict):
             raise ValueError("is not an object")
         for name in _REQUIRED:

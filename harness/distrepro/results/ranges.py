@@ -122,10 +122,6 @@ def releases(results: Iterable[Result], published: Iterable[Version] = ()) -> li
     return [Release(deciding_first(groups[version]), version) for version in sorted(groups)]
 
 
-def releases_of(results: Iterable[Result], package: str, case: str) -> list[Release]:
-    return releases(result for result in results if (result.package, result.case) == (package, case))
-
-
 def ranges(results: Iterable[Result], published: Iterable[Version] = ()) -> list[Range]:
     spans = itertools.groupby(releases(results, published), lambda release: release.verdict)
     return [Range(verdict, tuple(members)) for verdict, members in spans]

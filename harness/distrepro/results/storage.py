@@ -11,6 +11,7 @@ from distrepro.results.model import Result
 
 FORMAT = 1
 MAX_FILE_BYTES = 64 * 2**20
+RECORDED = Path(__file__).with_name("recorded")  # the results that ship in the package
 
 
 def dumps(results: Iterable[Result], **top_level: Any) -> str:
@@ -26,6 +27,11 @@ def save(path: Path, results: Iterable[Result], **top_level: Any) -> None:
 
 def load(path: Path) -> list[Result]:
     return load_document(path)[0]
+
+
+def load_recorded(folder: Path | None = None) -> list[Result]:
+    """Every package's results, from `<package>.json` in `folder`, by default the package's own."""
+    return [result for path in sorted((folder or RECORDED).glob("*.json")) for result in load(path)]
 
 
 def load_document(path: Path) -> tuple[list[Result], dict[str, Any]]:

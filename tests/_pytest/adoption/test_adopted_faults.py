@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-pytestmark = pytest.mark.xdist_group("adopted-faults")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("adopted-faults")]
 each_harness = pytest.mark.parametrize(
     "harness", ["ProcessPerTest", "Continuous", "Pool", "Processes", "Spawn"]
 )

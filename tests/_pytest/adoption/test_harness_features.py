@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-pytestmark = pytest.mark.xdist_group("harness-features")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("harness-features")]
 
 NOT_PASSED = {
     "TestProcessPerTest::test_skip_by_decorator": "skipped",

@@ -138,7 +138,7 @@ def test_the_depth_of_includes_is_limited(write):
         ("\x1b]0;title\x07", r"\x1b]0;title\x07"),
         (b"\x89PNG\r\n\x1a\n\0\0", "is not text"),
         (b"numpy==1\n" + "deepspeed==0.19.5".encode("utf-16"), "mixes encodings"),
-        (codecs.BOM_UTF16_LE + b"d\0e", "cut short"),
+        (codecs.BOM_UTF16_LE + b"d\0e", "cannot read"),
         pytest.param("x" * 10_001, "limit of 10000 characters", id="long entry"),
         pytest.param("\n".join(f"deepspeed!={n}" for n in range(201)), "limit of 200 pins", id="many pins"),
     ],

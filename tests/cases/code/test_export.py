@@ -17,6 +17,8 @@ from distrepro.cases.reading import read_case
 from distrepro.errors import UserError
 from distrepro.results.model import Result
 
+pytestmark = pytest.mark.slow
+
 LOCAL_TORCHRUN = Path(__file__).parents[3] / "benchmarks" / "workloads" / "local_torchrun.py"
 BUNDLED = load_catalog().cases
 EMPTY_STEPS = """

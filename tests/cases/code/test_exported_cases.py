@@ -11,7 +11,7 @@ from tools.releases import interpreter_for
 from distrepro.cases.catalog import load_catalog
 from distrepro.cases.code.export import export_case
 from distrepro.results.ranges import by_case, releases
-from distrepro.results.recorded import load_recorded
+from distrepro.results.storage import load_recorded
 
 LOCAL_TORCHRUN = Path(__file__).parents[3] / "benchmarks" / "workloads" / "local_torchrun.py"
 CASES = load_catalog().cases

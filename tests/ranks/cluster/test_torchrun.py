@@ -8,6 +8,8 @@ from distrepro.ranks.cluster.torchrun import Greeting, TorchrunCluster
 from distrepro.ranks.worker.channel import Channel
 from distrepro.ranks.worker.messages import Hello
 
+pytestmark = pytest.mark.slow
+
 TESTS = """
     import os, time
     import pytest, torch, torch.distributed as dist

@@ -11,7 +11,7 @@ from distrepro.invariants import (
     assert_resume_matches,
     assert_training_matches_reference,
 )
-from distrepro.invariants.training.reference import full_weights
+from distrepro.invariants.training.models import full_weights
 
 pytestmark = pytest.mark.ranks(2, framework="deepspeed")
 AT_IMPORT = os.environ.get("DS_ACCELERATOR")

@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection
 from distrepro.ranks.supervisor.diagnosis import Cause, observations
 from distrepro.ranks.supervisor.rank_handle import wait_for_any
 from distrepro.ranks.supervisor.supervision import Rules, Supervision, Watcher
-from distrepro.ranks.supervisor.transcript import Transcript
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Exited, Leave, Lost, Output
@@ -44,10 +43,6 @@ class BackgroundSupervision(Supervision):
         self._thread.start()
 
     @property
-    def transcript(self) -> Transcript:
-        return self._transcript
-
-    @property
     def is_over(self) -> bool:
         return not (self._running or self._untold)
 
@@ -73,7 +68,7 @@ class BackgroundSupervision(Supervision):
             )
         if not in_time:
             self.give_up(self._timeout())
-        elif self._transcript.lost:
+        elif self.transcript.lost:
             self.close()
         if self._error:
             raise self._error
@@ -96,7 +91,7 @@ class BackgroundSupervision(Supervision):
     def observations(self) -> list[Cause]:
         with self._changed:
             self._catch_up()
-            return observations(self._transcript, self._expired)
+            return observations(self.transcript, self._expired)
 
     def disown(self, number: int) -> None:
         """The caller is about to end this rank, and what follows from that is not the task's doing."""
@@ -141,11 +136,11 @@ class BackgroundSupervision(Supervision):
         super()._listen(0)
         if self._all("settled"):
             for rank, handle in zip(self._ranks, self._world.handles, strict=True):
-                if rank.needs_teardown and not self._transcript.faulty:
+                if rank.needs_teardown and not self.transcript.faulty:
                     rank.done = None
                     handle.channel.post(Leave())
         hold = _HELD_FOR_A_CULPRIT if self._running else 0
-        if self._transcript.culprits():
+        if self.transcript.culprits():
             hold = _HELD_BEHIND_A_CULPRIT
         for number, (_, when) in list(self._untold.items()):
             rank = self._ranks[number]

@@ -1,6 +1,5 @@
 """The plugin behind `--ranks-adopt`: it installs the adapters, and reports what came of them."""
 
-import collections
 import functools
 import sys
 import traceback
@@ -10,13 +9,20 @@ from typing import Any
 import pytest
 
 from distrepro._pytest import other_launchers
-from distrepro._pytest.adoption.adapters import ADAPTERS
+from distrepro._pytest.adoption.adapters import deepspeed, torch_continuous, torch_spawn, torch_test_case
 from distrepro._pytest.adoption.adopter import Adopter, RunningTest
 from distrepro._pytest.adoption.launch import EXPLANATION
-from distrepro._pytest.warning_summary import warn
+from distrepro._pytest.terminal import warn
+from distrepro.grouping import grouped
 from distrepro.ranks.supervisor.stacks import Frame, format_frames
 from distrepro.ranks.worker.watching.import_hooks import when_imported
 from distrepro.text import count
+
+_ADAPTERS = (
+    ("torch.testing._internal.common_distributed", torch_test_case.install),
+    ("torch.testing._internal.common_distributed", torch_continuous.install),
+    ("torch.multiprocessing.spawn", torch_spawn.install),
+)
 
 
 class Adoption:
@@ -27,16 +33,14 @@ class Adoption:
         self._own_way: dict[str, str] = {}
         self._to_end: list[Any] = []
         self._first_launch = 0
-        for adapter in ADAPTERS:
-            if adapter.MODULE:
-                when_imported(adapter.MODULE, functools.partial(adapter.install, self._adopter))
+        for harness, install in _ADAPTERS:
+            when_imported(harness, functools.partial(install, self._adopter))
         leave_alone = self._adopter.leave_alone
         config.add_cleanup(other_launchers.watch_commands(lambda command: leave_alone(f"it runs {command}")))
 
     def pytest_collection_finish(self) -> None:
-        for adapter in ADAPTERS:
-            for module in () if adapter.MODULE else list(sys.modules.values()):
-                adapter.install(self._adopter, module)
+        for module in list(sys.modules.values()):  # suites have their own copy of DeepSpeed's harness
+            deepspeed.install(self._adopter, module)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -105,10 +109,7 @@ class Adoption:
         if terminalreporter.config.option.collectonly:
             return
         terminalreporter.line(f"distrepro: adopted {count(len(self._adopted), 'test')}")
-        by_reason = collections.defaultdict(list)
-        for nodeid, reason in self._own_way.items():
-            by_reason[reason].append(nodeid)
-        for reason, tests in by_reason.items():
+        for reason, tests in grouped(self._own_way, self._own_way.get).items():
             terminalreporter.line(
                 f"distrepro: did not adopt {count(len(tests), 'test')}, such as {tests[0]}: {reason}"
             )

@@ -6,11 +6,9 @@ A real one takes torch apart, which lasts longer than most tests, and deletes fi
 import atexit
 import contextlib
 import ctypes
-import fcntl
 import gc
 import io
 import os
-import stat
 import sys
 import tempfile
 import threading
@@ -32,7 +30,7 @@ _finalize = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_CallFinalizer",
 
 # What the zygote's imports made. Its collector has frozen those objects, so a rank could not find them.
 _inherited: list[weakref.ref[Any]] = []
-_written_files: set[int] = set()
+_written_files: list[int] = []
 
 
 def take_stock() -> None:
@@ -41,18 +39,13 @@ def take_stock() -> None:
         if type(value).__module__ != "tempfile":
             with contextlib.suppress(TypeError):  # it takes no weak reference
                 _inherited.append(weakref.ref(value))
-    _written_files.clear()
-    for fd in map(int, os.listdir("/proc/self/fd") if sys.platform == "linux" else ()):
-        with contextlib.suppress(OSError):  # the listing's own, which is closed by now
-            is_written = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
-            if fd > 2 and is_written and stat.S_ISREG(os.fstat(fd).st_mode):
-                _written_files.add(fd)
+    _written_files[:] = inheritance.open_files(os.O_WRONLY)
 
 
 def take_over_from_zygote() -> None:
     """In a new fork."""
     # Each rank will flush what an import left in a buffer. At a shared offset, that would be repeated.
-    inheritance.reopen_files(sorted(_written_files))
+    inheritance.reopen_files(_written_files)
     # The temporary files that imports have made belong to every fork, and must outlive this one.
     for finalizer in list(vars(weakref.finalize)["_registry"]):
         finalizer.atexit = False

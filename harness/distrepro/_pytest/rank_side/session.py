@@ -10,7 +10,7 @@ import pytest
 from distrepro._pytest.addresses import AddressBook
 from distrepro._pytest.messages import Settings
 from distrepro._pytest.rank_side.runner import RankTestRunner, warm_up
-from distrepro._pytest.silence import silence
+from distrepro._pytest.terminal import silence
 from distrepro.frameworks import accelerate
 from distrepro.ranks.worker.channel import Channel
 from distrepro.ranks.worker.forking import fork_safety, rank_variables

@@ -1,10 +1,9 @@
 """The terminal's link to the ranks: their output under -s, and a debugger's prompt."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections import defaultdict
+from typing import Self
 
 import pytest
 
@@ -28,7 +27,7 @@ class Console(Watcher):
         self._asking: list[int] = []
         self._answered = (-1, 0.0)
 
-    def __enter__(self) -> Console:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -14,7 +14,7 @@ from distrepro._pytest import marker
 from distrepro._pytest.addresses import AddressBook
 from distrepro._pytest.options import KEY
 from distrepro._pytest.other_launchers import harness_of
-from distrepro._pytest.warning_summary import warn
+from distrepro._pytest.terminal import warn
 from distrepro.errors import UserError
 from distrepro.ranks.worker.forking import garbage, rank_variables
 

@@ -9,7 +9,8 @@ import pytest
 
 from distrepro._pytest.messages import Reported, Warned
 from distrepro._pytest.supervisor_side.expected_failures import expected_reason
-from distrepro._pytest.warning_summary import warn
+from distrepro._pytest.terminal import warn
+from distrepro.grouping import grouped
 from distrepro.ranks.supervisor.diagnosis import Cause, full_text
 from distrepro.ranks.supervisor.supervision import Outcome
 from distrepro.ranks.supervisor.transcript import blames_a_peer
@@ -147,10 +148,8 @@ def tear_down_local_fixtures(item: pytest.Item, nextitem: pytest.Item | None, re
 
 
 def repeat_warnings(item: pytest.Item, outcome: Outcome) -> None:
-    ranks: dict[Warned, set[int]] = defaultdict(set)
-    for number, warned in notes_of(outcome, Warned):
-        ranks[warned].add(number)
-    for warned, numbers in ranks.items():
+    for warned, alike in grouped(notes_of(outcome, Warned), lambda pair: pair[1]).items():
+        numbers = {number for number, _ in alike}
         category = getattr(sys.modules.get(warned.module), warned.category, None)
         label = f"[{name_ranks(numbers)}] {'' if category else f'{warned.category}: '}{warned.text}"
         warn(item, label, category or UserWarning, (warned.file, warned.line))

@@ -8,8 +8,8 @@ import pytest
 
 from distrepro._pytest import marker
 from distrepro._pytest.options import KEY
-from distrepro._pytest.silence import silence
 from distrepro._pytest.supervisor_side.launcher import Launcher
+from distrepro._pytest.terminal import silence
 from distrepro.errors import UserError
 from distrepro.ranks.cluster import gpus
 from distrepro.ranks.cluster.torchrun import TorchrunCluster, TorchrunWorker, follow_leader

@@ -9,7 +9,7 @@ import yaml
 from packaging.utils import canonicalize_name
 
 from distrepro.audit.pins.dialects import conda_versions, without_spaces_after_operators
-from distrepro.audit.pins.model import Pin
+from distrepro.audit.pins.model import NO_VERSION, Pin
 from distrepro.audit.pins.parsing import check_length, unreadable
 from distrepro.audit.pins.requirements import Reader
 from distrepro.configurations.syntax import compose_yaml
@@ -101,6 +101,4 @@ def conda_pin(written: str, where: str) -> Pin:
     try:
         return Pin(name, shown, where, (conda_versions(versions),), standalone=True)
     except ValueError:  # conda packages many things whose versions are not Python's, such as 9e
-        return Pin(
-            name, shown, where, unreleased="its version is not one that PEP 440 knows", standalone=True
-        )
+        return Pin(name, shown, where, unreleased=NO_VERSION, standalone=True)

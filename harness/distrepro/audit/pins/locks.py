@@ -1,17 +1,15 @@
 """uv.lock, poetry.lock, pdm.lock and pylock.toml. Each may hold a package at several versions."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
-
-from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
 from distrepro.audit.pins.model import Pin, installed
 from distrepro.audit.pins.parsing import check_length, field, shaped
 from distrepro.errors import UserError
 from distrepro.text import one_line
+from distrepro.versions import parse_filename
 
 Table = dict[str, Any]
 
@@ -64,10 +62,8 @@ def _versions_of_files(path: Path, entry: Table) -> list[str]:
         table = shaped(file, dict, path, f"each file of {entry['name']}")
         location = str(table.get("name") or table.get("url") or table.get("path")).replace("\\", "/")
         check_length(location, str(path))
-        filename = unquote(_without_query(location).rpartition("/")[2])
-        with suppress(ValueError):
-            parse = parse_wheel_filename if _is_wheel(filename) else parse_sdist_filename
-            versions.append(str(parse(filename)[1]))
+        if parsed := parse_filename(unquote(_without_query(location).rpartition("/")[2])):
+            versions.append(str(parsed[1]))
     return list(dict.fromkeys(versions)) or [""]
 
 

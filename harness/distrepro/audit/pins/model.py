@@ -36,6 +36,7 @@ class Pin:
 
 
 FROM_SOURCE = "it is built from a repository, a folder or an archive"
+NO_VERSION = "its version is not one that PEP 440 knows"
 
 
 def installed(name: str, version: str, where: str, *, from_source: bool = False, condition: str = "") -> Pin:
@@ -43,7 +44,7 @@ def installed(name: str, version: str, where: str, *, from_source: bool = False,
     if not re.fullmatch(r"[\w~.-]+", name, re.ASCII):  # an interrupted pip leaves names such as ~umpy
         raise unreadable(where, name, "a package's name")
     parsed = parse_version(version)
-    unreleased = FROM_SOURCE if from_source else "" if parsed else "its version is not one that PEP 440 knows"
+    unreleased = FROM_SOURCE if from_source else "" if parsed else NO_VERSION
     return Pin(
         canonicalize_name(name),
         f"=={version}" if version else "",

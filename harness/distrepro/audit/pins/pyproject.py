@@ -39,10 +39,8 @@ def _groups(path: Path, document: Table) -> Iterator[tuple[str, Iterable[Pin]]]:
     yield "override", _listed(path, field(document, "tool.uv.override-dependencies", list, path))
     yield "group dev", _poetry(path, field(document, "tool.poetry.dev-dependencies", dict, path))
     for name, group in field(document, "tool.poetry.group", dict, path).items():
-        yield (
-            f"group {name}",
-            _poetry(path, field(shaped(group, dict, path, name), "dependencies", dict, path)),
-        )
+        dependencies = field(shaped(group, dict, path, name), "dependencies", dict, path)
+        yield f"group {name}", _poetry(path, dependencies)
 
 
 def _under(label: str, found: Iterable[Pin]) -> Iterator[Pin]:

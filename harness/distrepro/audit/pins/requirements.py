@@ -4,19 +4,19 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
+from packaging.utils import canonicalize_name
 
 from distrepro.audit.pins.model import FROM_SOURCE, Pin, installed
 from distrepro.audit.pins.parsing import CHATTER, check_length, unreadable
 from distrepro.errors import UserError
 from distrepro.files import read_text
 from distrepro.text import one_line
+from distrepro.versions import parse_filename
 
 MAX_DEPTH = 50
 
@@ -108,13 +108,9 @@ def _located(location: str, where: str, name: str = "") -> Pin:
     named = re.match(r"([\w.-]+)(\[[^]]*\])? *@ ", location) or re.search(r"[#&]egg=([\w.-]+)", location)
     address = re.split(r"[#?\[;]|/archive/", location.replace("\\", "/"), maxsplit=1)[0].strip()
     filename = unquote(address.rpartition("/")[2])
-    with suppress(ValueError):
-        parse = parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename
-        package, version, *_ = parse(filename)
-        if name in ("", package):
-            return replace(
-                installed(package, str(version), where, condition=marker.strip()), standalone=False
-            )
+    if (parsed := parse_filename(filename)) and name in ("", parsed[0]):
+        pin = installed(parsed[0], str(parsed[1]), where, condition=marker.strip())
+        return replace(pin, standalone=False)
     without_host = re.sub(r"^[\w+.-]+://[^/]*", "", address)
     without_ref = without_host.partition("@")[0] if "://" in address else without_host
     folder = without_ref.rstrip("/").rpartition("/")[2].removesuffix(".git")

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from distrepro.environments.requirements import local_path
@@ -20,10 +20,7 @@ from distrepro.environments.sources.installer import Installer
 from distrepro.errors import UserError
 from distrepro.grouping import grouped
 from distrepro.text import redacted
-from distrepro.versions import (
-    checked_version,
-    release_of,
-)
+from distrepro.versions import checked_version, parse_filename, release_of
 
 _File = dict[str, Any]  # as an index's JSON describes one
 
@@ -151,12 +148,8 @@ def _listed(file: _File, package: str) -> Listed | None:
 
 @cache
 def _version_of(filename: str, package: str) -> Version | None:
-    parse = parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename
-    try:
-        name, version, *_ = parse(filename)
-    except ValueError:
-        return None
-    return version if name == canonicalize_name(package) else None
+    named = parse_filename(filename)
+    return named[1] if named and named[0] == canonicalize_name(package) else None
 
 
 def _local_files(path: Path) -> list[_File]:

@@ -70,11 +70,8 @@ def implied_by(configuration: Configuration) -> list[Use]:
 
 def use_of(setting: Setting, configuration: Configuration) -> Use | Unused:
     option, value = OPTIONS.get(setting.key), setting.value
-    if (
-        setting.key == "torch_autocast.dtype"
-        and value
-        and configuration.get("torch_autocast.enabled") is True
-    ):
+    autocasts = configuration.get("torch_autocast.enabled") is True
+    if setting.key == "torch_autocast.dtype" and value and autocasts:
         return Use(HUNT, "torch_autocast", True) if value == "bf16" else Unused("bf16 ran in its place")
     if option is None or value is None or setting.ignored:
         return unused(setting, _REASONS, SPELLINGS)
@@ -94,9 +91,8 @@ def _use_of_value(option: str, value: Value, configuration: Configuration) -> Us
         if name == "Adam" and configuration.get("optimizer.params.adam_w_mode") is False:
             return Unused("the hunt's Adam has adam_w_mode on, and it ran its own optimizers in its place")
         is_fused = name in ("Adam", "AdamW") and configuration.get("optimizer.params.torch_adam") is not True
-        return Use(
-            HUNT, option, name, "ran as torch's, not as DeepSpeed's compiled kernel" if is_fused else ""
-        )
+        change = "ran as torch's, not as DeepSpeed's compiled kernel" if is_fused else ""
+        return Use(HUNT, option, name, change)
     if value == "nvme":
         return Unused("offload to NVMe does not run here; offload to the CPU ran in its place")
     if (option, value) == ("offload_optimizer", "cpu"):
@@ -104,7 +100,6 @@ def _use_of_value(option: str, value: Value, configuration: Configuration) -> Us
     if (option, value) == ("offload_param", "cpu"):
         return Use(HUNT, option, value, "ran where the device is the CPU too")
     if option == "gradient_clipping" and value not in (0, _BITING_NORM):
-        return Use(
-            HUNT, option, _BITING_NORM, f"ran as {_BITING_NORM}, which the tiny model's gradients exceed"
-        )
+        change = f"ran as {_BITING_NORM}, which the tiny model's gradients exceed"
+        return Use(HUNT, option, _BITING_NORM, change)
     return Use(HUNT, option, value)

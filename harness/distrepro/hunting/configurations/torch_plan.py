@@ -96,11 +96,8 @@ def _use_of(setting: Setting, hunts: tuple[str, ...], strategy: str) -> Use | Un
     if key == "distributed_type":
         return Use(HUNT, "strategy", strategy, f"ran as torch's {strategy}, without accelerate")
     if key == FSDP + "version":
-        return (
-            Unused("this mesh shards nothing")
-            if strategy in ("ddp", "tp")
-            else Use(HUNT, "strategy", strategy)
-        )
+        shards = strategy not in ("ddp", "tp")
+        return Use(HUNT, "strategy", strategy) if shards else Unused("this mesh shards nothing")
     if key == "num_processes" and strategy in _GRIDS:
         return Use(HUNT, RANKS, _GRID_RANKS, "" if value == _GRID_RANKS else f"ran as {_GRID_RANKS}")
     if key == "num_processes":

@@ -17,13 +17,7 @@ from distrepro.invariants.training.gradients import (
     weighted_gradients,
 )
 from distrepro.invariants.training.models import fingerprint, full_weights, is_engine, plain_parameters
-from distrepro.invariants.training.norms import (
-    HALF_PRECISION_TOLERANCE,
-    TOLERANCE,
-    Tensor,
-    norm_of,
-    shown_factor,
-)
+from distrepro.invariants.training.norms import TOLERANCE, Tensor, norm_of, shown_factor, usual_tolerance
 from distrepro.invariants.training.observing import Observation, learning_rates
 from distrepro.invariants.training.reference import Reference
 from distrepro.invariants.training.replaying import MicroBatch, ReplayedLoss
@@ -161,7 +155,7 @@ class Comparison:
     def _tolerance(self) -> float:
         if self._recipe.tolerance is not None:
             return self._recipe.tolerance
-        return HALF_PRECISION_TOLERANCE if self._loss.half_precision else TOLERANCE
+        return usual_tolerance(bool(self._loss.half_precision))
 
     def _stepped(self) -> list[str]:
         optimized = self._reference.optimized
@@ -199,11 +193,8 @@ class Comparison:
     def _fold_rates_into_gradients(self, given: Given, expected: ExpectedGradients) -> None:
         """To SGD, a sum over N ranks at an Nth of the rate is the same as their mean."""
         rates = self._rates()
-        if (
-            not self._is_sgd()
-            or not rate_difference(given, rates)
-            or given.rates.keys() != given.gradients.keys()
-        ):
+        has_all_rates = given.rates.keys() == given.gradients.keys()
+        if not (self._is_sgd() and has_all_rates and rate_difference(given, rates)):
             return
         if all(rates.get(name) and abs(rate / rates[name] - 1) > 0.2 for name, rate in given.rates.items()):
             folded = {

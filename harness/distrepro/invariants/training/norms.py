@@ -9,6 +9,10 @@ TOLERANCE = 2e-4  # of the norm of a gradient or an update
 HALF_PRECISION_TOLERANCE = 0.04
 
 
+def usual_tolerance(is_half_precision: bool) -> float:
+    return HALF_PRECISION_TOLERANCE if is_half_precision else TOLERANCE
+
+
 def tensor_difference(got: Tensor, expected: Tensor, tolerance: float, *, noise: float = 0.0) -> str | None:
     """How `got` is off by more than `tolerance` of the norm, besides `noise` in each element."""
     got, expected = got.detach().to(expected.device), expected.detach()

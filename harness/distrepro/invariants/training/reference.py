@@ -6,22 +6,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from distrepro.invariants.training.models import full_weights
-from distrepro.invariants.training.norms import (
-    HALF_PRECISION_TOLERANCE,
-    TOLERANCE,
-    Tensor,
-    clipping_factor,
-    epsilon,
-    excess,
-    nearest_factor,
-    norm_of,
-    root_mean_square,
-    shown_factor,
-    tensor_difference,
-)
-
-__all__ = ["Reference", "full_weights", "tensor_difference"]
+from distrepro.invariants.training import norms
+from distrepro.invariants.training.norms import Tensor, epsilon, excess, norm_of, root_mean_square
 
 _RESCALING = 0.7  # no power of two, so that a backward pass rounds differently under it
 _NOISE_MARGIN = 4
@@ -58,8 +44,7 @@ class Reference:
         self._margin = _RoundingMargin(self._master, optimizer) if measures_noise else None
         self._max_grad_norm = max_grad_norm
         is_half = any(weight.element_size() < 4 for weight in self._computed.values())
-        usual = HALF_PRECISION_TOLERANCE if is_half else TOLERANCE
-        self.tolerance = usual if tolerance is None else tolerance
+        self.tolerance = norms.usual_tolerance(is_half) if tolerance is None else tolerance
         self.initial = self._previous = _copied(self.weights)
         self._travelled = dict.fromkeys(self.initial, 0.0)  # the sum of the norms of a parameter's updates
         self.gradients: dict[str, Tensor | None] = dict.fromkeys(self.initial)  # before clipping
@@ -118,7 +103,7 @@ class Reference:
                 self.gradients[name] = torch.zeros_like(weight)
         gradients = {name: gradient for name, gradient in self.gradients.items() if gradient is not None}
         self.norm = math.hypot(*map(norm_of, gradients.values()))
-        scale = clipping_factor(self.norm, self._max_grad_norm)
+        scale = norms.clipping_factor(self.norm, self._max_grad_norm)
         clipped = {name: each * scale for name, each in gradients.items() if name not in (given or {})}
         clipped |= {name: each.to(self.initial[name].dtype) for name, each in (given or {}).items()}
         self._previous = _copied(self.weights)
@@ -225,10 +210,10 @@ class Reference:
         for start in (self._previous[name], self.initial[name]):
             if excess(got, start, slack) <= allowed:
                 return "was not updated"
-            factor = nearest_factor(got - start, expected - start)
+            factor = norms.nearest_factor(got - start, expected - start)
             scaled = start + factor * (expected - start)
             if factor and excess(got, scaled, slack * max(1, abs(factor))) <= allowed * abs(factor):
-                return f"has an update that is {shown_factor(factor)} times the expected one"
+                return f"has an update that is {norms.shown_factor(factor)} times the expected one"
         error = norm_of(got - expected) / self._travelled[name]
         return f"has an update that is off by {error:.3g} of its norm, where {self.tolerance:g} is allowed"
 

@@ -1,7 +1,5 @@
 """torchrun's workers find each other through its store, and rank 0's then starts worlds across them all."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import json
@@ -11,7 +9,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from distrepro.errors import UserError
 from distrepro.ranks.capacity import check_descriptors
@@ -48,7 +46,7 @@ class TorchrunWorker:
     backend: str = "gloo"
 
     @classmethod
-    def from_environment(cls) -> TorchrunWorker:
+    def from_environment(cls) -> Self:
         names = {"RANK": 0, "WORLD_SIZE": 1, "GROUP_RANK": 0, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
         rank, size, machine, local_rank, local_size = (int(os.environ.get(*entry)) for entry in names.items())
         return cls(rank, size, machine, local_rank, local_size, socket.gethostname())

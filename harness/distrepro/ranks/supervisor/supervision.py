@@ -87,10 +87,10 @@ class Supervision:
 
     def _begin_task(self) -> None:
         world, rules = self._world, self._rules
-        self._transcript = Transcript(
+        self.transcript = Transcript(
             world.config.world_size, rules.must_exit, rules.hidden_folders, world.config.check_races
         )
-        self._ranks = self._transcript.ranks
+        self._ranks = self.transcript.ranks
         self._now = 0.0  # stands still while a rank imports, or is in the debugger
         self._importing_until = 0.0
         self._heard_at = 0.0  # when a rank last said something
@@ -107,20 +107,20 @@ class Supervision:
             expired = self._see_ranks_exit()
         if expired is not None:
             self._collect_stacks()
-        elif self._troubled() and not self._transcript.lost:
+        elif self._troubled() and not self.transcript.lost:
             self._wind_down()
-        for gap in self._transcript.calls.gaps:
+        for gap in self.transcript.calls.gaps:
             self._world.note(gap)
-        return Outcome(self._transcript, diagnose(self._transcript, expired, self._rules.on_mismatch))
+        return Outcome(self.transcript, diagnose(self.transcript, expired, self._rules.on_mismatch))
 
     def _timeout(self) -> float:
-        return min(filter(None, (self._rules.timeout, self._transcript.limit)), default=DEFAULT_TIMEOUT)
+        return min(filter(None, (self._rules.timeout, self.transcript.limit)), default=DEFAULT_TIMEOUT)
 
     def _all(self, state: str) -> bool:
         return all(getattr(rank, state) for rank in self._ranks)
 
     def _troubled(self) -> bool:
-        said = self._transcript
+        said = self.transcript
         mismatched = self._rules.on_mismatch == "fail" and said.calls.mismatch()
         return bool(said.faulty or said.lost or mismatched or said.withdrawal_strands_a_peer())
 
@@ -133,17 +133,13 @@ class Supervision:
     def _wait_for_task(self, is_over: Callable[[], bool], seconds: Callable[[], float]) -> bool:
         """False if time ran out, or if waiting longer could not help."""
         if self._wait(lambda: is_over() or self._finds_deadlock(), seconds):
-            return not self._transcript.deadlock
-        self._note_progress(self._timeout())
+            return not self.transcript.deadlock
+        if self._completed_at is not None:  # the last of regular collectives falls in the time's second half
+            self.transcript.was_progressing = self._now - self._completed_at < self._timeout() / 2
         return False
 
-    def _note_progress(self, waited: float) -> None:
-        """However far apart regular collectives are, the last one falls in the second half of the time."""
-        if self._completed_at is not None:
-            self._transcript.was_progressing = self._now - self._completed_at < waited / 2
-
     def _finds_deadlock(self) -> bool:
-        transcript = self._transcript
+        transcript = self.transcript
         if self._now - self._heard_at < self._patience:
             return False
         self._patience *= 2
@@ -161,7 +157,7 @@ class Supervision:
         return bool(transcript.deadlock)
 
     def _wind_down(self) -> None:
-        transcript, rules = self._transcript, self._rules
+        transcript, rules = self.transcript, self._rules
         if transcript.faulty:
             self._wait(lambda: self._all("settled") or bool(self._knows_cause()), lambda: _CAUSE_WAIT)
 
@@ -181,7 +177,7 @@ class Supervision:
         self._wait(has_heard_enough, lambda: _TEARDOWN_WAIT if transcript.faulty else 0)
 
     def _knows_cause(self) -> object:
-        transcript = self._transcript
+        transcript = self.transcript
         return transcript.culprits() or transcript.calls.mismatch() or transcript.withdrawal_strands_a_peer()
 
     def _kill(self, chosen: Callable[[RankTranscript], object]) -> None:
@@ -208,12 +204,12 @@ class Supervision:
     def _wait(self, is_over: Callable[[], bool], seconds: Callable[[], float]) -> bool:
         start = self._now
         while not is_over():
-            if self._transcript.lost:
+            if self.transcript.lost:
                 return True
             if self._now - start >= seconds():
                 return False
             before = self._clock()
-            importing = before < self._importing_until and not self._transcript.faulty
+            importing = before < self._importing_until and not self.transcript.faulty
             paused = importing or any(rank.in_debugger for rank in self._ranks)
             self._listen(_TICK)
             if not paused:
@@ -230,9 +226,9 @@ class Supervision:
         if isinstance(message, Importing):
             self._importing_until = self._clock() + _LONGEST_IMPORT_STEP
         else:
-            completed = self._transcript.calls.completed
-            self._transcript.add(number, message)
-            if self._transcript.calls.completed > completed:
+            completed = self.transcript.calls.completed
+            self.transcript.add(number, message)
+            if self.transcript.calls.completed > completed:
                 self._completed_at = self._now
         if not isinstance(message, Output):
             self._heard_at, self._patience = self._now, _QUIET_BEFORE_DEADLOCK

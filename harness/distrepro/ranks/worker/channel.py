@@ -1,7 +1,5 @@
 """Typed messages between processes: a line of JSON each, with file descriptors where the socket is local."""
 
-from __future__ import annotations
-
 import array
 import os
 import re
@@ -12,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from distrepro.ranks.limits import START_TIMEOUT
 from distrepro.ranks.worker import unmocked
@@ -78,7 +76,7 @@ class Channel:
         self.unread: deque[Any] = deque()
 
     @classmethod
-    def from_fd(cls, fd: int) -> Channel:
+    def from_fd(cls, fd: int) -> Self:
         return cls(socket.socket(fileno=fd))
 
     def fileno(self) -> int:

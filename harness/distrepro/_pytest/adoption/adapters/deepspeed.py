@@ -17,7 +17,6 @@ from distrepro._pytest.adoption import rank_program
 from distrepro._pytest.adoption.adopter import Adopter
 from distrepro._pytest.adoption.launch import Launch, LaunchSpec
 
-MODULE: str | None = None
 _LAUNCHERS = ("_launch_daemonic_procs", "_launch_non_daemonic_procs")
 
 

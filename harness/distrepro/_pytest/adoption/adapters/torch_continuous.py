@@ -8,8 +8,6 @@ from distrepro._pytest.adoption import rank_program
 from distrepro._pytest.adoption.adopter import Adopter
 from distrepro._pytest.adoption.launch import Launch, LaunchSpec
 
-MODULE: str | None = "torch.testing._internal.common_distributed"
-
 
 def install(adopter: Adopter, module: Any) -> None:
     # torch 2.8 spells it the second way. Before that, the class starts no processes.

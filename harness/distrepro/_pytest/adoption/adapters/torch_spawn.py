@@ -8,8 +8,6 @@ from typing import Any
 from distrepro._pytest.adoption.adopter import Adopter
 from distrepro._pytest.adoption.launch import Launch, LaunchSpec
 
-MODULE: str | None = "torch.multiprocessing.spawn"
-
 
 def install(adopter: Adopter, module: Any) -> None:
     start, join = module.start_processes, module.ProcessContext.join

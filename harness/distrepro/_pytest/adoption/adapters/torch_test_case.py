@@ -5,8 +5,6 @@ from typing import Any
 from distrepro._pytest.adoption.adopter import Adopter
 from distrepro._pytest.adoption.launch import Launch, LaunchSpec
 
-MODULE: str | None = "torch.testing._internal.common_distributed"
-
 
 def install(adopter: Adopter, module: Any) -> None:
     harness = module.MultiProcessTestCase

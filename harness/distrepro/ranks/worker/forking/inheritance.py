@@ -32,12 +32,18 @@ def take_stock() -> None:
         _seeded["random"] = random.getstate()
     for take in stock_takers:
         take()
-    _files.clear()
+    _files[:] = open_files(os.O_RDONLY, os.O_RDWR)
+
+
+def open_files(*modes: int) -> list[int]:
+    """The descriptors of regular files, beyond the standard streams."""
+    found = []
     for fd in map(int, os.listdir("/proc/self/fd") if sys.platform == "linux" else ()):
         with contextlib.suppress(OSError):  # the listing's own, which is closed by now
-            is_readable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
-            if fd > 2 and is_readable and stat.S_ISREG(os.fstat(fd).st_mode):
-                _files.append(fd)
+            mode = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+            if fd > 2 and mode in modes and stat.S_ISREG(os.fstat(fd).st_mode):
+                found.append(fd)
+    return found
 
 
 def reopen_files(fds: Sequence[int] = _files) -> None:

@@ -139,11 +139,8 @@ def _describe(name: str, given: dict[str, Any]) -> list[Message]:
         options.append(f"device={tensors[0].device.type}")
     if len(texts) > _MOST_SHOWN:
         texts[_MOST_SHOWN:] = [f"{len(texts) - _MOST_SHOWN} more"]
-    seen = (
-        f"{title}({', '.join(filter(None, [*texts, reduction, *options]))})",
-        caller(_recorder.folder),
-        *_handling(),
-    )
+    arguments = ", ".join(filter(None, [*texts, reduction, *options]))
+    seen = (f"{title}({arguments})", caller(_recorder.folder), *_handling())
 
     reaches_a_peer = group.size() > 1 and backend not in ("fake", "threaded")
     if not reaches_a_peer or any(t.is_meta or hasattr(t, "fake_mode") for t in tensors):

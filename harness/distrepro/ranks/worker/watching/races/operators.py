@@ -34,11 +34,8 @@ def _parameters(operator: Any) -> list[tuple[int, str, bool]]:
         name.endswith("_like") or name.startswith(("new_", "sym_")) or name in _WITHOUT_VALUES
     )
     is_in_place_view = any(tag.name == "inplace_view" for tag in operator.tags)
-    if (
-        (operator.namespace == "aten" and takes_only_a_shape)
-        or is_in_place_view
-        or operator.namespace == "prim"
-    ):
+    needs_no_values = operator.namespace == "prim" or (operator.namespace == "aten" and takes_only_a_shape)
+    if needs_no_values or is_in_place_view:
         return []
     return [
         (position, each.name, each.alias_info is not None)

@@ -41,7 +41,7 @@ class _Milestone:
             seen |= unseen
             pending += unseen
 
-    def open_flights(self) -> list[PendingCall]:
+    def open_calls(self) -> list[PendingCall]:
         return [
             pending
             for milestone in self.and_earlier()
@@ -124,7 +124,7 @@ class Waits:
             self._thread.callback.follows(milestone)
             return
         known = len(milestone.earlier)
-        for pending in milestone.open_flights():
+        for pending in milestone.open_calls():
             self._pending.finish(pending)
         del milestone.earlier[:known]  # or those of a queue would pile up
 
@@ -145,7 +145,7 @@ class Waits:
 
     def _poll(self, method: Any, awaitable: Any) -> bool:
         milestone = self._milestone(awaitable)
-        pending_calls = [] if self.in_callback else milestone.open_flights()
+        pending_calls = [] if self.in_callback else milestone.open_calls()
         for pending in pending_calls:
             if pending.may_end_unseen:  # the rank may know already, and "not yet" would then be untrue
                 self._pending.forget(pending)
