@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 HEADER = "import os, time, pytest\npytestmark = pytest.mark.ranks(framework=None)\n"
 
 

@@ -2,7 +2,7 @@ import importlib.metadata
 
 import pytest
 
-pytestmark = pytest.mark.xdist_group("invariants")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("invariants")]
 
 SAMPLES = ["missing [5], repeated [0]", "rank 0 saw [0, 1, 2]", "rank 1 saw [3, 4, 0]"]
 SHOWN = {

@@ -7,6 +7,8 @@ import time
 import psutil
 import pytest
 
+pytestmark = pytest.mark.slow
+
 STUBBORN = """
     import ctypes, os, pathlib, signal, subprocess, sys, time
     import pytest

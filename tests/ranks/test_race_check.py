@@ -6,7 +6,7 @@ from importlib.metadata import version
 import pytest
 from packaging.version import Version
 
-pytestmark = pytest.mark.xdist_group("races")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("races")]
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,6 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from distrepro.cases.model import CaseFile
-from distrepro.cases.runner import as_run
 from distrepro.cases.script import Script
 from distrepro.environments.builder import Recipe
 from distrepro.environments.repeating import pins_of, repeated, shell_line, target_words
@@ -38,7 +37,8 @@ class Job:
             words += ["--case", subject.id]
             words += [] if subject.is_bundled else ["--cases", str(subject.path)]
         words += repeated("--with", pins_of(result, self.recipe.required))
-        words += as_run(options, result).words("distrepro")
+        backend = result.environment.get("backend", options.backend)
+        words += replace(options, backend=backend).words("distrepro")
         return shell_line([*words, "--rerun"], self.indexes)
 
 

@@ -19,6 +19,8 @@ from distrepro.ranks.supervisor.zygote_handle import Program
 from distrepro.ranks.supervisor.zygote_pool import ZygotePool
 from distrepro.world_config import WorldConfig
 
+pytestmark = pytest.mark.slow
+
 DEVICES = ["GPU-aa", "GPU-bb", "GPU-cc"]
 
 
