@@ -91,7 +91,7 @@ def test_an_interrupt_starts_no_other_download(installed, notes, monkeypatch):
     def terminated(*arguments, **options):
         subprocesses.run(["sh", "-c", "kill -TERM $$"])
 
-    monkeypatch.setattr(Installer, "files_for", terminated)
+    monkeypatch.setattr(Installer, "download_warning", terminated)
     with pytest.raises(subprocesses.CommandStopped):
         installed("torch")
     assert notes == ["installing toy 1.0"]

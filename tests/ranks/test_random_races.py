@@ -5,6 +5,9 @@ import re
 from dataclasses import dataclass
 
 import numpy
+import pytest
+
+pytestmark = pytest.mark.slow
 
 PROGRAMS = 200
 CELLS = numpy.arange(24)

@@ -2,7 +2,6 @@ import datetime
 
 import click
 
-from distrepro.environments import pruning
 from distrepro.environments.cache import Cache, size_of
 from distrepro.text import count, one_line, printable
 
@@ -33,7 +32,7 @@ def list_() -> None:
 @click.option("--all", "everything", is_flag=True, help="Remove every environment.")
 def prune(days: int, everything: bool) -> None:
     """Remove the layers not used for DAYS, and what killed builds left. Saved results stay."""
-    removed, freed = pruning.prune(Cache(), float("-inf") if everything else days)
+    removed, freed = Cache().prune(float("-inf") if everything else days)
     click.echo(f"removed {count(removed, 'layer')}, {_megabytes(freed)}")
 
 

@@ -13,7 +13,7 @@ from distrepro.errors import UserError
 from distrepro.files import check_writable
 from distrepro.matrix import recording
 from distrepro.matrix.jobs import Selection
-from distrepro.matrix.releases import parse_shard, run_all, search, targets_of
+from distrepro.matrix.releases import parse_shard, search, targets_of
 from distrepro.matrix.scheduler import Scheduler
 from distrepro.ranks.options import RankOptions
 from distrepro.reports import terminal
@@ -63,7 +63,8 @@ def command(
         targets = targets_of(scheduler.environments(()), package, versions, location)
         listed = [] if location is not None else scheduler.environments(()).index.releases(package)
         published = [release.version for release in listed if not release.yanked]
-        found = (search if searching else run_all)(scheduler, targets[part], selection)
+        jobs = [job for target in targets[part] for job in selection.jobs(target)]
+        found = search(scheduler, targets, selection) if searching else scheduler.run(jobs)
     _show(found, published)
     if json_path:
         storage.save(json_path, found)

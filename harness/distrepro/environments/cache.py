@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import shutil
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -110,7 +111,7 @@ class Cache:
             raise UserError(f"cannot build in the cache folder {self.root}: {error}") from error
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def _alone(self) -> Iterator[None]:
         """Refuses while another run uses the cache, and keeps new ones waiting."""
         try:
             fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -124,6 +125,25 @@ class Cache:
     def layers(self) -> list[Layer]:
         found = [self.find(kind, path.stem) for kind in KINDS for path in (self.root / kind).glob("*.json")]
         return sorted(filter(None, found), key=lambda layer: (KINDS.index(layer.kind), layer.facts["label"]))
+
+    def prune(self, days: float) -> tuple[int, int]:
+        """Removes what was unused for `days`, and what killed builds left. Gives the folders and bytes.
+
+        Saved results stay: they count again once their environment is rebuilt with the same contents.
+        """
+        with self._alone():
+            oldest = time.time() - days * 24 * 60 * 60
+            kept = {layer.folder for layer in self.layers() if layer.last_used > oldest}
+            folders = [path for kind in KINDS for path in (self.root / kind).glob("*/")]
+            doomed = [folder for folder in folders if folder.is_dir() and folder not in kept]
+            freed = sum(map(size_of, doomed))
+            for folder in doomed:
+                marker = folder.with_name(f"{folder.name.partition('-')[0]}.json")
+                # The marker goes first, so that a kill leaves nothing that looks ready.
+                if (read_json(marker) or {}).get("folder", folder.name) == folder.name:
+                    marker.unlink(missing_ok=True)
+                shutil.rmtree(folder)
+            return len(doomed), freed
 
     def _build(self, kind: str, key: str, build: Callable[[Path], dict[str, Any]]) -> Layer:
         (self.root / kind / f"{key}.json").unlink(missing_ok=True)

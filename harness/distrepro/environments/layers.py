@@ -17,7 +17,6 @@ from distrepro.environments import requirements
 from distrepro.environments.cache import Cache, Layer, key_of, read_json
 from distrepro.environments.pythons import Python, python_for, suits
 from distrepro.environments.requirements import Pins
-from distrepro.environments.sources import downloads
 from distrepro.environments.sources.index import Index
 from distrepro.environments.sources.installer import Installer
 from distrepro.environments.subprocesses import CommandFailed, CommandStopped, summary
@@ -140,7 +139,7 @@ class Layers:
         return self._cache.obtain("torch", key, build, sound)
 
     def _announce(self, text: str, installer: Installer, python: Python, pins: Pins) -> None:
-        large = downloads.warning(installer, python, pins.values())
+        large = installer.download_warning(python.path, pins.values())
         self._note(f"{text}: {large}" if large else text)
 
 

@@ -13,6 +13,7 @@ from distrepro.world_config import RankConfig
 # minutes, and a killed build leaves a lock that blocks the next run.
 _OP_BUILDERS = {"deepspeed.comm.torch": "build_shm_op", "deepspeed.comm.ccl": "build_ccl_op"}
 
+device = torch_framework.device
 WhenImported = Callable[[str, Callable[[Any], None]], None]  # calls an action with a module, once it loads
 
 
@@ -20,10 +21,6 @@ def join(config: RankConfig) -> None:
     torch_framework.join(config)
     os.environ.setdefault("LOCAL_SIZE", config.variables["LOCAL_WORLD_SIZE"])
     start()
-
-
-def device(config: RankConfig) -> Any:
-    return torch_framework.device(config)
 
 
 def start() -> None:

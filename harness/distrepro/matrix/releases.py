@@ -1,4 +1,4 @@
-"""Runs subjects over many releases: on every one, or only on enough to find the boundaries."""
+"""Chooses the releases to run: those that were asked for, or only enough to find the boundaries."""
 
 import itertools
 import re
@@ -38,10 +38,6 @@ def targets_of(
     specifiers = [parse_specifier(text) for text in versions or [""]]
     selected = [version for each in specifiers for version in environments.index.select(package, each)]
     return [Target(package, version) for version in sorted(set(selected), key=Version)]
-
-
-def run_all(scheduler: Scheduler, targets: Sequence[Target], selection: Selection) -> list[Result]:
-    return scheduler.run([job for target in targets for job in selection.jobs(target)])
 
 
 def search(scheduler: Scheduler, targets: Sequence[Target], selection: Selection) -> list[Result]:

@@ -85,17 +85,14 @@ def _bug(bug: Bug) -> dict[str, object]:
 def _tell(finding: Finding) -> _Told:
     if not finding.needs_action:
         return _Told(finding.status, finding.reason, ())
+    has_patch = finding.fix_line or finding.fix == "broken"
     facts = {
         "Why": finding.reason,
         "Upstream": upgrade_advice(finding),
-        "Our patch": _patch(finding),
+        "Our patch": _PROOFS[finding.fix] if has_patch else "none is bundled",
         "Workaround": _workaround(finding),
     }
     return _Told(finding.status, "", tuple((label, text) for label, text in facts.items() if text))
-
-
-def _patch(finding: Finding) -> str:
-    return _PROOFS[finding.fix] if finding.fix_line or finding.fix == "broken" else "none is bundled"
 
 
 def _workaround(finding: Finding) -> str:

@@ -17,6 +17,7 @@ from distrepro import frameworks
 from distrepro._pytest import dependencies, messages, other_launchers
 from distrepro._pytest.addresses import AddressBook, NeedsGpu
 from distrepro._pytest.options import KEY
+from distrepro._pytest.rank_side import log_capture
 from distrepro.errors import UserError
 from distrepro.ranks.supervisor.output import KeptOutput
 from distrepro.ranks.supervisor.transcript import blames_a_peer
@@ -60,6 +61,7 @@ class RankTestRunner:
     def work(self, process: RankProcess, coverage_settings: dict[str, Any] | None) -> NoReturn:
         self._process = process
         rank_variables.stop_watching()
+        log_capture.keep_handlers_attached()
         sys.stdin = _SupervisorsInput(process)
         when_imported("torch.distributed", _use_pytests_debugger)
         if self._config.stash[KEY].mark_all:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from distrepro.audit.pins.conda import conda_pin, name_on_index, without_bare_repeats
 from distrepro.audit.pins.model import FROM_SOURCE, Pin, installed
-from distrepro.audit.pins.parsing import check_length, unreadable
+from distrepro.audit.pins.parsing import COMMENT, check_length, unreadable
 
 _SIGN = re.compile(
     r"^[ \t]*(# This file may be used to create an environment|# packages in environment at|@EXPLICIT"
@@ -16,7 +16,6 @@ _SIGN = re.compile(
     re.M,
 )
 _ARCHIVE = re.compile(r"([\w.+-]+)-([^-]+)-[^-]+\.(?:conda|tar\.bz2)")
-_COMMENT = re.compile(r"(?:^|\s)#")
 _DEVELOP = re.compile(r"[=\s](dev_0|<develop>)$")
 
 
@@ -30,7 +29,7 @@ def pins(path: Path, text: str) -> list[Pin]:
 
 def _line_pins(path: Path, text: str) -> Iterator[Pin]:
     for number, whole in enumerate(text.split("\n"), 1):
-        line, where = _COMMENT.split(whole, maxsplit=1)[0].strip(), f"{path}:{number}"
+        line, where = COMMENT.split(whole, maxsplit=1)[0].strip(), f"{path}:{number}"
         if line and line != "@EXPLICIT":
             check_length(line, where)
             pin = _pin(line, where)

@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from distrepro.audit.pins.model import Pin, installed
-from distrepro.audit.pins.parsing import check_length, field, shaped
+from distrepro.audit.pins.parsing import Table, check_length, field, shaped
 from distrepro.errors import UserError
 from distrepro.text import one_line
 from distrepro.versions import parse_filename
-
-Table = dict[str, Any]
 
 _PDM_SOURCES = {"git", "hg", "svn", "bzr", "url", "path"}
 

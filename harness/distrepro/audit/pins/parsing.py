@@ -13,8 +13,10 @@ MAX_ENTRY_LENGTH = 10_000
 # What pip, uv and notebooks print around a listing, which lands in it when both streams are saved.
 CHATTER = re.compile(r"\[notice\]|(WARNING|DEPRECATION|Note|warning): |Using Python \d|You should consider ")
 
+COMMENT = re.compile(r"(?:^|\s)#")
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "a string"}
 
+Table = dict[str, Any]
 T = TypeVar("T")
 
 

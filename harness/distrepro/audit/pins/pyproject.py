@@ -3,17 +3,14 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from distrepro.audit.pins.dialects import poetry_versions
 from distrepro.audit.pins.model import FROM_SOURCE, Pin
-from distrepro.audit.pins.parsing import check_length, field, shaped, unreadable
+from distrepro.audit.pins.parsing import Table, check_length, field, shaped, unreadable
 from distrepro.audit.pins.requirements import Reader, parse_requirement
 from distrepro.errors import UserError
-
-Table = dict[str, Any]
 
 _SOURCE_KEYS = {"git", "url", "path", "file", "workspace"}
 

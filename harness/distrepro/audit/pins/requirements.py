@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from distrepro.audit.pins.model import FROM_SOURCE, Pin, installed
-from distrepro.audit.pins.parsing import CHATTER, check_length, unreadable
+from distrepro.audit.pins.parsing import CHATTER, COMMENT, check_length, unreadable
 from distrepro.errors import UserError
 from distrepro.files import read_text
 from distrepro.text import one_line
@@ -21,7 +21,6 @@ from distrepro.versions import parse_filename
 MAX_DEPTH = 50
 
 _EXPECTED = "a requirement such as name==1.2.3"
-_COMMENT = re.compile(r"(?:^|\s)#")
 _TRAILING_OPTIONS = re.compile(r"\s(?:--[a-z]|-C)")
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 # `pip freeze` names an editable install that has no remote only in a comment above it.
@@ -52,7 +51,7 @@ class Reader:
     def line_pins(self, line: str, path: Path, where: str) -> Iterator[Pin]:
         if editable := _EDITABLE_COMMENT.match(line[:300]):
             yield Pin(canonicalize_name(editable[1]), "", where, unreleased=FROM_SOURCE)
-        line = _COMMENT.split(line, maxsplit=1)[0].strip()
+        line = COMMENT.split(line, maxsplit=1)[0].strip()
         if line.startswith("-"):
             for option, value in _options(line, where):
                 if option == "--editable":

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from uv import find_uv_bin
 
@@ -21,6 +21,7 @@ from distrepro.errors import UserError
 
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _CPU_BUILDS = ("torch", "torchvision", "torchaudio")  # the usual builds of these do not mix with CPU ones
+LARGE = 200 * 10**6  # bytes
 _NEVER = "2999-01-01"
 
 
@@ -93,14 +94,25 @@ class Installer:
             raise UserError(f"uv gave {path}. In its overrides, give a wheel: 'name @ file:///path/to.whl'.")
         return pins_from(line for line in lines if line[:1].isalnum())
 
-    def files_for(self, python: str, pins: Iterable[str]) -> dict[str, dict[str, Any]]:
-        """By package, the file that would be installed, as a pylock.toml describes it."""
+    def download_warning(self, python: str, pins: Iterable[str]) -> str:
+        """Empty for a small download. The sizes are the index's, which may give none."""
         options = ["--python", python, "--no-deps"]
         with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
             lock = Path(scratch, "pylock.toml")
             self._pip("compile", "-", *options, "--output-file", str(lock), stdin="\n".join(pins))
             packages = tomllib.loads(lock.read_text(encoding="utf-8")).get("packages", [])
-        return {p["name"]: (p.get("wheels") or [p.get("sdist") or p.get("archive", {})])[0] for p in packages}
+        sizes = {}
+        for package in packages:
+            file = (package.get("wheels") or [package.get("sdist") or package.get("archive", {})])[0]
+            if not local_path(file.get("url", "")):
+                sizes[package["name"]] = file.get("size")
+        known, unknown = sum(filter(None, sizes.values())), [name for name in sizes if sizes[name] is None]
+        if any(name.startswith("nvidia-") for name in unknown):
+            return "CUDA libraries, usually about 3 GB to download"
+        if known < LARGE:
+            return ""
+        amount = f"{known / 1e9:.1f} GB" if known >= 1e9 else f"{known / 1e6:.0f} MB"
+        return f"{'at least ' if unknown else ''}{amount} to download, less what uv has cached"
 
     def install(
         self,
