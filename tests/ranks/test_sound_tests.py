@@ -1,3 +1,8 @@
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
 def test_no_false_alarm(project):
     project.copy_sample("sound")
     run = project.run()

@@ -99,7 +99,7 @@ class _Search:
             self._scheduler.note(f"{len(best)} commits left")
             # Inconclusive commits come in stretches, so each of them leads further from the middle.
             undecided_left = len(best) - len(untried) - 1
-            commit = untried[len(untried) * undecided_left // (undecided_left + 3)]
+            commit = untried[len(untried) * undecided_left // (undecided_left + 1)]
             side = self._side(commit)
             in_a_row = in_a_row + 1 if side is None else 0
             if side is None:
