@@ -54,10 +54,12 @@ def test_inconclusive_commits_that_hide_the_change_are_all_named(quick, monkeypa
 
 def test_a_long_stretch_that_does_not_import_is_stepped_over(quick):
     repository = quick.new_repository()
-    commits = [repository.commit(state) for state in ["good"] * 4 + ["broken"] * 30 + ["good", "bad", "bad"]]
+    commits = [
+        repository.commit(state) for state in ["good"] * 4 + ["broken"] * 30 + ["good"] * 4 + ["bad"] * 2
+    ]
     outcome = bisect(quick, repository, commits[0], "main")
-    assert (outcome.status, outcome.document["first_changed"]) == (0, [commits[35]])
-    assert len(outcome.results) <= 20
+    assert (outcome.status, outcome.document["first_changed"]) == (0, [commits[38]])
+    assert len(outcome.results) <= 14
 
 
 def test_a_branch_older_than_the_bug_is_not_taken_for_its_fix(quick):

@@ -88,18 +88,23 @@ class _Search:
 
     def _narrow(self, old: str, new: str) -> tuple[list[str], bool]:
         history = self._repository.history(old, new)
+        places = {commit: place for place, commit in enumerate(history)}
         changed, unchanged = new, [old]
         undecided: set[str] = set()
         in_a_row = 0
+
+        def worth(commit: str) -> int:
+            """Inconclusive commits come in stretches, so one that is near them tells little."""
+            return min([ruled_out[commit], *(abs(places[commit] - places[each]) for each in undecided)])
+
         while True:
-            best = [each for each in self._repository.best_to_try(changed, unchanged) if each in history]
-            untried = [each for each in best if each != changed and each not in undecided]
+            ruled_out = self._repository.suspects(changed, unchanged)
+            suspects = [each for each in history if each in ruled_out]  # oldest first
+            untried = [each for each in suspects if each != changed and each not in undecided]
             if not untried or in_a_row == MAX_UNDECIDED_IN_A_ROW:
                 break
-            self._scheduler.note(f"{len(best)} commits left")
-            # Inconclusive commits come in stretches, so each of them leads further from the middle.
-            undecided_left = len(best) - len(untried) - 1
-            commit = untried[len(untried) * undecided_left // (undecided_left + 1)]
+            self._scheduler.note(f"{len(suspects)} commits left")
+            commit = max(untried, key=worth)
             side = self._side(commit)
             in_a_row = in_a_row + 1 if side is None else 0
             if side is None:
@@ -108,7 +113,6 @@ class _Search:
                 changed = commit
             else:
                 unchanged.append(commit)
-        suspects = list(filter(set(best).__contains__, history))  # oldest first
         if untried:
             return suspects, False
         found, finished = [], True

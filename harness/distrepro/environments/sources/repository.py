@@ -104,10 +104,10 @@ class Repository:
         lines = self.git("rev-list", *options, new, f"^{old}").splitlines()
         return {commit: parents for commit, *parents in map(str.split, lines)}
 
-    def best_to_try(self, changed: str, unchanged: Sequence[str]) -> list[str]:
-        """The commits that may be the first changed one. Those that would halve the rest come first."""
-        lines = self.git("rev-list", "--bisect-all", changed, "--not", *unchanged).splitlines()
-        return [line.split()[0] for line in lines]
+    def suspects(self, changed: str, unchanged: Sequence[str]) -> dict[str, int]:
+        """The commits that may be the first changed one, each with the fewest that trying it rules out."""
+        lines = self.git("rev-list", "--bisect-all", changed, "--not", *unchanged)
+        return {commit: int(count) for commit, count in re.findall(r"^(\w+) .*dist=(\d+)", lines, re.M)}
 
     def git(self, *arguments: str) -> str:
         return _git(f"--git-dir={self.folder}", *arguments)
