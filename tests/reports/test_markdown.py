@@ -1,8 +1,10 @@
+import shlex
+
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from distrepro.reports import markdown
+from distrepro.reports import grid, markdown
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 HOSTILE = "<img src=x> | **b** _i_ [l](x) `c` `` ~~s~~ &amp; \\| $(x) 'q\n# h"
@@ -13,9 +15,7 @@ def inline(text):
 
 
 def test_the_report_gives_ranges_evidence_and_commands(report, history):
-    lines = (
-        report(history("AAaAN", fix="holds", command="distrepro again"), "markdown").read_text().splitlines()
-    )
+    lines = report(history("AAaAN", fix="holds"), "markdown").read_text().splitlines()
     assert "4 runs of 1 case: 3 affected, 1 not-affected, 1 inferred, not run." in lines
     assert (
         "| deepspeed-8298 | It cannot start | affected 1.0 to 1.3 (1 inferred, not run), fixed in 1.4 "
@@ -24,7 +24,7 @@ def test_the_report_gives_ranges_evidence_and_commands(report, history):
     start = lines.index("- **affected**: 1.0 to 1.1")
     assert lines[start + 1 : start + 4] == [
         "  - On 1.1: `boom`",
-        "  - Repeat: `distrepro again`",
+        "  - Repeat: `distrepro matrix deepspeed --versions 1.1 --case deepspeed-8298 --nproc 2`",
         "- **affected (inferred, not run)**: 1.2",
     ]
 
@@ -85,3 +85,9 @@ def test_names_and_errors_stay_text(report, result):
 def test_any_text_reads_back_as_itself(words):
     assert inline(f"x {markdown.text(words)}") == [("text", f"x {words}")]
     assert inline(f"x {markdown.code(words)}")[1:] == [("code_inline", words)]
+
+
+def test_a_command_keeps_names_as_single_words(result):
+    assert shlex.split(grid.repeat_command(result(case=HOSTILE)))[6] == HOSTILE
+    assert grid.repeat_command(result(command="its own")) == "its own"
+    assert grid.repeat_command(result(commit="abc")) == ""  # the release's command would run other code

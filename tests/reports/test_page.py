@@ -164,7 +164,7 @@ def test_a_case_that_serves_two_packages_is_counted_once(visit, history):
 
 
 def test_the_keyboard_reaches_a_cell_and_copies_its_command(visit, history):
-    given = history("AAN", command="not this") + history("NNN", case="other", command="distrepro again")
+    given = history("AAN") + history("NNN", case="other")
     page = visit(given, permissions=["clipboard-read", "clipboard-write"])
     page.clock.install(time=0)
     page.clock.pause_at(3600)
@@ -176,7 +176,7 @@ def test_the_keyboard_reaches_a_cell_and_copies_its_command(visit, history):
     page.clock.run_for(5000)
     assert texts(page, "button") == ["Copy"]
     copied = page.evaluate("navigator.clipboard.readText()")
-    assert copied == "distrepro again"
+    assert copied == "distrepro matrix deepspeed --versions 1.1 --case other --nproc 2"
     page.keyboard.press("Escape")
     assert texts(page, "aside") == []
     assert page.locator(":focus").get_attribute("aria-label") == "other on 1.1: not affected"

@@ -19,13 +19,11 @@ from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.limits import DEFAULT_TIMEOUT
 from distrepro.ranks.options import RankOptions
 from distrepro.ranks.supervisor.zygote_handle import ZygoteLost
-from distrepro.results.model import Obstacle, Result
+from distrepro.results.model import JUDGED, Obstacle, Result
 from distrepro.results.setups import backend_of
 from distrepro.results.storage import load_recorded
 from distrepro.text import one_line
 from distrepro.world_config import WorldConfig
-
-_DECIDED = ("affected", "not-affected")
 
 
 class CaseRunner(Runner):
@@ -132,7 +130,7 @@ def _decide(result: Result, steps: CaseSteps, with_fix: bool) -> Result:
     else:
         judgements = steps.on_upstream()
         result = conclusions.judged(result, combine(judgements))
-        if with_fix and result.verdict in _DECIDED:
+        if with_fix and result.verdict in JUDGED:
             result = _with_remedies(result, steps, judgements)
     lacks_component = facts.state in ("not-installed", "absent")
     if with_fix and file.has_replacement and lacks_component and usable and case.framework not in missing:
@@ -150,7 +148,7 @@ def _is_undecided_on_gpus(result: Result) -> bool:
 def _has_recorded_run(file: CaseFile) -> bool:
     """Then some release has its component, spelt as it is."""
     recorded = load_recorded() if file.is_bundled else []
-    return any(each.digest == file.digest and each.verdict in _DECIDED for each in recorded)
+    return any(each.digest == file.digest and each.verdict in JUDGED for each in recorded)
 
 
 def _with_remedies(
@@ -158,7 +156,7 @@ def _with_remedies(
 ) -> Result:
     """The fix runs on every variant that was decided, and the workaround on those that have the bug."""
     if fix := steps.file.fix:
-        outcome, detail = steps.with_fix(fix, [each for each, seen in judgements if seen.verdict in _DECIDED])
+        outcome, detail = steps.with_fix(fix, [each for each, seen in judgements if seen.verdict in JUDGED])
         result = replace(result, fix=outcome, fix_detail=conclusions.shortened(detail))
     affected = [each for each, seen in judgements if seen.verdict == "affected"]
     if affected and steps.file.runs_workaround:

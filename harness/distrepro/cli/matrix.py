@@ -63,8 +63,10 @@ def command(
         targets = targets_of(scheduler.environments(()), package, versions, location)
         listed = [] if location is not None else scheduler.environments(()).index.releases(package)
         published = [release.version for release in listed if not release.yanked]
-        jobs = [job for target in targets[part] for job in selection.jobs(target)]
-        found = search(scheduler, targets, selection) if searching else scheduler.run(jobs)
+        if searching:
+            found = search(scheduler, targets, selection)
+        else:
+            found = scheduler.run([job for target in targets[part] for job in selection.jobs(target)])
     _show(found, published)
     if json_path:
         storage.save(json_path, found)

@@ -92,23 +92,23 @@ class Cache:
 
         if layer := usable():
             return layer
-        with self.locked(kind, key):
-            if failure := self._failures.get((kind, key)):  # many releases may wait for the same layer
-                raise failure
-            try:
-                return usable() or self._build(kind, key, build)
-            except UserError as error:
-                self._failures[kind, key] = error
-                raise
+        try:
+            with self.locked(kind, key):
+                if failure := self._failures.get((kind, key)):  # many releases may wait for the same layer
+                    raise failure
+                try:
+                    return usable() or self._build(kind, key, build)
+                except UserError as error:
+                    self._failures[kind, key] = error
+                    raise
+        except OSError as error:  # a full disk then fails one build, and the run keeps its other results
+            raise UserError(f"cannot build in the cache folder {self.root}: {error}") from error
 
     @contextmanager
     def locked(self, kind: str, key: str) -> Iterator[None]:
-        try:
-            (self.root / kind).mkdir(exist_ok=True)
-            with FileLock(self.root / kind / f"{key}.lock"):
-                yield
-        except OSError as error:  # a full disk then fails one build, and the run keeps its other results
-            raise UserError(f"cannot build in the cache folder {self.root}: {error}") from error
+        (self.root / kind).mkdir(exist_ok=True)
+        with FileLock(self.root / kind / f"{key}.lock"):
+            yield
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

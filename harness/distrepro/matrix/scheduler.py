@@ -22,13 +22,12 @@ from distrepro.matrix.saved_results import SavedResults
 from distrepro.ranks.capacity import default_width, reserve_open_files
 from distrepro.ranks.cluster import gpus
 from distrepro.ranks.options import RankOptions
-from distrepro.results.model import Obstacle, Result
+from distrepro.results.model import JUDGED, Obstacle, Result
 from distrepro.text import one_line, redacted
 from distrepro.versions import parse_release
 
 MAX_JOBS = 64
 _BUILDERS = 3  # threads beyond those that run cases, so that the next environments are built meanwhile
-_HAS_COMPONENT = ("affected", "not-affected")
 
 _Arrival = tuple[int, Result, bool]  # the job's number, a result, and whether it was a saved one
 
@@ -106,7 +105,7 @@ class Scheduler:
             found[number][result.case] = result
             show(jobs[number], result, was_saved)
         ran = [(subject, found[at][subject.id]) for at, job in enumerate(jobs) for subject in job.subjects]
-        self._spelt_right |= {subject.digest for subject, result in ran if result.verdict in _HAS_COMPONENT}
+        self._spelt_right |= {subject.digest for subject, result in ran if result.verdict in JUDGED}
         return [self._unless_renamed(subject, result) for subject, result in ran]
 
     def _unless_renamed(self, subject: Subject, result: Result) -> Result:

@@ -1,5 +1,6 @@
 """Arranges results as cases by versions: what the Markdown and HTML reports both show."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from distrepro.grouping import grouped
 from distrepro.reports import terminal
 from distrepro.results import ranges
 from distrepro.results.model import Result
+from distrepro.results.setups import backend_of
 from distrepro.results.storage import load_recorded
 from distrepro.text import count
 
@@ -68,6 +70,19 @@ def later_releases(results: Sequence[Result]) -> dict[str, set[Version]]:
     own, recorded = ranges.versions_by_package(results), ranges.versions_by_package(load_recorded())
     newest = {result.package: Version("0") for result in results} | {name: max(own[name]) for name in own}
     return {name: {version for version in recorded[name] if version > newest[name]} for name in newest}
+
+
+def repeat_command(result: Result) -> str:
+    """The result's own command, or the one that its fields imply. Empty for a commit: its URL is unknown."""
+    if result.command or result.commit:
+        return result.command
+    what = ["--case", result.case, "--nproc", str(result.world_size)]
+    what += ["--backend", backend_of(result)] if "backend" in result.environment else []
+    if not result.version:
+        return shlex.join(["distrepro", "check", *what])
+    # A bare version, since zsh expands a word that starts with "=".
+    version = str(ranges.release_version(result) or result.version)
+    return shlex.join(["distrepro", "matrix", result.package, "--versions", version, *what])
 
 
 def totals(results: Sequence[Result]) -> str:

@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from distrepro.cases.model import Case, CaseFile
 from distrepro.reports.answers import answers
-from distrepro.reports.grid import Grid, first_changed, grids, totals
+from distrepro.reports.grid import Grid, first_changed, grids, repeat_command, totals
 from distrepro.results.model import Result
 from distrepro.text import count, printable
 
@@ -37,6 +37,7 @@ def render(results: Sequence[Result], cases: Mapping[str, CaseFile], fields: Map
         anchor=_anchor,
         code_spans=re.compile("`([^`]+)`").split,
         facts=_facts,
+        repeat_command=repeat_command,
         run_heading=_run_heading,
     )
     style = (_TEMPLATES / "report.css").read_text("utf-8")

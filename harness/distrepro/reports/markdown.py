@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from distrepro.cases.model import CaseFile
-from distrepro.reports.grid import Cell, Grid, Row, first_changed, grids, totals
+from distrepro.reports.grid import Cell, Grid, Row, first_changed, grids, repeat_command, totals
 from distrepro.results.model import Result
 from distrepro.text import one_line, printable
 
@@ -87,5 +87,5 @@ def _span(cells: Sequence[Cell]) -> Iterator[str]:
         yield f"  - With our patch: {code(one_line(broken.fix_detail, 600))}"
     if broken := next((r for r in last.results if r.workaround == "broken" and r.workaround_detail), None):
         yield f"  - With the workaround: {code(one_line(broken.workaround_detail, 600))}"
-    if command := result.command:
+    if command := repeat_command(result):
         yield f"  - {'Run' if result.inferred else 'Repeat'}: {code(command)}"

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any, Literal, Self, get_args
 
 Verdict = Literal["affected", "not-affected", "absent", "inconclusive"]
+JUDGED = ("affected", "not-affected")  # the verdicts of a trigger that ran
 FixOutcome = Literal["holds", "broken", "none"]
 
 

@@ -104,8 +104,7 @@ class Reach:
                 continue
             if alias.name == "*":
                 self._unclear(f"`{text}` hides what it uses: import each name")
-                starred = self._module(home)
-                links = {name: f"{home}.{name}" for name in [*starred.bindings, *starred.links]}
+                links = {name: f"{home}.{name}" for name in _star_names(self._module(home))}
             else:
                 self._module(target if self._source(target) is not None else home)
                 links = {alias.asname or top(alias.name): target if origin or alias.asname else top(home)}
@@ -179,3 +178,13 @@ def imported_name(node: Import, name: str) -> str:
     if isinstance(node, ast.ImportFrom):
         return f"{node.module}.{alias.name}"
     return alias.name if alias.asname else name
+
+
+def _star_names(module: Module) -> list[str]:
+    names = [*module.bindings, *module.links]
+    match module.bindings.get("__all__"):
+        case None:
+            return [name for name in names if not name.startswith("_")]
+        case [ast.Assign(value=ast.List(listed))] if all(isinstance(each, ast.Constant) for each in listed):
+            return [str(ast.literal_eval(each)) for each in listed]
+    return names
