@@ -38,20 +38,20 @@ class RankTest:
 class RankTestPlanner:
     def __init__(self, config: pytest.Config, addresses: AddressBook, cluster: Callable[[], Cluster]) -> None:
         self._config, self._cluster = config, cluster
-        self._address = functools.lru_cache(2)(addresses.address)  # each is sent as the next one, too
-        self._upcoming: dict[pytest.Item | None, RankRequest | None] = {}  # so that it is worked out once
+        self._address = functools.cache(addresses.address)
+        self._requests: dict[tuple[pytest.Item, int], RankRequest] = {}
         self._seed = secrets.randbits(32)
         self._numbers = itertools.count()
         self._next_sharing: dict[pytest.Item, pytest.Item] | None = None
 
     def plan(self, item: pytest.Item, nextitem: pytest.Item | None) -> RankTest:
-        request = self._upcoming.get(item) or self._request(item)
+        request = self._request(item)
         upcoming = self._request_if_any(nextitem)
-        self._upcoming = {nextitem: upcoming}
+        sharer = self._later_sharer(item) if request.shared else None
         if upcoming and upcoming.shared and request.shared and upcoming.config == request.config:
             sharer = nextitem
-        else:
-            sharer = self._later_sharer(item) if request.shared else None
+        elif not upcoming:  # a test that runs in this process may hide a GPU
+            self._requests.clear()
         task = RunTest(
             self._address(item),
             self._address(sharer) if sharer else None,
@@ -65,6 +65,12 @@ class RankTestPlanner:
         return RankTest(item, request, upcoming, sharer, task)
 
     def _request(self, item: pytest.Item) -> RankRequest:
+        key = item, len(list(item.iter_markers()))  # a hook may add a skip after an earlier test has failed
+        if key not in self._requests:
+            self._requests[key] = self._read_request(item)
+        return self._requests[key]
+
+    def _read_request(self, item: pytest.Item) -> RankRequest:
         started = self._cluster().size
         request = marker.request_of(item, started or DEFAULT_RANKS)
         name, size = request.config.framework, request.config.world_size
@@ -105,6 +111,8 @@ class RankTestPlanner:
             latest: dict[WorldConfig, pytest.Item] = {}
             for each in itertools.dropwhile(lambda each: each is not item, item.session.items):
                 if (its := self._request_if_any(each)) and its.shared:
+                    # Both are kept, and cost far less in this loop than between tests, where the ranks wait.
+                    _ = each.location, self._address(each)
                     if its.config in latest:
                         self._next_sharing[latest[its.config]] = each
                     latest[its.config] = each
