@@ -127,7 +127,7 @@ def section(entry: Entry) -> Iterator[str]:
     file, case = entry.file, entry.file.case
     affected = [release for release in ranges.releases(entry.results) if release.affected]
     patch = fix_summary(entry.results).removeprefix("our patch ").removeprefix("is ") or "not run"
-    tried = ranges.workaround_outcome(entry.results).replace("none", "not run")
+    tried = ranges.Runs(tuple(entry.results)).workaround.replace("none", "not run")
     source = link(file.path.name, f"../repros/{file.path.parent.name}/{file.path.name}")
     facts = {
         "Trigger": prose(case.when),

@@ -48,12 +48,13 @@ def write_atomically(path: Path, text: str) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
 
 
-def check_writable(*paths: Path | None) -> None:
-    """Says so now, not after an hour's run."""
-    for path in filter(None, paths):
+def checked_output(path: Path | None) -> Path | None:
+    """Says now that it cannot be written, not after an hour's run."""
+    if path:
         nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
         if not os.access(nearest, os.W_OK) or (nearest != path and not nearest.is_dir()):
             raise UserError(f"cannot write {path}: {nearest} is not writable, or is no folder")
+    return path
 
 
 def refuse_overwriting(output: Path | None, inputs: Sequence[Path]) -> None:

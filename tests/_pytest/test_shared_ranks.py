@@ -110,6 +110,23 @@ def test_a_run_that_a_plugin_stops_tears_down_and_starts_no_further_test(project
     assert len(list(project.folder.glob("torn-down-*"))) == 2
 
 
+def test_a_skip_that_a_plugin_adds_during_the_run_counts(project):
+    skips = """
+        import os, pytest
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_protocol(item):
+            if item.name == "test[9]" and "RANK" not in os.environ:
+                item.parent.add_marker(pytest.mark.skip("enough"))
+            return (yield)
+    """
+    project.write("skips.py", skips)
+    project.write("test_quick.py", QUICK_TESTS)
+    assert list(project.run("-pskips").outcomes().values()) == ["passed"] * 9 + ["skipped"] * 31
+    assert started(project, 0) == started(project, 1) == list(range(9))
+    assert len(list(project.folder.glob("torn-down-*"))) == 2
+
+
 @pytest.mark.parametrize(
     "ending", ["assert number != 5", "number != 5 or request.applymarker(pytest.mark.xfail(strict=True))"]
 )

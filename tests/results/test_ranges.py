@@ -71,16 +71,16 @@ def test_which_of_a_releases_results_decides(result, other, verdict):
     [(["holds", "holds"], "holds"), (["holds", "none"], "none"), (["holds", "broken"], "broken")],
 )
 def test_a_fix_holds_only_if_it_held_in_every_affected_run(result, fixes, expected):
-    assert ranges.fix_outcome([result(fix=fix) for fix in fixes]) == expected
+    assert ranges.Runs(tuple(result(fix=fix) for fix in fixes)).fix == expected
 
 
 @settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.text("ANBIan.", max_size=14), st.randoms(use_true_random=False))
 def test_ranges_hold_every_result_once_in_order_whatever_order_it_came_in(history, letters, random):
     ordered = history(letters)
-    found = ranges.ranges(random.sample(ordered, len(ordered)), PUBLISHED)
-    assert [r for span in found for release in span.releases for r in release.results] == ordered
-    assert all(release.verdict == span.verdict for span in found for release in span.releases)
+    shuffled = random.sample(ordered, len(ordered))
+    assert [each for release in ranges.releases(shuffled, PUBLISHED) for each in release.results] == ordered
+    assert ranges.describe(shuffled, PUBLISHED) == ranges.describe(ordered, PUBLISHED)
 
 
 def test_a_build_for_some_hardware_is_its_release_and_a_fork_is_not(result):

@@ -2,7 +2,7 @@
 
 from distrepro.cases.catalog import load_catalog
 from distrepro.hunting.catalog import load_hunts
-from distrepro.results.ranges import by_case, fix_outcome, is_open, releases, workaround_outcome
+from distrepro.results.ranges import Runs, by_case, is_open, releases
 from distrepro.results.storage import load_recorded
 
 RECORDED = by_case(load_recorded())
@@ -77,9 +77,9 @@ def test_an_open_bug_has_a_remedy_and_all_advice_has_been_run():
     for case, file in CASES.items():
         for results in on_each_package(case):
             if file.case.workaround:
-                assert workaround_outcome(results) == "holds", case
+                assert Runs(tuple(results)).workaround == "holds", case
             elif is_open(results):
-                assert fix_outcome(results) == "holds", case
+                assert Runs(tuple(results)).fix == "holds", case
 
 
 def test_a_case_is_found_by_a_hunt_of_its_own_package():

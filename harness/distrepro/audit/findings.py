@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from packaging.version import Version
 
@@ -19,12 +19,13 @@ from distrepro.configurations.model import Configuration
 from distrepro.errors import UserError
 from distrepro.ranks.limits import DEFAULT_RANKS
 from distrepro.results import ranges
-from distrepro.results.model import FixOutcome, Result
+from distrepro.results.model import Result
 from distrepro.results.ranges import Release
 from distrepro.text import one_line
 from distrepro.versions import release_of
 
 Status = Literal["affected", "may be affected", "not tested", "clear where tested", "clear"]
+STATUSES = get_args(Status)  # the worst first
 
 
 @dataclass(frozen=True)
@@ -69,16 +70,12 @@ class Finding:
 
     @property
     def fix_line(self) -> str | None:
-        usable = self.needs_action and self.fix != "broken"
+        usable = self.needs_action and self.runs.fix != "broken"
         return self.bug.file.fix_line if self.bug.file and usable else None
 
     @property
-    def fix(self) -> FixOutcome:
-        return ranges.fix_outcome([result for release in self.affected for result in release.results])
-
-    @property
-    def workaround(self) -> FixOutcome:
-        return ranges.workaround_outcome([result for release in self.affected for result in release.results])
+    def runs(self) -> ranges.Runs:
+        return ranges.Runs(tuple(result for release in self.affected for result in release.results))
 
     def to_result(self) -> Result:
         """In the results format, where all that was not looked up exactly is inconclusive."""
@@ -219,4 +216,4 @@ def _spans(bug: Bug, chosen: Sequence[Release]) -> str:
     """Such as "1.0 to 1.2, 1.4". A span never covers a release that was not chosen."""
     versions = {release.version for release in chosen}
     grouped = itertools.groupby(bug.releases, lambda release: release.version in versions)
-    return ", ".join(str(ranges.Range("", tuple(members))) for inside, members in grouped if inside)
+    return ", ".join(ranges.span_text(list(members)) for inside, members in grouped if inside)

@@ -6,7 +6,6 @@ from distrepro.cli import options
 from distrepro.cli.status import note
 from distrepro.environments.sources.repository import Repository
 from distrepro.errors import UserError
-from distrepro.files import check_writable
 from distrepro.matrix import bisection
 from distrepro.matrix.jobs import Selection
 from distrepro.matrix.scheduler import Scheduler
@@ -36,7 +35,6 @@ def command(
     json_path: Path | None,
 ) -> None:
     """Find the commit of PACKAGE that brought a bug, or fixed it."""
-    check_writable(json_path)
     with Scheduler(rank_options, note, width, rerun=rerun, with_fix=False) as scheduler:
         ends = Repository(url, scheduler.environments(()).cache).commits(start, end)
         found = bisection.bisect(scheduler, ends, selection)

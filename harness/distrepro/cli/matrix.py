@@ -10,7 +10,7 @@ from distrepro.cli import options
 from distrepro.cli.status import ExitStatus, note
 from distrepro.environments.requirements import parse_requirement
 from distrepro.errors import UserError
-from distrepro.files import check_writable
+from distrepro.files import checked_output
 from distrepro.matrix import recording
 from distrepro.matrix.jobs import Selection
 from distrepro.matrix.releases import parse_shard, search, targets_of
@@ -58,7 +58,6 @@ def command(
         raise UserError("--search needs all the releases, so it cannot go with --shard")
     if record:
         _check_recordable(selection, location, recorded_folder)
-    check_writable(json_path)
     with Scheduler(rank_options, note, width, rerun=rerun) as scheduler:
         targets = targets_of(scheduler.environments(()), package, versions, location)
         listed = [] if location is not None else scheduler.environments(()).index.releases(package)
@@ -105,7 +104,7 @@ def _check_recordable(selection: Selection, location: str | None, folder: Path |
         raise UserError(
             f"{private[0]} is not a bundled case: record it in a folder of your own, with --recorded"
         )
-    check_writable(folder or RECORDED)
+    checked_output(folder or RECORDED)
     load_recorded(folder)  # a damaged file is refused before the run
 
 

@@ -8,7 +8,7 @@ import click
 from distrepro.cli import options
 from distrepro.cli.status import note, status_of_comparison
 from distrepro.errors import UserError
-from distrepro.files import check_writable, write_atomically
+from distrepro.files import write_atomically
 from distrepro.hunting import catalog as hunt_catalog
 from distrepro.hunting.hunter import Hunter, HuntSettings, new_seed
 from distrepro.hunting.search import Budget
@@ -47,7 +47,7 @@ from distrepro.results import storage
 )
 @options.recorded
 @options.json_path
-@click.option("--summary", "summary_path", type=options.FILE, help="Write Markdown here.")
+@options.output("--summary", "summary_path", type=options.FILE, help="Write Markdown here.")
 def command(
     parts: Sequence[str],
     overrides: Sequence[str],
@@ -71,7 +71,6 @@ def command(
     catalog, recorded = options.open_catalog(case_folders), options.open_recorded(recorded_folder)
     sources, share = parse_sources(overrides, catalog.packages()), parse_shard(shard)
     chosen, cases = chosen_parts(parts, sources), catalog.select(case_ids)
-    check_writable(json_path, summary_path)
     hunter = Hunter(HuntSettings(new_seed(), Budget(hunt_seconds), cases, width), note)
     # Hunts are no cases, cannot be shared out, and run on CPU.
     hunts_too = hunt_seconds and not (case_ids or share.start or rank_options.backend == "nccl")

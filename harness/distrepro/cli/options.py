@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from distrepro.cases.script import Script
 from distrepro.cli.status import note
 from distrepro.environments.requirements import checked_additions, package_name
 from distrepro.errors import UserError
+from distrepro.files import checked_output
 from distrepro.matrix.jobs import Selection, Subject
 from distrepro.matrix.scheduler import MAX_JOBS
 from distrepro.ranks.options import FLAGS, read_options
@@ -41,7 +42,8 @@ versions = click.option(
     "--versions", multiple=True, metavar="SPECIFIER", help="Releases, such as '>=0.19,<0.20'. Several add up."
 )
 git = click.option("--git", "location", metavar="URL[@REF]", help="One commit, instead of releases.")
-json_path = click.option("--json", "json_path", type=FILE, help="Write the results here.")
+output = partial(click.option, callback=lambda context, option, path: checked_output(path))
+json_path = output("--json", "json_path", type=FILE, help="Write the results here.")
 additions = click.option(
     "--with",
     "additions",

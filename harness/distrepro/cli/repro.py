@@ -7,7 +7,6 @@ import click
 
 from distrepro.cli import options
 from distrepro.cli.status import note, status_of_comparison
-from distrepro.files import check_writable
 from distrepro.grouping import grouped
 from distrepro.matrix.repro import FIRST, Run, jobs_repeating, place_of, plan_runs, surprises, torch_of
 from distrepro.matrix.scheduler import Scheduler
@@ -44,7 +43,6 @@ def command(
     """
     catalog, recorded = options.open_catalog(case_folders), options.open_recorded(recorded_folder)
     plan = plan_runs(catalog.select(case_ids), recorded, rank_options, named=bool(case_ids), every=every)
-    check_writable(json_path)
     found = []
     in_order = sorted(plan.runs, key=_comes_later)
     for run_options, runs in grouped(in_order, lambda run: _as_recorded(rank_options, run[1])).items():

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, get_args
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from distrepro.audit.findings import Bug, Finding, Status, bugs_by_package, look_up
+from distrepro.audit.findings import STATUSES, Bug, Finding, Status, bugs_by_package, look_up
 from distrepro.audit.pins.model import Pin
 from distrepro.cases.model import CaseFile
 from distrepro.errors import UserError
@@ -20,7 +20,6 @@ from distrepro.text import one_line, printable
 from distrepro.versions import HARDWARE_WORDS
 
 MAX_RELEASES = 1000  # of one package: each look-up reads them all
-_STATUSES = get_args(Status)
 _PROOFS = {"holds": "holds", "broken": "broken on this release", "none": "not proven on this release"}
 
 
@@ -55,7 +54,7 @@ def _package(name: str, bugs: Sequence[Bug], versions: Iterable[Version]) -> dic
     def answer(version: Version) -> dict[str, Any]:
         pin = Pin(name, f"=={version}", "", rules=((SpecifierSet(f"=={version}"),),))
         findings = [look_up(pin, bug) for bug in bugs]
-        worst_first = sorted(enumerate(findings), key=lambda item: _STATUSES.index(item[1].status))
+        worst_first = sorted(enumerate(findings), key=lambda item: STATUSES.index(item[1].status))
         counts = Counter(finding.status for _, finding in worst_first)
         return {
             "version": str(version),
@@ -85,11 +84,11 @@ def _bug(bug: Bug) -> dict[str, object]:
 def _tell(finding: Finding) -> _Told:
     if not finding.needs_action:
         return _Told(finding.status, finding.reason, ())
-    has_patch = finding.fix_line or finding.fix == "broken"
+    has_patch = finding.fix_line or finding.runs.fix == "broken"
     facts = {
         "Why": finding.reason,
         "Upstream": upgrade_advice(finding),
-        "Our patch": _PROOFS[finding.fix] if has_patch else "none is bundled",
+        "Our patch": _PROOFS[finding.runs.fix] if has_patch else "none is bundled",
         "Workaround": _workaround(finding),
     }
     return _Told(finding.status, "", tuple((label, text) for label, text in facts.items() if text))
@@ -98,6 +97,6 @@ def _tell(finding: Finding) -> _Told:
 def _workaround(finding: Finding) -> str:
     if not (finding.bug.file and finding.bug.file.case.workaround):
         return ""
-    if finding.workaround == "broken":
+    if finding.runs.workaround == "broken":
         return _PROOFS["broken"]
-    return f"{one_line(finding.bug.file.case.workaround, 1000)} ({_PROOFS[finding.workaround]})"
+    return f"{one_line(finding.bug.file.case.workaround, 1000)} ({_PROOFS[finding.runs.workaround]})"

@@ -4,11 +4,10 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
 
 from rich.text import Text
 
-from distrepro.audit.findings import Audit, Finding, Status
+from distrepro.audit.findings import STATUSES, Audit, Finding
 from distrepro.audit.pins.model import Pin
 from distrepro.grouping import grouped
 from distrepro.reports.terminal import print_lines, styled
@@ -16,7 +15,6 @@ from distrepro.text import count, one_line
 
 MOST_NAMED = 50  # of the packages without cases, unless all are asked for
 
-_STATUSES = get_args(Status)
 _KINDS = ("silent", "", "hang", "crash")  # a bug of unknown kind may be silent
 _WIDTH = 100
 
@@ -46,7 +44,7 @@ def print_audit(audit: Audit, verbose: bool = False) -> None:
     rows = _rows(audit.findings)
     bugs = sorted(
         (row for row in rows if row.finding.needs_action),
-        key=lambda row: (_KINDS.index(row.kind), _STATUSES.index(row.finding.status)),
+        key=lambda row: (_KINDS.index(row.kind), STATUSES.index(row.finding.status)),
     )
     blocks = [list(block) for block in _bug_blocks(audit, bugs, verbose)]
     for package, own in grouped(rows, lambda row: row.finding.pin.package).items():
@@ -60,7 +58,7 @@ def _rows(findings: Sequence[Finding]) -> list[_Row]:
     pins_by_id = grouped(findings, lambda finding: finding.bug.id)
     rows = []
     for group in grouped(findings, lambda each: (each.pin.package, each.bug.id, each.counts)).values():
-        worst = min(group, key=lambda finding: _STATUSES.index(finding.status))
+        worst = min(group, key=lambda finding: STATUSES.index(finding.status))
         affected = {release.version: release for finding in group for release in finding.affected}
         joined = replace(worst, affected=[affected[version] for version in sorted(affected)])
         names_pins = sum(each.status == worst.status for each in group) < len(pins_by_id[worst.bug.id])
@@ -153,12 +151,12 @@ def upgrade_advice(finding: Finding) -> str:
 
 
 def _patch(finding: Finding) -> str:
-    if finding.fix == "broken":
+    if finding.runs.fix == "broken":
         broken = ", ".join(str(release.version) for release in finding.affected if release.fix == "broken")
         return f"it is broken on {broken}"
     if not finding.fix_line:
         return "none is bundled"
-    return finding.fix_line + ("" if finding.fix == "holds" else " # not proven on what you pin")
+    return finding.fix_line + ("" if finding.runs.fix == "holds" else " # not proven on what you pin")
 
 
 def _workaround_run(finding: Finding) -> str:
@@ -172,7 +170,7 @@ def _workaround_run(finding: Finding) -> str:
     if broken := where("broken"):
         return f"it was run, and failed on {', '.join(broken)}"
     held = where("holds")
-    if finding.workaround == "holds":
+    if finding.runs.workaround == "holds":
         return f"it was run, and holds on {held[0] if len(held) == 1 else count(len(held), 'release')}"
     return "not run on all that you pin" if held else "not run on what you pin"
 
@@ -192,7 +190,7 @@ def _package_lines(findings: Sequence[Finding], verbose: bool) -> Iterator[Text]
     groups = grouped(quiet, lambda finding: (finding.status, finding.reason))
     untested = [reason for status, reason in groups if status == "not tested"]
     if verbose:
-        for (status, reason), group in sorted(groups.items(), key=lambda item: _STATUSES.index(item[0][0])):
+        for (status, reason), group in sorted(groups.items(), key=lambda item: STATUSES.index(item[0][0])):
             yield Text.assemble("  ", styled(status), ": " + one_line(reason, 600) if reason else ":")
             yield from map(Text, _wrapped("", [finding.bug.id for finding in group], "      "))
     elif untested:
@@ -235,7 +233,7 @@ def _totals(findings: Sequence[Finding]) -> str:
         return "ignored" if finding.ignored_by else "cannot be triggered"
 
     totals = Counter(map(label, findings))
-    order = (*_STATUSES[:2], "cannot be triggered", "ignored", *_STATUSES[2:])
+    order = (*STATUSES[:2], "cannot be triggered", "ignored", *STATUSES[2:])
     return ", ".join(f"{totals[name]} {name}" for name in order if totals[name])
 
 

@@ -31,7 +31,7 @@ class Cell(ranges.Runs):
 
     @property
     def broken(self) -> list[str]:
-        outcomes = {"our patch": self.fix, "workaround": ranges.workaround_outcome(self.results)}
+        outcomes = {"our patch": self.fix, "workaround": self.workaround}
         return [name for name, outcome in outcomes.items() if outcome == "broken"]
 
 

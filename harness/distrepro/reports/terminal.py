@@ -45,7 +45,7 @@ def results_table(results: Iterable[Result], width: int, colour: bool) -> str:
     """What `print_results` shows, without the last line break."""
     text = io.StringIO()
     console = Console(file=text, force_terminal=colour, color_system="standard" if colour else None)
-    _print(console, _table(list(results), width))
+    print_lines(_table(list(results), width), console)
     return text.getvalue().rstrip("\n")
 
 
@@ -64,10 +64,6 @@ def print_ranges(results: Iterable[Result], published: Iterable[Version] = ()) -
         if line := "; ".join(filter(None, [*facts, remedies_summary(group)])):
             lines.append(Text(" " * width + _GAP + line))
     print_lines(lines or [Text("no results")])
-
-
-def print_lines(lines: Iterable[Text]) -> None:
-    _print(Console(), lines)
 
 
 def output_width() -> int:
@@ -109,7 +105,8 @@ def _remedy_summary(name: str, results: Sequence[Result], outcome: Callable[[Res
     return f"{name} holds" + ("" if held == len(affected) else f" in {held} of {len(affected)} affected runs")
 
 
-def _print(console: Console, lines: Iterable[Text]) -> None:
+def print_lines(lines: Iterable[Text], console: Console | None = None) -> None:
+    console = console or Console()
     text = Text("\n").join(lines)
     # An ASCII-only log must not turn a verdict into an encoding error.
     if text.plain.encode(console.encoding, "replace").decode(console.encoding) != text.plain:

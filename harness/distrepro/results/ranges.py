@@ -18,7 +18,7 @@ CLEAR_VERDICTS = ("not-affected", "absent")
 
 @dataclass(frozen=True)
 class Runs:
-    """One case's results on one version, over every world size and environment."""
+    """One case's results, over every world size and environment. Mostly they are of one version."""
 
     results: tuple[Result, ...]  # the deciding one first; none where the version was left out
 
@@ -42,24 +42,24 @@ class Runs:
 
     @property
     def fix(self) -> FixOutcome:
-        return fix_outcome(self.results)
+        """The fix holds only if it held in every run that showed the bug."""
+        run = [result for result in self.results if not result.inferred]
+        if any(result.fix == "broken" for result in run):
+            return "broken"
+        if affected := [result for result in run if result.verdict == "affected"]:
+            return "holds" if all(result.fix == "holds" for result in affected) else "none"
+        return "holds" if any(result.fix == "holds" for result in run) else "none"
+
+    @property
+    def workaround(self) -> FixOutcome:
+        """It is run only where the bug shows, and holds only if it held in every such run."""
+        outcomes = {r.workaround for r in self.results if r.verdict == "affected" and not r.inferred}
+        return "broken" if "broken" in outcomes else "holds" if outcomes == {"holds"} else "none"
 
 
 @dataclass(frozen=True)
 class Release(Runs):
     version: Version
-
-
-@dataclass(frozen=True)
-class Range:
-    """Neighbouring releases with one verdict."""
-
-    verdict: str
-    releases: tuple[Release, ...]
-
-    def __str__(self) -> str:
-        first, last = self.releases[0].version, self.releases[-1].version
-        return str(first) if first == last else f"{first} to {last}"
 
 
 def release_version(result: Result) -> Version | None:
@@ -95,22 +95,6 @@ def deciding_first(results: Iterable[Result]) -> tuple[Result, ...]:
     return tuple(sorted(given, key=weight))
 
 
-def fix_outcome(results: Sequence[Result]) -> FixOutcome:
-    """The fix holds only if it held in every run that showed the bug."""
-    run = [result for result in results if not result.inferred]
-    if any(result.fix == "broken" for result in run):
-        return "broken"
-    if affected := [result for result in run if result.verdict == "affected"]:
-        return "holds" if all(result.fix == "holds" for result in affected) else "none"
-    return "holds" if any(result.fix == "holds" for result in run) else "none"
-
-
-def workaround_outcome(results: Sequence[Result]) -> FixOutcome:
-    """It is run only where the bug shows, and holds only if it held in every such run."""
-    outcomes = {r.workaround for r in results if r.verdict == "affected" and not r.inferred}
-    return "broken" if "broken" in outcomes else "holds" if outcomes == {"holds"} else "none"
-
-
 def releases(results: Iterable[Result], published: Iterable[Version] = ()) -> list[Release]:
     """One case's releases, oldest first, with those of `published` that were left out between them."""
     groups = {version: group for version, group in grouped(results, release_version).items() if version}
@@ -122,9 +106,9 @@ def releases(results: Iterable[Result], published: Iterable[Version] = ()) -> li
     return [Release(deciding_first(groups[version]), version) for version in sorted(groups)]
 
 
-def ranges(results: Iterable[Result], published: Iterable[Version] = ()) -> list[Range]:
-    spans = itertools.groupby(releases(results, published), lambda release: release.verdict)
-    return [Range(verdict, tuple(members)) for verdict, members in spans]
+def span_text(neighbours: Sequence[Release]) -> str:
+    first, last = neighbours[0].version, neighbours[-1].version
+    return str(first) if first == last else f"{first} to {last}"
 
 
 def is_open(results: Iterable[Result], published: Iterable[Version] = ()) -> bool:
@@ -142,11 +126,12 @@ def describe(results: Iterable[Result], published: Iterable[Version] = ()) -> st
     """
     given, listed = list(results), list(published)
     others = [result for result in given if release_version(result) is None]
-    found = ranges(given, listed)
+    found = releases(given, listed)
     history = _history(found)
     if found and found[-1].verdict == "affected":
-        newest = found[-1].releases[-1].version
-        history.append(f"open as of {newest}" if is_open(given, listed) else "later releases not run")
+        history.append(
+            f"open as of {found[-1].version}" if is_open(given, listed) else "later releases not run"
+        )
     return "; ".join(filter(None, [", ".join(history), *_beside_releases(others)])) or "not run"
 
 
@@ -155,26 +140,26 @@ def _final_releases(published: Iterable[Version]) -> list[Version]:
     return [version for version in versions if not (version.is_prerelease or version.local)]
 
 
-def _history(found: Sequence[Range]) -> list[str]:
+def _history(found: Sequence[Release]) -> list[str]:
     phrases = []
     state = "unseen"  # then "open" and "fixed", in turns
     previous: Release | None = None
-    for span in found:
-        first = span.releases[0]
-        label = span.verdict.replace("-", " ")
-        phrase = f"{label} {span}"
-        inferred = sum(release.inferred for release in span.releases)
+    for verdict, members in itertools.groupby(found, lambda release: release.verdict):
+        span = list(members)
+        first = span[0]
+        phrase = f"{verdict.replace('-', ' ')} {span_text(span)}"
+        inferred = sum(release.inferred for release in span)
         aside = f"{inferred} inferred, not run"
-        if span.verdict == "affected":
-            phrase = f"affected again {span}" if state == "fixed" else phrase
+        if verdict == "affected":
+            phrase = f"affected again {span_text(span)}" if state == "fixed" else phrase
             state = "open"
-        elif span.verdict == "not-affected" and state == "open":
+        elif verdict == "not-affected" and state == "open":
             state = "fixed"
             if first.clear:
                 phrase = f"fixed {'in' if previous and previous.affected else 'by'} {first.version}"
                 aside = f"{inferred} later inferred, not run"
         phrases.append(f"{phrase} ({aside})" if inferred else phrase)
-        previous = span.releases[-1]
+        previous = span[-1]
     return phrases
 
 

@@ -172,6 +172,16 @@ def test_code_that_is_reached_in_a_roundabout_way_counts(digest, shared, others)
     assert digest(("here", "there"), **files) != digest(**files)
 
 
+@pytest.mark.parametrize(("name", "listed"), [("_x", ""), ("x", "__all__ = ['y']")])
+def test_a_star_import_does_not_hide_a_name_that_it_leaves_out(digest, name, listed):
+    files = {
+        "_shared": f"from _a import {name}\nfrom _b import *\nRow, total = list, {name}",
+        "_a": f"{name} = 'here'",
+        "_b": f"{name} = y = 1\n{listed}",
+    }
+    assert digest(("here", "there"), **files) != digest(**files)
+
+
 def test_it_counts_which_of_two_helpers_a_name_comes_from(digest):
     helpers = {"_a": "total = sum", "_b": "total = max"}
     shared = "import _a, _b\nRow = list\nfrom {} import total"

@@ -1,7 +1,6 @@
 """What `conda list` prints: its columns, `--export` or `--explicit`."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
@@ -24,16 +23,14 @@ def is_list(text: str) -> bool:
 
 
 def pins(path: Path, text: str) -> list[Pin]:
-    return without_bare_repeats(list(_line_pins(path, text)))
-
-
-def _line_pins(path: Path, text: str) -> Iterator[Pin]:
+    found = []
     for number, whole in enumerate(text.split("\n"), 1):
         line, where = COMMENT.split(whole, maxsplit=1)[0].strip(), f"{path}:{number}"
         if line and line != "@EXPLICIT":
             check_length(line, where)
             pin = _pin(line, where)
-            yield replace(pin, rules=(), unreleased=FROM_SOURCE) if _DEVELOP.search(line) else pin
+            found.append(replace(pin, rules=(), unreleased=FROM_SOURCE) if _DEVELOP.search(line) else pin)
+    return without_bare_repeats(found)
 
 
 def _pin(line: str, where: str) -> Pin:

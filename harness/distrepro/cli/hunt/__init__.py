@@ -38,7 +38,7 @@ MAX_EXAMPLE_LENGTH = 10_000
 @options.jobs
 @options.cases
 @options.json_path
-@click.option("--write-cases", "case_folder", type=options.FOLDER, help="Start a case here for each new bug.")
+@options.output("--write-cases", "case_folder", type=options.FOLDER, help="Start each new bug's case here.")
 def command(names: Sequence[str], config_path: Path | None, example: str | None, **shared: Any) -> None:
     """Search for bugs that nobody has reported.
 

@@ -13,7 +13,6 @@ from distrepro.environments import subprocesses
 from distrepro.environments.builder import Environments
 from distrepro.environments.requirements import checked_additions
 from distrepro.errors import UserError, suggestion
-from distrepro.files import check_writable
 from distrepro.hunting import catalog
 from distrepro.hunting.case_start import write_case_start
 from distrepro.hunting.catalog import HuntFile
@@ -67,7 +66,6 @@ class Run:
             self._write_cases()
             save()
 
-        check_writable(self.json_path, self.case_folder)
         cases = options.open_catalog(self.case_folders)
         settings = HuntSettings(
             seed=new_seed() if self.seed is None else self.seed,
