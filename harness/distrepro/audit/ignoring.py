@@ -1,4 +1,4 @@
-"""The cases that a project has accepted: `--ignore`, and `ignore` under `[tool.distrepro]`."""
+"""The cases, and the kinds of `vet`'s findings, that a project has accepted: `--ignore`, and `ignore` under `[tool.distrepro]`."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -8,18 +8,19 @@ from distrepro.audit.pins.parsing import field, parse_toml, shaped
 from distrepro.errors import UserError, suggestion
 from distrepro.files import read_text
 from distrepro.text import one_line
+from distrepro.vetting.findings import KINDS
 
 _TABLE = "tool.distrepro"
 
 
 def ignored_for(path: Path, option: Sequence[str], known: Collection[str]) -> dict[str, str]:
-    """For a file of pins: each ignored id, and where that was asked for."""
+    """For a file of pins, or a script: each ignored id, and where that was asked for."""
     ignored = _from_project(path) | dict.fromkeys(option, "--ignore")
     for case_id, where in ignored.items():
-        if case_id not in known:
+        if case_id not in known and case_id not in KINDS:
             raise UserError(
                 f"{where}: cannot ignore the unknown case {one_line(case_id, 100)!r}."
-                f"{suggestion(case_id, known)} `distrepro list` shows them all."
+                f"{suggestion(case_id, [*known, *KINDS])} `distrepro list` shows them all."
             )
     return ignored
 

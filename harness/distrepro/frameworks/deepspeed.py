@@ -40,7 +40,7 @@ def before_script(when_imported: WhenImported) -> None:
     """Spare a script the build too. It imports DeepSpeed itself, perhaps after setting variables."""
     for backend in _OP_BUILDERS:
         when_imported(backend, _skip_op_build)
-    os.environ.setdefault("LOCAL_SIZE", os.environ["WORLD_SIZE"])
+    os.environ.setdefault("LOCAL_SIZE", os.environ.get("WORLD_SIZE", "1"))
 
 
 def _skip_op_build(backend: ModuleType) -> None:

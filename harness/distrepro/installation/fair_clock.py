@@ -47,7 +47,7 @@ class FairClock:
         if not os.path.exists("/proc/self/schedstat"):  # only the whole machine's load is known, as on macOS
             return cores() / max(os.getloadavg()[0], cores())
         before = self._threads
-        self._threads = {name: times for pid in self._pids() for name, times in _threads_of(pid)}
+        self._threads = {name: times for pid in self._pids() for name, times in threads_of(pid)}
         return 1.0 if before is None else speed_between(before, self._threads, seconds)
 
 
@@ -63,7 +63,7 @@ def speed_between(before: dict[str, ThreadTimes], after: dict[str, ThreadTimes],
     return min(max(seconds - longest_wait, longest_run) / seconds, 1.0)
 
 
-def _threads_of(pid: int) -> Iterator[tuple[str, ThreadTimes]]:
+def threads_of(pid: int) -> Iterator[tuple[str, ThreadTimes]]:
     with contextlib.suppress(OSError):  # the process has ended
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with contextlib.suppress(OSError, ValueError, IndexError):  # the thread has ended
@@ -72,4 +72,4 @@ def _threads_of(pid: int) -> Iterator[tuple[str, ThreadTimes]]:
                 # A kernel that keeps no such times gives zeros, which must not look like starving.
                 yield thread.name, ThreadTimes(ran / 1e9, waited / 1e9, state == b"R" and ran > 0)
                 for child in (thread / "children").read_bytes().split():
-                    yield from _threads_of(int(child))
+                    yield from threads_of(int(child))

@@ -21,7 +21,8 @@ from distrepro.ranks.cluster.local import start_world
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.supervisor.diagnosis import Cause, full_text
 from distrepro.ranks.supervisor.rank_handle import LocalHandle
-from distrepro.ranks.supervisor.supervision import Outcome, Rules, run_with_restarts, supervise
+from distrepro.ranks.supervisor.supervision import Outcome, Rules, Watcher, run_with_restarts, supervise
+from distrepro.ranks.supervisor.transcript import Transcript
 from distrepro.ranks.supervisor.world import World
 from distrepro.ranks.supervisor.zygote_handle import Program
 from distrepro.ranks.supervisor.zygote_pool import RankStarter, ZygotePool
@@ -44,6 +45,7 @@ class TaskRun:
     not_offered: str | None = None  # why the ranks skipped it
     seconds: float = 0.0
     notes: Sequence[Note] = ()  # from all the worlds that it ran in
+    transcript: Transcript | None = None  # of the last of them
 
     @property
     def passed(self) -> bool:
@@ -71,9 +73,9 @@ class Runner:
     `tasks` names the module that defines the subclass's tasks, and has `run_zygote` and `run_rank`.
     """
 
-    def __init__(self, tasks: str, start: str, note: Callable[[str], None]) -> None:
+    def __init__(self, tasks: str, start: str, note: Callable[[str], None], first_size: int = 2) -> None:
         self.note = functools.cache(note)  # each thing is said once
-        self.pool = ZygotePool(start, self.note)
+        self.pool = ZygotePool(start, self.note, first_size)
         self.pool_lock = threading.Lock()
         self.cancel, self.close = self.pool.cancel, self.pool.close
         self._tasks = tasks
@@ -149,6 +151,7 @@ class Installation:
         rules: Rules,
         imported: Imported = "everything",
         inputs: Inputs | None = None,
+        watcher: Watcher | None = None,
     ) -> TaskRun:
         """The files that the ranks read are added to `inputs`."""
         known = inputs.known_otherwise if inputs else None
@@ -161,7 +164,7 @@ class Installation:
                 world = start_world(starter, own, self._runner.note)
             try:
                 world.send(replace(task, folder=folder, restarts=restarts))
-                outcome = supervise(world, rules, clock=FairClock(lambda: _pids_of(world)))
+                outcome = supervise(world, rules, watcher, FairClock(lambda: _pids_of(world)))
             finally:
                 world.close()
             notes.extend(note for rank in outcome.transcript.ranks for note in rank.notes)
@@ -178,7 +181,7 @@ class Installation:
             inputs.add(notes)
         withdrawal = outcome.transcript.ranks[0].withdrawal
         not_offered = withdrawal.reason if withdrawal and not outcome.causes else None
-        return TaskRun(outcome.causes, not_offered, time.monotonic() - began, notes)
+        return TaskRun(outcome.causes, not_offered, time.monotonic() - began, notes, outcome.transcript)
 
     def _starter(self, imported: Imported) -> RankStarter:
         if imported == "nothing":

@@ -24,7 +24,7 @@ from distrepro.results.model import Result
 from distrepro.results.setups import backend_of
 
 # These neither run nor judge a case, or count in its digest. So a new folder cannot leave stale verdicts.
-_NOT_THE_RUNNER = ("_pytest", "audit", "cli", "environments", "hunting", "invariants", "reports")
+_NOT_THE_RUNNER = ("_pytest", "audit", "cli", "environments", "hunting", "invariants", "reports", "vetting")
 # Variables of the shell and the terminal, which differ between two runs of one command.
 _SHELL_STATE = re.compile(r"_|OLDPWD|SHLVL|COLUMNS|LINES|WINDOWID|STY|(SSH|TERM|TMUX|XDG_SESSION).*")
 # Those that can steer what a bundled case runs.

@@ -33,7 +33,7 @@ class RankProcess:
     """Makes this process a rank. `fds` are the pipe for its stacks and, on rank 0, perhaps a listener."""
 
     def __init__(self, channel: Channel, config: RankConfig, fds: Sequence[int]) -> None:
-        self._stack_fd, *listener = fds
+        self.stack_fd, *listener = fds
         self.channel, self.config = channel, replace(config, listener=listener[0] if listener else None)
         self.before_done: list[Callable[[], None]] = []
         self._joined = self._has_failed = self._has_withdrawn = False
@@ -81,8 +81,8 @@ class RankProcess:
         collectives.say_if_off()
 
     def _catch_faults(self) -> None:
-        faulthandler.enable(self._stack_fd, all_threads=True)
-        faulthandler.register(processes.STACK_SIGNAL, self._stack_fd, all_threads=True)
+        faulthandler.enable(self.stack_fd, all_threads=True)
+        faulthandler.register(processes.STACK_SIGNAL, self.stack_fd, all_threads=True)
 
     def _end_if_forked(self) -> None:
         if Real.getpid() != self._pid:  # a test's own fork ran on past the test, and is not the rank

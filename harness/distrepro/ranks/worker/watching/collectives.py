@@ -51,6 +51,7 @@ class _Recorder:
 
 
 _recorder = _Recorder()
+listeners: list[Callable[[str, dict[str, Any]], None]] = []  # each gets a call's title and arguments
 failure_so_far: Callable[[], BaseException | None] = lambda: None  # noqa: E731
 
 
@@ -108,6 +109,8 @@ def _new_group(parameters: list[str], make: Any, /, *arguments: Any, **keywords:
 def _tell(title: str, describe: Callable[[dict[str, Any]], list[Message]], given: dict[str, Any]) -> None:
     if not _recorder.channel or Real.getpid() != _recorder.pid:  # a test's own fork is no rank
         return
+    for listener in listeners:
+        listener(title, given)
     try:
         messages = describe(given)
     except Exception as error:  # the call still has to run

@@ -30,11 +30,14 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> Callable[[], None]:
 
 def wrap_everywhere(module: Any, name: str, wrapper: Wrapper) -> None:
     """Also in the modules that have imported it."""
+    replace_everywhere(module, name, _wrapped(getattr(module, name), wrapper))
+
+
+def replace_everywhere(module: Any, name: str, new: object) -> None:
     function = getattr(module, name)
-    wrapped = _wrapped(function, wrapper)
     for importer in [module, *sys.modules.values()]:
         if getattr(importer, "__dict__", {}).get(name) is function:
-            setattr(importer, name, wrapped)
+            setattr(importer, name, new)
 
 
 def wrap_virtual_method(owner: type, name: str, wrapper: Wrapper) -> None:

@@ -1,0 +1,27 @@
+"""What several judges need."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from distrepro.vetting.recording import Experiments, Recording
+
+LONG_RUN_SECONDS = 20.0  # for an experiment that may go on for as long as the real job
+
+
+def on_one_rank(run: Recording, again: Experiments) -> Recording:
+    """The judges share this run."""
+    return again(replace(run.plan, ranks=1, steps=12), "running it on one rank")
+
+
+def differ(values: Iterable[object]) -> bool:
+    first, *others = values
+    return any(each != first for each in others)
+
+
+def is_near(value: float, expected: float, tolerance: float = 0.03) -> bool:
+    return abs(value - expected) <= tolerance * abs(expected)
+
+
+def why_not(run: Recording) -> str:
+    """For an experiment that gave no answer."""
+    return {"slow": "it took too long", "out of memory": "it ran out of memory"}.get(run.ending, "it failed")

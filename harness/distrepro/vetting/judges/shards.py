@@ -1,0 +1,161 @@
+"""Does an epoch give each sample to one rank, and in a new order?"""
+
+from collections.abc import Iterator, Sequence
+
+from distrepro.grouping import grouped
+from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
+from distrepro.vetting.judges.batches import has_same_batches
+from distrepro.vetting.judges.common import differ, is_near, on_one_rank, why_not
+from distrepro.vetting.recording import Experiments, Pass, Recording
+
+_OF_SHARDS = ("sharded-twice", "shards-overlap")
+
+
+def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
+    loaders = grouped(run.shared_passes(trains=True), lambda parts: parts[0].start.line)
+    if not loaders:
+        yield from not_checked("the ranks did not all train from a DataLoader", *_OF_SHARDS, "no-set-epoch")
+    for epochs in loaders.values():
+        yield from _order(run, epochs)
+        if run.is_model_parallel:
+            yield from not_checked(
+                "the ranks compute parts of one model, and so may share samples", *_OF_SHARDS
+            )
+        elif not all(each.dataset and each.dataset.rows for each in epochs[0]):
+            problem = next((each.dataset.problem for each in epochs[0] if each.dataset), "")
+            yield from not_checked(
+                f"the dataset could not be read: {problem or 'there are too many'}", *_OF_SHARDS
+            )
+        else:
+            yield from _coverage(run, again, epochs[0])
+            yield from _overlap(run, again, epochs[0])
+
+
+def _order(run: Recording, epochs: Sequence[Sequence[Pass]]) -> Iterator[Judgement]:
+    kind, first = "no-set-epoch", epochs[0][0]
+    orders = [_opening(parts[0]) for parts in epochs]
+    if len(epochs) < 2:
+        yield from not_checked("the run did not reach a second epoch", kind)
+    elif differ(order for order in orders if order):
+        yield from passed(kind)
+    elif not first.dataset or first.dataset.problem or sum(map(bool, orders)) < 2:
+        yield from not_checked("the loader's order could not be read", kind)
+    elif first.dataset.follows_epoch:
+        yield Finding(
+            kind,
+            "mistake",
+            first.start.sampler_line,
+            f"All {sum(map(bool, orders))} epochs that were read have the same order, so each rank gets the same batches every time. When we call `set_epoch`, the order changes.",
+            "Call `set_epoch(epoch)` on the sampler, or on a streaming dataset, at the start of each epoch.",
+        )
+    else:
+        yield from passed(kind)
+
+
+def _opening(own: Pass) -> object:
+    is_stream = own.dataset and own.dataset.is_stream
+    return own.batches[0].content if is_stream else own.order
+
+
+def _samples(own: Pass) -> int | None:
+    if own.dataset and own.dataset.is_stream:
+        return own.dataset.size
+    return None if own.indices is None else len(own.order)
+
+
+def _is_one_dataset(parts: Sequence[Pass]) -> bool:
+    datasets = [each.dataset for each in parts if each.dataset and not each.dataset.is_stream]
+    known = min((len(each.rows) for each in datasets), default=0)
+    return bool(datasets) and not differ((each.size, each.rows[:known]) for each in datasets)
+
+
+def _alone(run: Recording, again: Experiments, like: Pass) -> tuple[Pass | None, str]:
+    one = on_one_rank(run, again)
+    found = (each for each in one.passes[0] if each.trains and each.start.line == like.start.line)
+    return next((each for each in found if _samples(each)), None), f"on one rank {why_not(one)}"
+
+
+def _coverage(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Iterator[Judgement]:
+    kind, ranks, dataset = "sharded-twice", len(parts), parts[0].dataset
+    assert dataset
+    counts = [number for number in map(_samples, parts) if number is not None]
+    if len(counts) < ranks:
+        yield from not_checked("an epoch is too long to read to its end", kind)
+        return
+    read = sum(counts) if _is_one_dataset(parts) else counts[0]
+    if not dataset.is_stream and read > 0.75 * (dataset.size or 0):
+        yield from passed(kind)
+        return
+    alone, problem = _alone(run, again, parts[0])
+    if not alone:
+        yield from not_checked(problem, kind)
+    elif (whole := _samples(alone) or 0) * 0.75 > sum(counts) and is_near(sum(counts) * ranks, whole, 0.4):
+        yield Finding(
+            kind,
+            "mistake",
+            parts[0].start.line,
+            f"The {ranks} ranks together read {sum(counts):,} samples in an epoch, but one rank alone reads {whole:,}.",
+            "Shard the data once. `accelerator.prepare`, `Trainer` and a DistributedSampler each do it, so give them data that is not yet split by rank.",
+        )
+    else:
+        yield from passed(kind)
+
+
+def _identities(own: Pass, by_index: bool) -> Sequence[int]:
+    assert own.dataset
+    rows = own.dataset.rows
+    if own.dataset.is_stream:
+        return rows
+    return own.order if by_index else [rows[index] for index in own.order if 0 <= index < len(rows)]
+
+
+def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Iterator[Judgement]:
+    kind, ranks, first = "shards-overlap", len(parts), parts[0]
+    shards = [_identities(each, _is_one_dataset(parts)) for each in parts]
+    if has_same_batches(run) or not all(shards):
+        yield from not_checked("the ranks have no shards to compare", kind)
+        return
+    total, distinct = sum(len(set(each)) for each in shards), len(set().union(*shards))
+    batch = (
+        len(first.indices[0])
+        if first.indices
+        else max((len(each.rows) for each in first.forwards), default=1)
+    )
+    padding = min(ranks * batch, total // 2) if first.indices is None else _padding(parts)
+    if total - distinct <= max(padding, total // 50):
+        yield from passed(kind)
+        return
+    if not differ(shards) and _is_sliced(first):
+        yield from not_checked("each rank takes its part of a batch after loading it", kind)
+        return
+    alone, problem = _alone(run, again, first)
+    own = _identities(alone, _is_one_dataset(parts)) if alone and alone.dataset else ()
+    if not own:
+        yield from not_checked(f"ranks share samples, and {problem}", kind)
+    elif len(set(own)) < 0.95 * len(own):  # drawn with replacement, or repeated on purpose
+        yield from passed(kind)
+    elif is_near(len(set(shards[0])), distinct, 0.1) and (_samples(first) or 0) > 0.9 * (
+        _samples(alone or first) or 0
+    ):
+        detail = f"Each rank reads all {distinct:,} samples, so an epoch is {ranks} passes over the data."
+        remedy = "Unless that is meant, shard the data by rank, for example with a DistributedSampler."
+        yield Finding(kind, "warning", first.start.line, detail, remedy)
+    else:
+        yield Finding(
+            kind,
+            "mistake",
+            first.start.sampler_line,
+            f"The ranks read {total:,} samples in an epoch, of which only {distinct:,} are different. One rank alone reads {len(own):,}, and {len(set(own)):,} are different.",
+            "Shuffle with the same seed on every rank, so that the ranks divide one and the same order.",
+        )
+
+
+def _padding(parts: Sequence[Pass]) -> int:
+    """The samples of the last batches that come earlier too."""
+    earlier = {index for each in parts for batch in (each.indices or ())[:-1] for index in batch}
+    last = [index for each in parts for index in (each.indices or [()])[-1]]
+    return len(last) - len(set(last) - earlier)
+
+
+def _is_sliced(own: Pass) -> bool:
+    return bool(own.indices) and len(own.forwards[0].rows) < len((own.indices or [()])[0])

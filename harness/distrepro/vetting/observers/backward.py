@@ -1,0 +1,171 @@
+"""Measures a backward pass: the weight that each term of the loss gets, and this rank's own gradients."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+import torch.nn.functional
+
+from distrepro.ranks.worker.watching.import_hooks import when_imported
+from distrepro.ranks.worker.watching.patching import wrap
+from distrepro.vetting.notes import Term
+from distrepro.vetting.observers.hashing import dense, tensors_in, unseen
+from distrepro.vetting.on_ranks.callers import user_line
+from distrepro.vetting.on_ranks.state import RankState
+
+_LOSSES = (
+    *("cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+)
+_MARK = "distrepro"
+
+
+@dataclass
+class BackwardPass:
+    terms: list[Term] = field(default_factory=list)
+    gradients: dict[int, tuple[float, float]] = field(default_factory=dict)  # a sum and squares, by id
+    is_model_parallel: bool = False
+
+
+class BackwardPasses:
+    def __init__(self, state: RankState, on_backward: Callable[[], None]) -> None:
+        self._state, self._on_backward = state, on_backward
+        self.pending: list[BackwardPass] = []  # whose gradients have been neither applied nor cleared
+        self._running: BackwardPass | None = None
+        self._is_divided = False
+        for name in _LOSSES:
+            wrap(
+                torch.nn.functional,
+                name,
+                partial(_marked, name, signature(getattr(torch.nn.functional, name))),
+            )
+        wrap(torch.autograd, "_engine_run_backward", self._backward)
+        wrap(torch.optim.Optimizer, "zero_grad", self._clear)
+        wrap(torch.nn.Module, "zero_grad", self._clear)
+        when_imported("deepspeed.runtime.engine", self._watch_deepspeed)
+
+    def take(self, ids: Iterable[int]) -> list[BackwardPass]:
+        """The parts of the pending passes that reached these parameters."""
+        taken, wanted = [], set(ids)
+        for each in self.pending:
+            if own := {key: each.gradients.pop(key) for key in wanted & each.gradients.keys()}:
+                taken.append(BackwardPass(each.terms, own, each.is_model_parallel))
+        self.pending = [each for each in self.pending if each.gradients]
+        return taken
+
+    def _clear(self, clear: Any, holder: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if self.pending and isinstance(holder, torch.nn.Module):
+            self.take(id(each) for each in holder.parameters() if each.grad is not None)
+        elif self.pending:
+            self.take(
+                id(each) for group in holder.param_groups for each in group["params"] if each.grad is not None
+            )
+        return clear(holder, *arguments, **keywords)
+
+    def _backward(self, run: Any, roots: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if not keywords.get("accumulate_grad") or not self._state.is_rank:  # as for `autograd.grad`
+            return run(roots, *arguments, **keywords)
+        outer = self._running  # a reentrant checkpoint runs a backward pass within another
+        own = self._running = outer or BackwardPass()
+        nodes = [root.grad_fn for root in tensors_in(roots) if root.grad_fn]
+        hooks = [node.register_prehook(partial(_add, own, id(node.variable))) for node in _parameters(nodes)]
+        if not outer:
+            self._state.is_before_backward = self._is_divided = False
+            self._on_backward()
+            line = user_line()
+            for number, (node, term) in enumerate(_terms(nodes)):
+                term = term._replace(line=term.line or line, key=f"{line} {number}")
+                hooks.append(node.register_prehook(partial(_weigh, own, term)))
+        try:
+            return run(roots, *arguments, **keywords)
+        finally:
+            for hook in hooks:
+                hook.remove()
+            self._running = outer
+            if not outer:
+                self.pending.append(own)
+
+    def _watch_deepspeed(self, engine: Any) -> None:
+        """Some releases divide by the accumulation steps at the model's outputs, and so after the loss."""
+
+        def divide(hook: Any, own: Any, gradient: Any) -> Any:
+            result = hook(own, gradient)
+            if result is not gradient and self._running and self._running.terms and not self._is_divided:
+                self._is_divided, steps = True, own.gradient_accumulation_steps()
+                self._running.terms[:] = [
+                    each._replace(weight=each.weight / steps) for each in self._running.terms
+                ]
+            return result
+
+        if hasattr(engine.DeepSpeedEngine, "_backward_prologue_per_tensor"):
+            wrap(engine.DeepSpeedEngine, "_backward_prologue_per_tensor", divide)
+
+
+def _marked(name: str, parameters: Any, loss: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Leaves on the result's node what the graph does not tell."""
+    result = loss(*arguments, **keywords)
+    with unseen():
+        if getattr(result, "grad_fn", None) is None or result.dim():
+            return result
+        call = parameters.bind(*arguments, **keywords)
+        call.apply_defaults()
+        target = dense(call.arguments["target"])
+        size = counted = target.numel()
+        if "ignore_index" in call.arguments and not target.is_floating_point():
+            counted = int((target != call.arguments["ignore_index"]).sum())
+        is_sum = call.arguments["reduction"] == "sum" or call.arguments.get("size_average") is False
+        result.grad_fn.metadata[_MARK] = Term("", user_line(), name, not is_sum, size, counted, 0.0)
+    return result
+
+
+def _parameters(roots: list[Any]) -> list[Any]:
+    seen, waiting = set(roots), list(roots)
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting.append(node)
+    return [node for node in seen if isinstance(getattr(node, "variable", None), torch.nn.Parameter)]
+
+
+def _terms(roots: list[Any]) -> list[tuple[Any, Term]]:
+    """From the loss down through single numbers, to the nodes that reduce a batch to one."""
+    found, seen, waiting = [], set(), [node for node in roots if _size(node, 0) == 1]
+    while waiting:
+        if (node := waiting.pop(0)) in seen:
+            continue
+        seen.add(node)
+        below = [(each, _size(each, number)) for each, number in node.next_functions if each is not None]
+        size, name = max((size for _, size in below), default=1), type(node).__name__
+        if marked := node.metadata.get(_MARK):
+            found.append((node, marked))
+        elif size == 1:
+            waiting += [each for each, _ in below]
+        elif name.startswith(("Mean", "Sum")):
+            found.append((node, Term("", "", "", name.startswith("Mean"), size, size, 0.0)))
+    return found
+
+
+def _size(node: Any, number: int) -> int:
+    """Of the tensor whose gradient is this input of the node."""
+    shape = node._input_metadata[number].shape
+    return int(torch.Size(shape).numel())
+
+
+def _weigh(own: BackwardPass, term: Term, gradients: Any) -> None:
+    if gradients[0] is not None:
+        with unseen():
+            own.terms.append(term._replace(weight=abs(float(dense(gradients[0]).sum()))))
+
+
+def _add(own: BackwardPass, key: int, gradients: Any) -> None:
+    if gradients[0] is not None:
+        with unseen():
+            own.is_model_parallel |= hasattr(gradients[0], "placements")
+            values = dense(gradients[0])
+            total, squares = own.gradients.get(key, (0.0, 0.0))
+            norm = float(torch.linalg.vector_norm(values.float()))
+            own.gradients[key] = total + float(values.sum(dtype=torch.float64).real), squares + norm**2

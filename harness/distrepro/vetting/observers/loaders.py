@@ -1,0 +1,172 @@
+"""Follows each pass over a loader, and cuts it short. The rest of a cut epoch's indices are still read."""
+
+import itertools
+import operator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from distrepro.ranks.worker.watching.patching import wrap
+from distrepro.vetting.notes import Batch, PassEnded, PassStarted, PassTrains
+from distrepro.vetting.observers import datasets
+from distrepro.vetting.observers.hashing import hash_of, tensors_in, unseen
+from distrepro.vetting.on_ranks.callers import user_line
+from distrepro.vetting.on_ranks.state import RankState
+
+_LONG_EPOCHS = 3  # later ones get one step, so that the script's end comes within reach
+_MOST_DATASETS = 8
+_MOST_INDICES = 2_000_000
+_KEPT_BATCHES = 3  # frameworks fetch ahead
+
+
+@dataclass(eq=False)
+class Pass:
+    loader: Any
+    number: int = -1  # from its first batch on
+    ordinal: int = 0  # among the passes over loaders from its line
+    sampler: Any = None
+    indices: list[Any] = field(default_factory=list)
+    labels: dict[int, list[Any]] = field(default_factory=dict)  # the latest batches' tensors of integers
+    batches: int = 0
+    forwards: int = 0
+    first_step: int = 0
+    epoch: int | None = None  # among the passes that train; None for the others
+    has_ended: bool = False
+
+
+class Loaders:
+    def __init__(self, state: RankState) -> None:
+        self._state = state
+        self.current: Pass | None = None  # it gave the latest batch
+        self._passes: list[Pass] = []
+        self._fetched: set[Pass] = set()  # since the last forward pass
+        self._in_graph: set[Pass] = set()  # their batches went into a forward pass that trains
+        self._datasets: list[Any] = []
+        for kind in (DataLoader, DistributedSampler):
+            wrap(kind, "__init__", _with_line)
+        wrap(_BaseDataLoaderIter, "__init__", self._begin)
+        wrap(_BaseDataLoaderIter, "_reset", self._begin)
+        wrap(_BaseDataLoaderIter, "_next_index", self._next_index)
+        wrap(_BaseDataLoaderIter, "__next__", self._next)
+        state.at_end.append(self._leave_all)
+
+    def see_forward(self, trains: bool) -> None:
+        if self.current:
+            self.current.forwards += 1
+            if trains:
+                self._in_graph |= {each for each in self._fetched if not each.forwards} | {self.current}
+        self._fetched.clear()
+
+    def see_backward(self) -> None:
+        for each in self._in_graph:
+            if each.epoch is None:
+                each.epoch = sum(other.epoch is not None for other in self._like(each))
+                self._state.tell(PassTrains(each.number))
+        self._in_graph.clear()
+
+    def _like(self, own: Pass) -> list[Pass]:
+        return [each for each in self._passes if _line(each.loader) == _line(own.loader)]
+
+    def _begin(self, start: Any, iterator: Any, loader: Any, /, *arguments: Any, **keywords: Any) -> None:
+        iterator.followed = Pass(loader)
+        start(iterator, loader, *arguments, **keywords)
+
+    def _next_index(self, fetch: Any, iterator: Any) -> Any:
+        index = fetch(iterator)
+        iterator.followed.indices.append(index)
+        return index
+
+    def _next(self, fetch: Any, iterator: Any) -> Any:
+        own, state = iterator.followed, self._state
+        if not state.is_rank:
+            return fetch(iterator)
+        if own.number < 0:
+            self._announce(own, iterator)
+        if self._is_long_enough(own):
+            self._end(own, "cut")
+            raise StopIteration
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            self._end(own, "exhausted")
+            raise
+        with unseen():
+            state.tell(Batch(own.batches, own.number, hash_of(batch)))
+            if state.plan.spoiled:
+                own.labels[own.batches] = [each for each in tensors_in(batch) if not each.is_floating_point()]
+                own.labels.pop(own.batches - _KEPT_BATCHES, None)
+        own.batches += 1
+        self.current, state.is_before_backward = own, False
+        self._fetched.add(own)
+        return batch
+
+    def _announce(self, own: Pass, iterator: Any) -> None:
+        loader, state = own.loader, self._state
+        own.number, own.first_step, own.sampler = len(self._passes), state.steps, iterator._sampler_iter
+        own.ordinal = sum(each.loader.dataset is loader.dataset for each in self._passes)
+        self._passes.append(own)
+        self._in_graph.clear()
+        number = next((at for at, each in enumerate(self._datasets) if each is loader.dataset), None)
+        if number is None:
+            number = len(self._datasets)
+            self._datasets.append(loader.dataset)
+            if state.plan.reads_data and number < _MOST_DATASETS:
+                state.tell(datasets.survey(number, loader))
+        lines = _line(loader), datasets.sampler_line(loader) or _line(loader)
+        state.tell(PassStarted(own.number, *lines, number, _length(loader), loader.num_workers))
+
+    def _is_long_enough(self, own: Pass) -> bool:
+        plan = self._state.plan
+        if own.has_ended or own.batches == _length(own.loader):
+            return own.has_ended and own.batches != _length(own.loader)
+        if own.epoch is None:
+            return bool(own.forwards and 0 < plan.eval_batches <= own.batches and not self._in_graph & {own})
+        steps = plan.epoch_steps if own.epoch < _LONG_EPOCHS else min(plan.epoch_steps, 1)
+        return 0 < steps <= self._state.steps - own.first_step
+
+    def _end(self, own: Pass, how: Literal["exhausted", "cut", "left"]) -> None:
+        if not own.has_ended:
+            own.has_ended = True
+            is_wanted = own.ordinal <= _LONG_EPOCHS or self._state.plan.eval_batches == 0
+            self._state.tell(PassEnded(own.number, how, _whole_epoch(own) if is_wanted else None))
+            own.sampler, own.indices = None, []
+
+    def _leave_all(self) -> None:
+        for each in self._passes:
+            self._end(each, "left")
+
+
+def _with_line(initialise: Any, made: Any, /, *arguments: Any, **keywords: Any) -> None:
+    initialise(made, *arguments, **keywords)
+    vars(made)["made_at"] = user_line()
+
+
+def _line(loader: Any) -> str:
+    return str(vars(loader).get("made_at", ""))
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _whole_epoch(own: Pass) -> list[list[int]] | None:
+    """None for a stream, for a sampler without end, and for indices that are no numbers."""
+    if isinstance(own.loader.dataset, IterableDataset):
+        return None
+    found, total = [], 0
+    most = _MOST_INDICES if _length(own.loader) else _MOST_INDICES // 100
+    for batch in itertools.chain(own.indices, own.sampler or ()):
+        try:
+            found.append(
+                [*map(operator.index, batch)] if hasattr(batch, "__len__") else [operator.index(batch)]
+            )
+        except TypeError:
+            return None
+        if (total := total + len(found[-1]) + 1) > most:
+            return None
+    return found
