@@ -1,4 +1,4 @@
-"""The cases, and the kinds of `vet`'s findings, that a project has accepted: `--ignore`, and `ignore` under `[tool.distrepro]`."""
+"""The bugs and mistakes that a project has accepted: `--ignore`, and `ignore` under `[tool.distrepro]`."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence

@@ -14,7 +14,10 @@ from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.limits import DEFAULT_RANKS, DEFAULT_TIMEOUT, MAX_RANKS, checked_seconds
 from distrepro.results import storage
 
-_WITHOUT_SANDBOX = "Without it, the script runs several times with your files and your network, and may overwrite checkpoints."
+_WITHOUT_SANDBOX = (
+    "Without it, the script runs several times with your files and your network, and may overwrite "
+    "checkpoints."
+)
 
 
 @click.command("vet", context_settings={"allow_interspersed_args": False})

@@ -40,6 +40,7 @@ class Collective(Note):
     line: str
     is_before_backward: bool  # after a forward pass that trains
     is_wrappers: bool  # DDP, FSDP or ZeRO made it
+    is_trainers: bool  # transformers' `Trainer` made it
 
 
 class Forward(Note):
@@ -135,7 +136,9 @@ class Step(Note):
     terms: Sequence[Sequence[Any]]  # of the losses since the last step; each has the fields of a `Term`
     local_sum: float  # of the gradients that this rank's backward passes made
     local_norm: float
-    synced: Sequence[Sequence[float]]  # a hash and the sum of each gradient, before any clipping
+    synced: Sequence[
+        Sequence[float]
+    ]  # of each gradient before clipping: a hash, its sum, and if it is a shard
     factor: float | None  # synced over local, where a framework hides the synced gradients
     applied: int | None  # a hash of the gradients that the optimizer gets; None where they are sharded
     is_model_parallel: bool

@@ -43,6 +43,11 @@ class Pass:
         return self.start.batches if self.indices is None else len(self.indices)
 
     @property
+    def is_peek(self) -> bool:
+        """As with `next(iter(loader))`, for which accelerate fetches two batches."""
+        return len(self.batches) <= 2 and (self.end is None or self.end.how == "left")
+
+    @property
     def was_cut(self) -> bool:
         return bool(self.end and self.end.how == "cut")
 
@@ -71,6 +76,11 @@ class Recording:
     @property
     def ran_through(self) -> bool:
         return self.ending in ("whole", "stopped")
+
+    @property
+    def has_group(self) -> bool:
+        """Each rank has joined one of all the ranks."""
+        return all(notes.Joined(len(self.said)) in own for own in self.said)
 
     def of(self, kind: type[Kind], rank: int = 0) -> list[Kind]:
         return [note for note in self.said[rank] if isinstance(note, kind)]
@@ -102,7 +112,7 @@ class Recording:
         return [_passes(own) for own in self.said]
 
     def shared_passes(self, trains: bool) -> list[tuple[Pass, ...]]:
-        """Those that every rank makes, each with every rank's part. A look at a batch or two is no pass."""
+        """Those that every rank makes, each with every rank's part."""
         by_line = [
             grouped(
                 (each for each in own if each.trains == trains and each.forwards),
@@ -119,7 +129,7 @@ class Recording:
 
     @cached_property
     def exchanges(self) -> set[str]:
-        """The script's own collectives that carry more than a few numbers from a forward to a backward pass."""
+        """The script's own collectives of more than a few numbers, between a forward and a backward pass."""
         found: set[str] = set()
         waiting: set[str] = set()
         for note in self.said[0]:

@@ -82,16 +82,14 @@ class _Recorder(Watcher):
 
 
 class ScriptRunner(Runner):
-    def __init__(
-        self, script: Script, settings: Settings, views: Views | None, note: Callable[[str], None]
-    ) -> None:
+    def __init__(self, settings: Settings, views: Views | None, note: Callable[[str], None]) -> None:
         super().__init__(tasks.__name__, "auto", note, settings.ranks)
-        self._script, self._settings, self._views, self._progress = script, settings, views, note
+        self.settings, self.progress, self._views = settings, note, views
         self._view: str | None = None  # of the latest run
-        self.starts_own_ranks = False
 
-    def start(self) -> None:
-        interpreter = replace(self._settings.interpreter, paths=(self._script.folder,))
+    def start(self, script: Script) -> None:
+        self.progress(f"starting {count(self.settings.ranks, 'rank')}")
+        interpreter = replace(self.settings.interpreter, paths=(script.folder,))
         question = Examine("torch", (), imports=["torch._dynamo", *tasks.NEED_TORCH])
         try:
             self._installation = self.examine(interpreter, question, None, "gloo")
@@ -101,36 +99,28 @@ class ScriptRunner(Runner):
                 raise UserError(
                     f"{interpreter.python}: {problem}. Name the script's environment with --python."
                 )
-            self._installation.ask(tasks.Preload(self._script.libraries()))
+            self._installation.ask(tasks.Preload(script.libraries()))
         except ZygoteLost as error:
             raise UserError(str(error)) from error
 
     def _program(self, interpreter: Interpreter, package: str, backend: str, built: Built | None) -> Program:
         variables = {name: value for each in PACKAGES for name, value in each.variables_for(backend).items()}
         del variables["ACCELERATE_USE_CPU"]  # it would turn off FSDP and DeepSpeed
-        for name in _OFFLINE if self._settings.network else ():
+        for name in _OFFLINE if self.settings.network else ():
             del variables[name]
         # Hooks cannot see into TorchScript.
         variables |= {"PYTORCH_JIT": "0", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
         return replace(super()._program(interpreter, package, backend, built), environment=variables)
 
-    def run(self, plan: Plan) -> Recording:
-        script, views = self._script, self._views
+    def run(self, script: Script, plan: Plan) -> Recording:
+        views = self._views
         if views and not plan.keeps_files:
             if self._view:
                 views.drop(self._view)
             self._view = views.new()
-        task = tasks.RunScript(
-            script.target,
-            script.is_module,
-            script.arguments,
-            plan,
-            self._view,
-            self.starts_own_ranks,
-            script.accelerate_file,
-        )
-        recorder = _Recorder(plan.ranks, self._is_too_large, self._progress)
-        seconds = min(plan.seconds or self._settings.seconds, self._settings.seconds)
+        task = tasks.RunScript(**vars(script), plan=plan, view=self._view)
+        recorder = _Recorder(plan.ranks, self._is_too_large, self.progress)
+        seconds = min(plan.seconds or self.settings.seconds, self.settings.seconds)
         try:
             outcome = self._installation.run(
                 task, WorldConfig(plan.ranks, None), Rules(seconds), watcher=recorder
@@ -142,7 +132,7 @@ class ScriptRunner(Runner):
             raise UserError(str(error)) from error
 
     def _is_too_large(self) -> bool:
-        limit = self._settings.memory
+        limit = self.settings.memory
         return limit is not None and memory.exceeds(
             limit - (self._views.bytes_written() if self._views else 0)
         )
@@ -159,15 +149,17 @@ def _recording(plan: Plan, recorder: _Recorder, outcome: TaskRun) -> Recording:
     ends = [note for own in said for note in own if isinstance(note, notes.Ended)]
     found = Recording(plan, said, "whole", _printed(recorder), outcome.evidence)
     was_stopped = any(not each.is_whole for each in ends) and not transcript.faulty
-    if not outcome.causes or was_stopped:  # a rank that we have stopped may leave a peer waiting
+    mismatch = transcript.calls.mismatch()
+    if not outcome.causes or (was_stopped and not mismatch):  # one that we stopped may leave a peer waiting
         return replace(found, ending="stopped" if was_stopped else "whole", failure="")
     failed = [rank for rank in transcript.culprits() if transcript.ranks[rank].failure]
-    mismatch = transcript.calls.mismatch()
     if not (mismatch or transcript.faulty) and (transcript.deadlock or ends):
         mismatch = next(iter(transcript.calls.unpaired()), None)
     # Calls that differ make gloo raise, on the ranks that made them.
     if mismatch and all(rank in mismatch.calls and not mismatch.calls[rank].handling for rank in failed):
-        calls = [mismatch.calls.get(rank) for rank in range(plan.ranks)]
+        # A rank that is missing from this group may be waiting in another.
+        elsewhere = {rank: each.call for rank in range(plan.ranks) for each in transcript.calls.pending(rank)}
+        calls = [mismatch.calls.get(rank) or elsewhere.get(rank) for rank in range(plan.ranks)]
         unpaired = [call and Call(call.text, recorder.notes_of_calls[id(call)]) for call in calls]
         return replace(found, ending="stuck", unpaired=unpaired)
     if transcript.deadlock:

@@ -20,6 +20,7 @@ class Script:
     is_module: bool
     arguments: Sequence[str]
     accelerate_file: str | None = None
+    starts_own_ranks: bool = False  # a run shows it
 
     def __post_init__(self) -> None:
         if self.is_module and not all(part.isidentifier() for part in self.target.split(".")):
@@ -42,13 +43,8 @@ class Script:
                 return True
             seen.add(path)
             for statement in _statements(path):
-                if not isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef):
-                    if (
-                        "environ" in (text := ast.unparse(statement))
-                        or "sys.path" in text
-                        or "dotenv" in text
-                    ):
-                        return False
+                if _prepares_imports(statement):
+                    return False
                 for name in _imported(statement):
                     if own := self._own_file(name):
                         if not visit(own):
@@ -77,6 +73,11 @@ def _statements(path: Path) -> list[ast.stmt]:
         return ast.parse(read_bounded(path, MAX_TEXT_BYTES)).body
     except (SyntaxError, ValueError, RecursionError):  # its own Python will say what is wrong
         return []
+
+
+def _prepares_imports(statement: ast.stmt) -> bool:
+    is_definition = isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef)
+    return not is_definition and bool(re.search(r"environ|dotenv|sys\.path", ast.unparse(statement)))
 
 
 def _imported(statement: ast.stmt) -> Iterator[str]:

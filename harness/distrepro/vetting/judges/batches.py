@@ -9,13 +9,15 @@ from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
 from distrepro.vetting.judges.common import differ
 from distrepro.vetting.recording import Experiments, Pass, Recording
 
+_SEED_BY_RANK = "Add the rank to the seed that draws the batches."
+_SHARD = "Shard the data by rank: give the loader a DistributedSampler, or pass it to `accelerator.prepare`."
 _FEWEST_LEAKED = 6  # fewer may be samples that the data really holds twice
 
 
 def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
     yield from _same_batches(run)
     yield from _worker_duplicates(run, again)
-    yield from _split_leak(run)
+    yield from split_leak(run)
 
 
 def _training_forwards(run: Recording, rank: int) -> list[notes.Forward]:
@@ -54,10 +56,9 @@ def _same_batches(run: Recording) -> Iterator[Judgement]:
             "same-batches",
             "mistake",
             forwards[0][0].line if during is None else run.passes[0][during].start.line,
-            f"All {len(run.ranks)} ranks get the same inputs in each of {len(forwards)} forward passes, so they do the work of one.",
-            "Add the rank to the seed that draws the batches."
-            if during is None
-            else "Shard the data by rank: give the loader a DistributedSampler, or pass it to `accelerator.prepare`.",
+            f"All {len(run.ranks)} ranks get the same inputs in each of {len(forwards)} forward passes, so "
+            "they do the work of one.",
+            _SEED_BY_RANK if during is None else _SHARD,
         )
 
 
@@ -82,25 +83,25 @@ def _worker_duplicates(run: Recording, again: Experiments) -> Iterator[Judgement
                 kind,
                 "mistake",
                 line,
-                f"With {own.start.workers} workers, {repeated} of the first {total} samples are repeats. With one, {_repeats(other)[0]} of {_repeats(other)[1]} are.",
-                "Each worker has a copy of the dataset. Use `torch.utils.data.get_worker_info()` to give each its own part, or its own seed.",
+                f"With {own.start.workers} workers, {repeated} of the first {total} samples are repeats. "
+                f"With one, {_repeats(other)[0]} of {_repeats(other)[1]} are.",
+                "Each worker has a copy of the dataset. Use `torch.utils.data.get_worker_info()` to give "
+                "each its own part, or its own seed.",
             )
         else:
             yield from passed(kind)
 
 
 def _repeats(own: Pass) -> tuple[int, int]:
-    """How many samples are repeats, and of how many."""
+    """How many are repeats, and of how many: of a stream's samples, or else of the batches."""
     if own.dataset and own.dataset.is_stream and own.dataset.rows:
         rows = list(own.dataset.rows)
     else:
-        firsts = {each.during: each.rows for each in own.forwards}
-        size = max(map(len, firsts.values()), default=1) or 1
-        rows = [batch.content + row for batch in own.batches for row in range(size)]
+        rows = [batch.content for batch in own.batches]
     return len(rows) - len(set(rows)), len(rows)
 
 
-def _split_leak(run: Recording) -> Iterator[Judgement]:
+def split_leak(run: Recording) -> Iterator[Judgement]:
     kind = "split-leak"
     evidence = [
         [_by_datasets(run, rank) for rank in run.ranks],
@@ -125,8 +126,10 @@ def _split_leak(run: Recording) -> Iterator[Judgement]:
                 kind,
                 "mistake",
                 lines[0],
-                f"Of {count(len(held_out), 'held-out sample')} that were seen, another rank trains on {len(leaked)}. No rank trains on any that it holds out itself.",
-                "Split the data in the same way on every rank: give the split a generator or a seed that does not depend on the rank.",
+                f"Of {count(len(held_out), 'held-out sample')} that were seen, another rank trains on "
+                f"{len(leaked)}. No rank trains on any that it holds out itself.",
+                "Split the data in the same way on every rank: give the split a generator or a seed that "
+                "does not depend on the rank.",
             )
             return
     yield from passed(kind)

@@ -23,7 +23,10 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
     for (path, _), same in grouped(saves, lambda save: (save[3].path, save[2])).items():
         if path and len(ranks := {rank for rank, *_ in same}) > 1:
             _, step, _, saved = same[0]
-            detail = f"After step {step}, {name_ranks(ranks)} write {place_of(path + ':')[0]} at the same time, which can leave a broken file."
+            detail = (
+                f"After step {step}, {name_ranks(ranks)} write {place_of(path + ':')[0]} at the same time, "
+                "which can leave a broken file."
+            )
             yield Finding(
                 _RACE,
                 "mistake",

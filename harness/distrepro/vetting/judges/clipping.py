@@ -28,7 +28,8 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
                 KIND,
                 "mistake",
                 line,
-                f"In {early} of {len(own)} calls, the ranks' gradients differ as they are clipped, and are equal by the step. So each rank's part is clipped, and not their mean.",
+                f"In {early} of {len(own)} calls, the ranks' gradients differ as they are clipped, and are "
+                "equal by the step. So each rank's part is clipped, and not their mean.",
                 "Clip once for each step: after the last micro-batch, and after the gradients are averaged.",
             )
         else:
@@ -39,7 +40,8 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
                 "grad-scale",
                 "mistake",
                 clip.line,
-                f"The gradients are clipped to {clip.limit:g} while the GradScaler's factor of {clip.loss_scale:,.0f} is still on them, and divided by it afterwards.",
+                f"The gradients are clipped to {clip.limit:g} while the GradScaler's factor of "
+                f"{clip.loss_scale:,.0f} is still on them, and divided by it afterwards.",
                 "Call `scaler.unscale_(optimizer)` before clipping.",
             )
 

@@ -14,32 +14,35 @@ from distrepro.vetting.plan import Plan
 from distrepro.vetting.recording import Experiments, Pass, Recording
 
 _PADDING, _ONE_SHARD = "eval-padding", "eval-one-shard"
+_KINDS = (_PADDING, _ONE_SHARD)
 _UNCUT_SECONDS = 60.0
 
 Spoiled = list[list[int]]
 
 
 def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
-    sharded = _sharded(run)
-    if not sharded or not run.ran_through or run.is_model_parallel:
-        has_any = any(not each.trains and each.forwards for each in run.passes[0])
-        reason = (
-            "the run did not reach an evaluation over a DataLoader"
-            if not has_any
-            else "the run ended early"
-            if not run.ran_through
-            else "the ranks compute parts of one model"
-        )
-        is_unsharded = has_any and not sharded
-        yield from passed(_PADDING, _ONE_SHARD) if is_unsharded else not_checked(reason, _PADDING, _ONE_SHARD)
+    if not any(not each.trains and each.forwards for each in run.passes[0]):
+        yield from not_checked("the run did not reach an evaluation over a DataLoader", *_KINDS)
+    elif not run.ran_through:
+        yield from not_checked("the run ended early", *_KINDS)
+    elif run.is_model_parallel:
+        yield from not_checked("the ranks compute parts of one model", *_KINDS)
+    else:
+        yield from passed(*_KINDS)
+        for line in dict.fromkeys(parts[0].start.line for parts in _sharded(run)):
+            yield from _judge_loader(run, again, line)
+
+
+def _judge_loader(run: Recording, again: Experiments, line: str) -> Iterator[Judgement]:
+    reduction = _reduction(run, _sharded(run, line)[0][0])
+    if reduction and reduction.is_trainers:
+        yield from not_checked("Trainer gathers the results itself", *_KINDS)
         return
-    for line in dict.fromkeys(parts[0].start.line for parts in sharded):
-        found = list(_one_shard(run, again, line))
-        yield from found
-        if any(isinstance(each, Finding) for each in found):
-            yield from not_checked("the ranks' results are never put together", _PADDING)
-        else:
-            yield from _padding(run, again, line)
+    yield from (found := list(_one_shard(run, again, line)))
+    if any(isinstance(each, Finding) for each in found):
+        yield from not_checked("the ranks' results are never put together", _PADDING)
+    else:
+        yield from _padding(run, again, line, reduction.line if reduction else line)
 
 
 def _sharded(run: Recording, line: str | None = None) -> list[Sequence[Pass]]:
@@ -74,7 +77,6 @@ def _one_shard(run: Recording, again: Experiments, line: str) -> Iterator[Judgem
             again,
             all_of(run.ranks[1:]),
             "the other ranks' evaluation",
-            is_sure=_is_reduced(run, first[0]),
         ):
             yield from passed(_ONE_SHARD)
         elif shown := _effect(run, again, all_of([0]), "rank 0's evaluation"):
@@ -82,8 +84,11 @@ def _one_shard(run: Recording, again: Experiments, line: str) -> Iterator[Judgem
                 _ONE_SHARD,
                 "mistake",
                 first[0].forwards[0].line,
-                f"Rank 0 evaluates 1/{len(first)} of the data, and reports its own result: `{one_line(shown.line, 100)}`. That changes when we spoil rank 0's outputs, and not when we spoil all the others'.",
-                "Sum the counts over the ranks with `all_reduce`, or gather the predictions, before you report them. In Lightning, log with `sync_dist=True`.",
+                f"Rank 0 evaluates 1/{len(first)} of the data, and reports its own result: "
+                f"`{one_line(shown.line, 100)}`. That changes when we spoil rank 0's outputs, and not when "
+                "we spoil all the others'.",
+                "Sum the counts over the ranks with `all_reduce`, or gather the predictions, before you "
+                "report them. In Lightning, log with `sync_dist=True`.",
             )
         else:
             yield from not_checked("rank 0 prints nothing that depends on the evaluation", _ONE_SHARD)
@@ -91,9 +96,10 @@ def _one_shard(run: Recording, again: Experiments, line: str) -> Iterator[Judgem
         yield from not_checked(str(problem), _ONE_SHARD)
 
 
-def _is_reduced(run: Recording, own: Pass) -> bool:
+def _reduction(run: Recording, own: Pass) -> notes.Collective | None:
+    """The first collective that may put this pass's results together."""
     said = run.said[0]
-    for note in said[next(at for at, each in enumerate(said) if each is own.start) :]:
+    for note in said[said.index(own.forwards[0]) :]:
         if isinstance(note, notes.Step):
             break
         if (
@@ -101,11 +107,11 @@ def _is_reduced(run: Recording, own: Pass) -> bool:
             and not note.is_wrappers
             and re.search("reduce|gather", note.name)
         ):
-            return True
-    return False
+            return note
+    return None
 
 
-def _padding(run: Recording, again: Experiments, line: str) -> Iterator[Judgement]:
+def _padding(run: Recording, again: Experiments, line: str, gathered_at: str) -> Iterator[Judgement]:
     first = _sharded(run, line)[0]
     if any(each.indices is None for each in first):
         yield from not_checked("the evaluation's indices could not be read", _PADDING)
@@ -118,8 +124,14 @@ def _padding(run: Recording, again: Experiments, line: str) -> Iterator[Judgemen
     if total == distinct or (datasets and differ(datasets)):
         yield from passed(_PADDING)
         return
-    seen = f"The ranks evaluate {total:,} samples, of which {total - distinct} are copies that even out their shards."
-    remedy = "Drop the copies before you compute the result: use `gather_for_metrics`, or cut what you gather to the dataset's length."
+    seen = (
+        f"The ranks evaluate {total:,} samples, of which {total - distinct} are copies that even out their "
+        "shards."
+    )
+    remedy = (
+        "Drop the copies before you compute the result: use `gather_for_metrics`, or cut what you gather "
+        "to the dataset's length."
+    )
     if any(each.was_cut for each in first):
         steps = _steps_before(run, first[0]) + 1
         plan = replace(run.plan, steps=steps, eval_batches=0, seconds=_UNCUT_SECONDS, reads_data=False)
@@ -131,8 +143,11 @@ def _padding(run: Recording, again: Experiments, line: str) -> Iterator[Judgemen
         shown = _effect(run, again, copies, "the padded copies")
         # A script that keeps one result for each id may well keep the copy's.
         if shown and _effect(run, again, originals, "the samples that were copied"):
-            detail = f"{seen} They count: when we spoil their outputs alone, `{one_line(shown.line, 100)}` gets {shown.after} in place of {shown.before}."
-            yield Finding(_PADDING, "mistake", _gather_line(run, _sharded(run, line)[0][0]), detail, remedy)
+            detail = (
+                f"{seen} They count: when we spoil their outputs alone, `{one_line(shown.line, 100)}` gets "
+                f"{shown.after} in place of {shown.before}."
+            )
+            yield Finding(_PADDING, "mistake", gathered_at, detail, remedy)
         else:
             yield from passed(_PADDING)
     except _NoAnswer as problem:
@@ -141,18 +156,8 @@ def _padding(run: Recording, again: Experiments, line: str) -> Iterator[Judgemen
         )
 
 
-def _gather_line(run: Recording, own: Pass) -> str:
-    said = run.said[0]
-    later = said[next(at for at, each in enumerate(said) if each is own.forwards[0]) :]
-    return next(
-        (each.line for each in later if isinstance(each, notes.Collective) and not each.is_wrappers),
-        own.start.line,
-    )
-
-
 def _steps_before(run: Recording, own: Pass) -> int:
-    said = run.said[0]
-    earlier = said[: next(at for at, each in enumerate(said) if each is own.start)]
+    earlier = run.said[0][: run.said[0].index(own.start)]
     return sum(isinstance(each, notes.Step) and each.optimizer == 0 for each in earlier)
 
 
@@ -187,10 +192,8 @@ class _NoAnswer(Exception):
     pass
 
 
-def _effect(
-    clean: Recording, again: Experiments, spoiled: Spoiled, what: str, is_sure: bool = False
-) -> Difference | None:
-    """Unless it `is_sure` that a difference is no noise, both runs are made twice."""
+def _effect(clean: Recording, again: Experiments, spoiled: Spoiled, what: str) -> Difference | None:
+    """Where they differ, both runs are made again, since that may be noise."""
 
     def output(plan: Plan, purpose: str) -> str:
         found = again(replace(plan, reads_data=False), purpose)
@@ -200,7 +203,7 @@ def _effect(
 
     plan, purpose = replace(clean.plan, spoiled=spoiled), f"running it with {what} spoilt"
     cleans, spoilts = [clean.output], [output(plan, purpose)]
-    if difference(cleans, spoilts) and not is_sure:
+    if difference(cleans, spoilts):
         cleans.append(output(replace(clean.plan, repeat=1), "running it again, to see what varies by itself"))
         spoilts.append(output(replace(plan, repeat=1), purpose))
     return difference(cleans, spoilts)

@@ -6,12 +6,21 @@ from dataclasses import replace
 
 from distrepro.grouping import grouped
 from distrepro.ranks.supervisor.wording import name_ranks
+from distrepro.vetting import notes
 from distrepro.vetting.findings import Finding, Judgement, not_checked, passed, place_of
 from distrepro.vetting.judges.common import LONG_RUN_SECONDS, differ, why_not
 from distrepro.vetting.recording import Call, Experiments, Pass, Recording
 
 _CONDITIONAL, _UNEVEN = "rank-conditional-collective", "uneven-batches"
-_EVEN_OUT = "Give every rank the same number of batches, as a DistributedSampler does, or put DDP's `join()` around the loop."
+_SAME_SHAPES = "Give this call the same shapes and the same parameters on every rank."
+_ON_EVERY_RANK = (
+    "Make this call on every rank, and put only what follows it under the test of the rank. For work on "
+    "one rank, use the model without its wrapper."
+)
+_EVEN_OUT = (
+    "Give every rank the same number of batches, as a DistributedSampler does, or put DDP's `join()` "
+    "around the loop."
+)
 
 
 def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
@@ -23,35 +32,38 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
         yield _uneven(culprits[0], run)
         yield from not_checked("the uneven batches stop the ranks first", _CONDITIONAL)
         return
-    yield from _collectives(run)
+    # Runs are cut by steps, which hides a step that one rank leaves out.
+    is_out_of_step = differ(sum(each.trains for each in run.of(notes.Forward, rank)) for rank in run.ranks)
+    is_out_of_step |= not all(run.of(notes.Ended, rank) for rank in run.ranks)
+    yield from _collectives(_uncut(run, again) if is_out_of_step and run.ran_through and not uneven else run)
     if not known:
         yield from not_checked("no loader's epoch could be counted on every rank", _UNEVEN)
     elif not uneven:
         yield from passed(_UNEVEN)
     elif not run.ran_through:
-        yield from not_checked(
-            "the ranks' epochs differ in length, but the run ended for another reason", _UNEVEN
-        )
+        yield from not_checked("the ranks' epochs differ in length, but the run ended early", _UNEVEN)
     else:
-        plan = replace(
-            run.plan, steps=0, epoch_steps=0, eval_batches=0, seconds=LONG_RUN_SECONDS, reads_data=False
-        )
-        whole = again(plan, "running it uncut, since the ranks' epochs differ in length")
-        if whole.ending == "stuck":
-            yield _uneven(uneven[0], whole)
-        elif whole.ending == "whole" or (
-            whole.ending == "slow" and not uneven[0][0].trains and len(whole.shared_passes(False)) > 1
-        ):
-            yield from passed(_UNEVEN)
-        else:
-            detail = (
-                f"{_lengths(uneven[0])} An uncut run would show whether the ranks hang, but {why_not(whole)}."
-            )
-            yield Finding(_UNEVEN, "warning", uneven[0][0].start.line, detail, _EVEN_OUT)
+        yield from _try_uneven(_uncut(run, again), uneven[0])
+
+
+def _uncut(run: Recording, again: Experiments) -> Recording:
+    plan = replace(run.plan, steps=0, epoch_steps=0, eval_batches=0, seconds=LONG_RUN_SECONDS)
+    return again(replace(plan, reads_data=False), "running it uncut, since the ranks are not in step")
+
+
+def _try_uneven(whole: Recording, parts: Sequence[Pass]) -> Iterator[Judgement]:
+    evaluates_again = not parts[0].trains and len(whole.shared_passes(trains=False)) > 1
+    if whole.ending == "stuck":
+        yield _uneven(parts, whole)
+    elif whole.ending == "whole" or (whole.ending == "slow" and evaluates_again):
+        yield from passed(_UNEVEN)
+    else:
+        detail = f"{_lengths(parts)} An uncut run would show whether the ranks hang, but {why_not(whole)}."
+        yield Finding(_UNEVEN, "warning", parts[0].start.line, detail, _EVEN_OUT)
 
 
 def _shows_in_calls(run: Recording, parts: Sequence[Pass]) -> bool:
-    """A rank with more batches is stuck in a call of the loop, and not in one that the script makes after it."""
+    """A rank with more batches is stuck in a call of the loop, and not in one that comes after it."""
     longest = max(run.ranks, key=lambda rank: parts[rank].length or 0)
     call = run.unpaired[longest] if run.unpaired else None
     last = run.passes[longest][-1]
@@ -97,10 +109,9 @@ def _collectives(run: Recording) -> Iterator[Judgement]:
             _CONDITIONAL,
             "mistake",
             odd.note.line,
-            f"The ranks' collectives do not pair up, which hangs or mixes up their data. {_calls(run.unpaired)}",
-            "Give this call the same shapes and the same parameters on every rank."
-            if is_one_call
-            else "Make this call on every rank, and put only what follows it under the test of the rank. For work on one rank, use the model without its wrapper.",
+            "The ranks' collectives do not pair up, which hangs or mixes up their data. "
+            f"{_calls(run.unpaired)}",
+            _SAME_SHAPES if is_one_call else _ON_EVERY_RANK,
         )
 
 

@@ -117,7 +117,11 @@ def _trained_differently(run: Recording, other: Recording) -> str:
                     abs(a - b) > 10 * _TOLERANCE * size
                     for a, b in zip(before.moved, after.moved, strict=True)
                 ):
-                    return f"its weights differ after step {step}: a sample of them has moved by {after.moved[0]:.4g} in norm and {after.moved[1]:.4g} in sum, in place of {before.moved[0]:.4g} and {before.moved[1]:.4g}"
+                    return (
+                        f"its weights differ after step {step}: a sample of them has moved by "
+                        f"{after.moved[0]:.4g} in norm and {after.moved[1]:.4g} in sum, in place of "
+                        f"{before.moved[0]:.4g} and {before.moved[1]:.4g}"
+                    )
     return ""
 
 

@@ -9,9 +9,13 @@ from distrepro.text import printable
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)\b", re.IGNORECASE)
 _TIME = re.compile(
-    r"\d{4}[-/]\d\d[-/]\d\d|\d+:\d\d(:\d\d)?([.,]\d+)?|[\d.]+ ?(ms|s|secs?|seconds|min|[\w]*/s(ec)?|[MG]i?B)\b"
-    r"|(time|elapsed|eta|speed|throughput|per_sec|took|duration|\bdt\b|mfu|\bdata\b|\bpid\b)[\w'\" ]{0,12}[:=]?[ '\"]*[\d.e+-]+( \( *[\d.]+\))?",
-    re.IGNORECASE,
+    r"""
+    \d{4}[-/]\d\d[-/]\d\d | \d+:\d\d(:\d\d)?([.,]\d+)?
+    | [\d.]+[ ]?(ms|s|secs?|seconds|min|\w*/s(ec)?|[MG]i?B)\b
+    | (time|elapsed|eta|speed|throughput|per_sec|/sec|took|duration|\bdt\b|mfu|\bdata\b|\bpid\b)
+      [\w'"\ ]{0,12}?[:=]?[\ '"]*\d[\d.e+-]*([ ]\([ ]*[\d.]+\))?
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 _PROGRESS_BAR = re.compile(r"\d%\||it/s|s/it")
 
@@ -39,7 +43,7 @@ def _numbers(output: str) -> dict[tuple[str, int, int], tuple[str, str]]:
 
 
 def difference(befores: Sequence[str], afters: Sequence[str], tolerance: float = 0) -> Difference | None:
-    """The first number on which the `befores` agree, and the `afters` too, but not the two with each other."""
+    """The first number that is the same in all `befores`, and another one in all `afters`."""
     first, *others = map(_numbers, befores)
     changed, *repeats = map(_numbers, afters)
     for key, (before, line) in first.items():

@@ -26,7 +26,8 @@ _CAUSES = {
     "unwrapped": (
         "not-wrapped",
         "They are in no DDP or FSDP wrapper, and nothing else averages their gradients.",
-        "Wrap every trained module in DDP or FSDP, or pass it to `accelerator.prepare`, once all its trained parameters exist.",
+        "Wrap every trained module in DDP or FSDP, or pass it to `accelerator.prepare`, once all its "
+        "trained parameters exist.",
     ),
     "other start": (
         "not-wrapped",
@@ -72,7 +73,7 @@ def _judge_optimizer(run: Recording, again: Experiments, trained: notes.Trained)
 
 
 def _drifting(run: Recording, optimizer: int) -> dict[int, int]:
-    """The parameters that differ and never become equal again, each with the steps after which it first did."""
+    """The parameters that differ and never meet again, each with the steps after which it first did."""
     first: dict[int, int] = {}
     healed = set()
     for number, weights in enumerate(run.weights(optimizer)):
@@ -102,8 +103,10 @@ def _explain(
         first = min(drifting[index] for index in indices)
         names = [trained.parameters[index] for index in indices if index < len(trained.parameters)]
         seen = (
-            f"{len(indices)} of {count(total, 'trained parameter')}, such as {next(iter(names), 'a later one')}, differ between the ranks "
-            f"{f'after step {first}' if first else 'from the start'}, and still do after step {max(made, run.step_count)}."
+            f"{len(indices)} of {count(total, 'trained parameter')}, such as "
+            f"{next(iter(names), 'a later one')}, differ between the ranks "
+            f"{f'after step {first}' if first else 'from the start'}, and still do after step "
+            f"{max(made, run.step_count)}."
         )
         line = _line(run, trained, cause)
         if cause == "unwrapped" and (run.exchanges or (not first and len(indices) < total)):

@@ -52,8 +52,10 @@ def _factor(step: Sequence[Step]) -> float | None:
     """A gradient that several ranks hold counts once, and the shards of one add up."""
     if step[0].factor:
         return step[0].factor
-    by_parameter = zip(*(own.synced for own in step), strict=False)
-    synced = sum(total for held in by_parameter for _, total in set(map(tuple, held)))
+    by_parameter = [set(map(tuple, held)) for held in zip(*(own.synced for own in step), strict=False)]
+    if any(len(held) > 1 and not is_shard for held in by_parameter for _, _, is_shard in held):
+        return None  # the ranks' gradients have not been put together
+    synced = sum(total for held in by_parameter for _, total, _ in held)
     local, size = sum(own.local_sum for own in step), sum(own.local_norm for own in step)
     return synced / local if abs(local) > 0.02 * size > 0 else None  # else rounding decides it
 
@@ -90,11 +92,7 @@ def scales(run: Recording, optimizer: int) -> list[Scale]:
 def _scale(run: Recording, again: Experiments, trained: notes.Trained) -> Iterator[Judgement]:
     found, ranks = scales(run, trained.optimizer), len(run.ranks)
     steps = run.steps(trained.optimizer)
-    if not found or not any(
-        own.synced == step[0].synced or own.applied is None or own.applied == step[0].applied
-        for step in steps
-        for own in step[1:]
-    ):
+    if not found:
         is_zero = not any(own.local_norm for step in steps for own in step)
         reason = (
             "the gradient is exactly zero"
@@ -135,11 +133,18 @@ def _scale(run: Recording, again: Experiments, trained: notes.Trained) -> Iterat
 
 def _of_accumulation(scale: Scale, effect: str) -> Finding:
     batches, is_large = scale.micro_batches, scale.value > 1
-    detail = f"The gradient is {scale.value:.3g} times that of the mean loss over a step's {batches} micro-batches, on one rank too."
+    detail = (
+        f"The gradient is {scale.value:.3g} times that of the mean loss over a step's {batches} "
+        "micro-batches, on one rank too."
+    )
     remedy = (
-        f"Divide the loss by the {batches} accumulation steps. In a Trainer's `compute_loss`, divide a summed loss by `num_items_in_batch`."
+        f"Divide the loss by the {batches} accumulation steps. In a Trainer's `compute_loss`, divide a "
+        "summed loss by `num_items_in_batch`."
         if is_large
-        else "The loss is divided by the accumulation steps twice. `accelerator.backward`, DeepSpeed, Trainer and Lightning do it for you."
+        else (
+            "The loss is divided by the accumulation steps twice. `accelerator.backward`, DeepSpeed, "
+            "Trainer and Lightning do it for you."
+        )
     )
     if batches == 2 and (not scale.term.function or (scale.term.function == "mse_loss" and not is_large)):
         return Finding(
@@ -156,9 +161,13 @@ def _of_ranks(
         f"On {len(run.ranks)} ranks the gradient is {ratio:.3g} times as large as on one, for the same loss."
     )
     remedy = (
-        "Average the gradients over the ranks: divide their sum by the world size, and do not multiply the loss by it."
+        "Average the gradients over the ranks: divide their sum by the world size, and do not multiply the "
+        "loss by it."
         if ratio > 1
-        else "DDP, FSDP and DeepSpeed average over the ranks already. Do not divide by the world size, or by a global count without multiplying by the world size."
+        else (
+            "DDP, FSDP and DeepSpeed average over the ranks already. Do not divide by the world size, or "
+            "by a global count without multiplying by the world size."
+        )
     )
     rates = [max(step[0].rate for step in each.steps(trained.optimizer)[:4]) for each in (run, one)]
     if is_near(rates[0] * ratio, rates[1]) and rates[1]:
@@ -194,8 +203,10 @@ def _mean_of_means(steps: Sequence[Sequence[Step]]) -> Iterator[Judgement]:
         kind,
         "warning",
         worst[0].line,
-        f"Each batch takes a mean over its own tokens. In one step the batches have from {min(counts)} to {max(counts)}, so one token weighs {_spread(worst):.3g} times as much as another.",
-        "Sum the loss, divide it by the step's count of tokens over all ranks and micro-batches, and multiply it by the world size.",
+        f"Each batch takes a mean over its own tokens. In one step the batches have from {min(counts)} to "
+        f"{max(counts)}, so one token weighs {_spread(worst):.3g} times as much as another.",
+        "Sum the loss, divide it by the step's count of tokens over all ranks and micro-batches, and "
+        "multiply it by the world size.",
     )
 
 

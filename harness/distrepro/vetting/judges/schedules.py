@@ -10,8 +10,14 @@ from distrepro.vetting.recording import Experiments, Recording
 
 KIND = "lr-schedule"
 _MOST_EPOCHS = 1000
-_TOO_FAST = "A scheduler that went through `accelerator.prepare` steps once for each rank. Multiply its steps by the number of ranks, or count them before the loader is prepared."
-_TOO_SLOW = "Count the schedule's steps from one rank's loader, as `len(loader) * epochs`, not from the whole dataset."
+_TOO_FAST = (
+    "A scheduler that went through `accelerator.prepare` steps once for each rank. Multiply its steps by "
+    "the number of ranks, or count them before the loader is prepared."
+)
+_TOO_SLOW = (
+    "Count the schedule's steps from one rank's loader, as `len(loader) * epochs`, not from the whole "
+    "dataset."
+)
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,11 @@ def _compare_whole_runs(
                 paces[0].per_step > paces[1].per_step
                 and schedule.horizon == one.of(notes.Schedule)[number].horizon
             ):
-                detail = f"{schedule.name} moves {paces[0].per_step:.3g} times as fast as on one rank, towards the same last step, {schedule.horizon:,}. The run is too long for us to see where it ends."
+                detail = (
+                    f"{schedule.name} moves {paces[0].per_step:.3g} times as fast as on one rank, towards "
+                    f"the same last step, {schedule.horizon:,}. The run is too long for us to see where it "
+                    "ends."
+                )
                 yield Finding(KIND, "warning", schedule.line, detail, _TOO_FAST)
             yield from not_checked("the run is too long to count its steps", KIND)
             return
@@ -104,7 +114,8 @@ def _compare_whole_runs(
             KIND,
             "mistake",
             schedule.line,
-            f"{schedule.name} ends at step {schedule.horizon:,}, but a whole run on {ranks} ranks takes it to step {shares[0] * (schedule.horizon or 0):,.0f}. On one rank the two agree.",
+            f"{schedule.name} ends at step {schedule.horizon:,}, but a whole run on {ranks} ranks takes it "
+            f"to step {shares[0] * (schedule.horizon or 0):,.0f}. On one rank the two agree.",
             _TOO_FAST if ratio > 1 else _TOO_SLOW,
         )
     elif is_near(ratio, 1, 0.2):

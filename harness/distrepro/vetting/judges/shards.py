@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from distrepro.grouping import grouped
 from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
-from distrepro.vetting.judges.batches import has_same_batches
+from distrepro.vetting.judges.batches import has_same_batches, split_leak
 from distrepro.vetting.judges.common import differ, is_near, on_one_rank, why_not
 from distrepro.vetting.recording import Experiments, Pass, Recording
 
@@ -16,7 +16,7 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
     if not loaders:
         yield from not_checked("the ranks did not all train from a DataLoader", *_OF_SHARDS, "no-set-epoch")
     for epochs in loaders.values():
-        yield from _order(run, epochs)
+        yield from _order([parts for parts in epochs if not parts[0].is_peek])
         if run.is_model_parallel:
             yield from not_checked(
                 "the ranks compute parts of one model, and so may share samples", *_OF_SHARDS
@@ -31,21 +31,22 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
             yield from _overlap(run, again, epochs[0])
 
 
-def _order(run: Recording, epochs: Sequence[Sequence[Pass]]) -> Iterator[Judgement]:
-    kind, first = "no-set-epoch", epochs[0][0]
+def _order(epochs: Sequence[Sequence[Pass]]) -> Iterator[Judgement]:
+    kind = "no-set-epoch"
     orders = [_opening(parts[0]) for parts in epochs]
     if len(epochs) < 2:
         yield from not_checked("the run did not reach a second epoch", kind)
     elif differ(order for order in orders if order):
         yield from passed(kind)
-    elif not first.dataset or first.dataset.problem or sum(map(bool, orders)) < 2:
+    elif not (first := epochs[0][0]).dataset or first.dataset.problem or sum(map(bool, orders)) < 2:
         yield from not_checked("the loader's order could not be read", kind)
     elif first.dataset.follows_epoch:
         yield Finding(
             kind,
             "mistake",
             first.start.sampler_line,
-            f"All {sum(map(bool, orders))} epochs that were read have the same order, so each rank gets the same batches every time. When we call `set_epoch`, the order changes.",
+            f"All {sum(map(bool, orders))} epochs that were read have the same order, so each rank gets the "
+            "same batches every time. When we call `set_epoch`, the order changes.",
             "Call `set_epoch(epoch)` on the sampler, or on a streaming dataset, at the start of each epoch.",
         )
     else:
@@ -94,8 +95,10 @@ def _coverage(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Iter
             kind,
             "mistake",
             parts[0].start.line,
-            f"The {ranks} ranks together read {sum(counts):,} samples in an epoch, but one rank alone reads {whole:,}.",
-            "Shard the data once. `accelerator.prepare`, `Trainer` and a DistributedSampler each do it, so give them data that is not yet split by rank.",
+            f"The {ranks} ranks together read {sum(counts):,} samples in an epoch, but one rank alone reads "
+            f"{whole:,}.",
+            "Shard the data once. `accelerator.prepare`, `Trainer` and a DistributedSampler each do it, so "
+            "give them data that is not yet split by rank.",
         )
     else:
         yield from passed(kind)
@@ -125,6 +128,9 @@ def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Itera
     if total - distinct <= max(padding, total // 50):
         yield from passed(kind)
         return
+    if any(isinstance(each, Finding) for each in split_leak(run)):
+        yield from not_checked("the ranks' splits differ, which comes first", kind)
+        return
     if not differ(shards) and _is_sliced(first):
         yield from not_checked("each rank takes its part of a batch after loading it", kind)
         return
@@ -145,7 +151,8 @@ def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Itera
             kind,
             "mistake",
             first.start.sampler_line,
-            f"The ranks read {total:,} samples in an epoch, of which only {distinct:,} are different. One rank alone reads {len(own):,}, and {len(set(own)):,} are different.",
+            f"The ranks read {total:,} samples in an epoch, of which only {distinct:,} are different. One "
+            f"rank alone reads {len(own):,}, and {len(set(own)):,} are different.",
             "Shuffle with the same seed on every rank, so that the ranks divide one and the same order.",
         )
 

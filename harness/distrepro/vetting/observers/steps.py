@@ -84,9 +84,9 @@ class Steps:
 
     def _summary(self, parameter: Any) -> list[float]:
         if parameter.grad is None:
-            return [0, 0.0]
+            return [0, 0.0, is_shard(parameter)]
         total = float(dense(parameter.grad).sum(dtype=torch.float64).real)
-        return [hash_of(sample(parameter.grad)), total / self._loss_scale]
+        return [hash_of(sample(parameter.grad)), total / self._loss_scale, is_shard(parameter)]
 
     def _before(self, optimizer: Any, arguments: Any, keywords: Any) -> Any:
         self._depth += 1

@@ -58,5 +58,5 @@ class Wrappers:
     def _collective(self, name: str, given: dict[str, Any]) -> None:
         with unseen():
             size = max((each.numel() for each in tensors_in(list(given.values()))), default=0)
-        is_wrappers = is_called_within(*_WRAPPERS, "torch.autograd")
-        self._state.tell(Collective(name, size, user_line(), self._state.is_before_backward, is_wrappers))
+        callers = is_called_within(*_WRAPPERS, "torch.autograd"), is_called_within("transformers.trainer")
+        self._state.tell(Collective(name, size, user_line(), self._state.is_before_backward, *callers))

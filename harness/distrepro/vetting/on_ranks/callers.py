@@ -1,4 +1,4 @@
-"""Tells the user's code from libraries. All that is not known as a library is the user's, wherever it lies."""
+"""Tells the user's code from libraries. All but the known libraries is the user's, wherever it lies."""
 
 import os
 import sys

@@ -1,0 +1,63 @@
+"""Says why a script did not run through, and whether that may be our doing."""
+
+import re
+
+from distrepro.text import count
+from distrepro.vetting import notes
+from distrepro.vetting.findings import Failure
+from distrepro.vetting.recording import Recording
+from distrepro.vetting.runner import Settings
+
+# What a failure says, and what of ours may have caused it.
+_CAUSES = {
+    r"offline|Network is unreachable|name resolution|couldn't connect|ConnectError|ConnectionError": (
+        "The script has no network. Download what it needs first, or pass --network."
+    ),
+    r"Read-only file system|Value too large for defined|Invalid cross-device link|Device or resource busy": (
+        "The sandbox may be the cause: it could not give the script a copy of that file or folder to change."
+    ),
+    r"\b(cuda|nccl|gpus?|gloo|cpu|triton|flash.attn|apex|device)\b|distrepro": (
+        "Our redirection from GPUs to the CPU may be the cause. Try turning off what needs a GPU."
+    ),
+}
+
+
+def explain(run: Recording, settings: Settings) -> Failure | None:
+    if run.ending == "out of memory":
+        assert settings.memory
+        return Failure(
+            f"The ranks were ended as they passed the limit of {settings.memory / 2**30:.3g} GB of memory.",
+            "Give the script a smaller model or smaller batches, or raise the limit with --memory.",
+        )
+    if run.ending == "crashed":
+        return Failure(run.failure, _advice(run))
+    if run.ending == "slow" and not run.step_count:
+        return Failure(
+            run.failure, "Give the script a smaller model or less data, or allow more time with --timeout."
+        )
+    if run.ending != "stuck" and not run.has_group:
+        sizes = sorted({each.world_size for rank in run.ranks for each in run.of(notes.Joined, rank)})
+        made = f"a group of {count(sizes[0], 'rank')}" if sizes else "no process group"
+        return Failure(
+            f"The script made {made}, though it was started on {run.plan.ranks} ranks.",
+            "Give it the arguments that it needs for distributed training.",
+        )
+    if run.ending != "stuck" and not run.step_count:
+        return Failure(
+            "The script ended without a step of an optimizer.",
+            "Give it the arguments that make it train, and no checkpoint of a finished run.",
+        )
+    return None
+
+
+def _advice(run: Recording) -> str:
+    last_words = run.failure.strip().partition("\n")[0] + "\n".join(run.failure.strip().splitlines()[-3:])
+    for pattern, advice in _CAUSES.items():
+        if re.search(pattern, last_words, re.IGNORECASE):
+            return advice
+    if run.of(notes.Changed):
+        return "The smaller model that we built may be the cause."
+    return (
+        "Nothing in the error points to our redirection to the CPU, so the script would probably fail on "
+        "GPUs too."
+    )

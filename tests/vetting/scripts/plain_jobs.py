@@ -1,0 +1,741 @@
+"""`python plain_jobs.py NAME` runs one of these. `finds` is the mistake in it, or "kind: level"."""
+
+import itertools
+import os
+import random
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from job import Job, network, points
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss, one_hot
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
+
+# Replicas
+
+
+class ByHand(Job):
+    def wrap(self, net):
+        return net
+
+    def before_step(self):
+        self.reduce_gradients()
+
+
+class Bypassed(Job):
+    finds = "ddp-bypassed"
+
+    def loss(self, inputs, labels):
+        return cross_entropy(self.model.module(inputs), labels)  # here
+
+
+class Unwrapped(ByHand):
+    finds = "not-wrapped"
+
+    def before_step(self):
+        dist.all_reduce(torch.ones(1))
+
+
+class HeadOutsideDdp(Job):
+    finds = "not-wrapped"
+
+    def wrap(self, net):
+        return nn.Sequential(DistributedDataParallel(net), nn.Linear(5, 5))
+
+
+class HeadOfEachRank(HeadOutsideDdp):
+    finds = "not-wrapped: note"
+
+    def seed(self):
+        torch.manual_seed(self.rank)
+
+
+class NeverBroadcast(ByHand):
+    finds = "not-wrapped"
+
+    def seed(self):
+        pass
+
+
+class Accumulating(Job):
+    micro_batches = 3
+
+
+class NeverSyncing(Accumulating):
+    finds = "no-sync-last"
+
+    def syncing(self, is_last):
+        return self.model.no_sync()
+
+
+class ScheduledOnRankZero(Job):
+    finds = "replicas-differ"
+
+    def end_epoch(self):
+        if self.rank == 0:
+            self.optimizer.param_groups[0]["lr"] /= 2
+
+
+class LocalSgd(ByHand):
+    def before_step(self):
+        self.steps = getattr(self, "steps", 0) + 1
+
+    def step(self):
+        self.optimizer.step()
+        if self.steps % 50 == 0:
+            for parameter in self.net.parameters():
+                dist.all_reduce(parameter.data, dist.ReduceOp.AVG)
+
+
+class Fsdp1(Job):
+    def wrap(self, net):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return FullyShardedDataParallel(net, device_id=torch.cuda.current_device())
+
+
+class Fsdp2(Job):
+    def wrap(self, net):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(net[0])
+        return fully_shard(net)
+
+
+class Fsdp2WithoutRoot(Job):
+    finds = "not-wrapped"
+
+    def wrap(self, net):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(net[0])
+        return net
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), 0.1, foreach=False)
+
+
+class TensorParallel(Job):
+    def make_loader(self, data):
+        return DataLoader(data, 8)
+
+    def wrap(self, net):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        return parallelize_module(net, init_device_mesh("cuda", (self.ranks,)), plan)
+
+
+class ShardedOptimizer(Job):
+    def make_optimizer(self):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        return ZeroRedundancyOptimizer(self.model.parameters(), torch.optim.Adam, lr=0.01)
+
+
+class TwoOptimizers(Job):
+    def make_optimizer(self):
+        self.other = torch.optim.SGD(self.net[0].parameters(), 0.1)
+        return torch.optim.Adam(self.net[2].parameters(), 0.01)
+
+    def step(self):
+        self.optimizer.step()
+        self.other.step()
+        self.other.zero_grad()
+
+
+class MadeForGpus(Job):
+    def make_net(self):
+        assert torch.cuda.device_count() == self.ranks
+        assert dist.get_backend() == "nccl"
+        with torch.device("cuda"):
+            net = nn.Sequential(network(), nn.BatchNorm1d(5))
+        return nn.SyncBatchNorm.convert_sync_batchnorm(net).to(torch.device(self.rank))
+
+    def wrap(self, net):
+        return torch.compile(DistributedDataParallel(net, device_ids=[self.rank]), mode="max-autotune")
+
+    def loss(self, inputs, labels):
+        assert inputs.is_cuda
+        start = torch.cuda.Event(enable_timing=True)
+        start.record()
+        with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
+            noise = torch.randn(12, device="cuda", generator=torch.Generator(device="cuda"))
+            inputs = inputs.pin_memory().type(torch.cuda.FloatTensor) + noise
+        torch.cuda.synchronize()
+        dist.barrier(device_ids=[self.rank])
+
+        def forward(values):  # the backward pass calls it again
+            return values + torch.zeros(5, device="cuda")
+
+        outputs = torch.utils.checkpoint.checkpoint(forward, self.model(inputs), use_reentrant=True)
+        return cross_entropy(outputs, labels)
+
+
+# Data
+
+
+class Unsharded(Job):
+    finds = "same-batches"
+
+    def make_loader(self, data):
+        return DataLoader(data, 8, shuffle=True)  # here
+
+
+class WholeDataOnEachRank(Unsharded):
+    finds = "shards-overlap: warning"
+
+    def seed(self):
+        torch.manual_seed(self.rank)
+
+
+class SlicedByHand(Unsharded):
+    finds = None
+
+    def loss(self, inputs, labels):
+        return super().loss(inputs.chunk(self.ranks)[self.rank][:2], labels.chunk(self.ranks)[self.rank][:2])
+
+
+class DrawnWithoutLoader(Job):
+    finds = "same-batches"
+
+    def train(self):
+        inputs, labels = self.loader.dataset.tensors
+        for _ in range(10):
+            rows = torch.randint(480, (8,), device="cuda")
+            self.loss(inputs[rows], labels[rows]).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+class DrawnWithGpuSeed(DrawnWithoutLoader):
+    finds = None
+
+    def seed(self):
+        torch.manual_seed(0)
+        torch.cuda.manual_seed(self.rank)
+
+
+class Rows(IterableDataset):
+    def __init__(self, data, by_worker=True):
+        self.data, self.by_worker = data, by_worker
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info() if self.by_worker else None
+        first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
+        return (self.data[index] for index in range(first, len(self.data), stride))
+
+
+class Streaming(Job):
+    def make_data(self):
+        return Subset(points(480), range(self.rank, 480, self.ranks))
+
+    def make_loader(self, data):
+        return DataLoader(Rows(data), 8, num_workers=2)
+
+
+class WorkersRepeat(Streaming):
+    finds = "worker-duplicates"
+
+    def make_loader(self, data):
+        return DataLoader(Rows(data, by_worker=False), 8, num_workers=2)  # here
+
+
+class ShardedBeforehand(Streaming):
+    def make_loader(self, data):
+        return DataLoader(data, 8, shuffle=True)
+
+
+class ShardedTwice(Job):
+    finds = "sharded-twice"
+    make_data = Streaming.make_data
+
+
+class DataOfEachRank(Job):
+    def make_data(self):
+        return points(480, seed=self.rank)
+
+
+class SamplerSeededByRank(Job):
+    finds = "shards-overlap"
+
+    def make_loader(self, data):
+        return DataLoader(data, 8, sampler=DistributedSampler(data, seed=self.rank))  # here
+
+
+class ShuffledByRank(Job):
+    finds = "shards-overlap"
+
+    def make_data(self):
+        order = random.Random(self.rank).sample(range(480), 480)
+        return TensorDataset(*points(480)[order])
+
+
+class WithReplacement(WholeDataOnEachRank):
+    finds = None
+
+    def make_loader(self, data):
+        sampler = torch.utils.data.WeightedRandomSampler(torch.ones(480), 480 // self.ranks)
+        return DataLoader(data, 8, sampler=sampler)
+
+
+class Padded(Job):
+    def make_data(self):
+        return points(49)
+
+
+class NoSetEpoch(Job):
+    finds = "no-set-epoch"
+
+    def begin_epoch(self):
+        pass
+
+
+class SetEpochOfZero(Job):
+    finds = "no-set-epoch"
+
+    def begin_epoch(self):
+        self.loader = self.make_loader(self.make_data())
+        self.loader.sampler.set_epoch(0)
+
+
+class NeverShuffled(NoSetEpoch):
+    finds = None
+
+    def make_loader(self, data):
+        return DataLoader(data, 8, sampler=DistributedSampler(data, shuffle=False))
+
+
+class Peeking(Job):
+    epochs = 1
+
+    def resume(self):
+        self.model(next(iter(self.loader))[0]).sum().backward()
+        self.optimizer.zero_grad()
+        return 0
+
+
+class CallingNext(Job):
+    def train(self):
+        batches = iter(self.loader)
+        for _ in range(len(self.loader)):
+            self.loss(*next(batches)).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+class Split(Job):
+    held_out = 96
+
+    def order(self):
+        return torch.randperm(480)
+
+    def make_data(self):
+        inputs, labels = points(480)[self.order()]
+        self.kept = TensorDataset(inputs[:96], labels[:96])
+        return TensorDataset(inputs[96:], labels[96:])
+
+    def make_held_out_loader(self):
+        return DataLoader(self.kept, 8, sampler=DistributedSampler(self.kept, shuffle=False))
+
+
+class SplitWithoutSeed(Split):
+    finds = "split-leak"
+
+    def seed(self):
+        pass
+
+
+class EvaluatedOnTrainingData(Job):
+    held_out = 480
+
+    def make_held_out_loader(self):
+        return DataLoader(self.loader.dataset, 80, sampler=DistributedSampler(points(480), shuffle=False))
+
+
+class Uneven(ShardedBeforehand):
+    finds = "uneven-batches"
+
+    def make_data(self):
+        return points(80 + 16 * self.rank, seed=self.rank)
+
+
+class UnevenAndShort(Uneven):
+    def make_data(self):
+        return points(16 + 8 * self.rank, seed=self.rank)
+
+    def end_epoch(self):
+        dist.barrier()
+
+
+class UnevenWithJoin(Uneven):
+    finds = None
+
+    def train(self):
+        with self.model.join():
+            super().train()
+
+
+class UnevenAndBounded(Uneven):
+    finds = None
+
+    def train(self):
+        for inputs, labels in itertools.islice(self.loader, 10):
+            self.loss(inputs, labels).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+# Gradients
+
+
+class ClippedEachMicroBatch(Accumulating):
+    finds = "clip-before-sync"
+
+    def backward(self, loss):
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), max_norm=0.1)  # here
+
+
+class Scaled(Job):
+    def backward(self, loss):
+        self.scaler = getattr(self, "scaler", None) or torch.cuda.amp.GradScaler()
+        self.scaler.scale(loss).backward()
+
+    def before_step(self):
+        self.scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+
+    def step(self):
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+
+class ClippedWhileScaled(Scaled):
+    finds = "grad-scale"
+
+    def before_step(self):
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)  # here
+
+
+class Summed(ByHand):
+    finds = "grad-scale"
+
+    def before_step(self):
+        self.reduce_gradients(dist.ReduceOp.SUM)
+
+
+class SummedWithLowerRate(Summed):
+    finds = "grad-scale: note"
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), 0.1 / self.ranks)
+
+
+class SummedAfterDividing(Summed):
+    finds = None
+
+    def backward(self, loss):
+        (loss / self.ranks).backward()
+
+
+class ReducedInPlaceForLogging(Job):
+    finds = "grad-scale"
+
+    def backward(self, loss):
+        dist.all_reduce(loss.data)
+        loss /= self.ranks
+        loss.backward()
+
+
+class Fsdp2Divided(Fsdp2):
+    finds = "grad-scale"
+    backward = SummedAfterDividing.backward
+
+
+class HandWritten(Accumulating):
+    def loss(self, inputs, labels):
+        return -(self.model(inputs).log_softmax(1) * one_hot(labels, 5)).sum(1).mean() / 3
+
+
+class HandWrittenUndivided(HandWritten):
+    finds = "grad-scale"
+
+    def backward(self, loss):
+        (3 * loss).backward()
+
+
+class HandWrittenOverGlobalBatch(Job):
+    finds = "grad-scale"
+
+    def loss(self, inputs, labels):
+        return (self.model(inputs) - one_hot(labels, 5)).square().sum() / (8 * self.ranks)
+
+
+class Undivided(Accumulating):
+    finds = "grad-scale"
+
+    def loss(self, inputs, labels):
+        return cross_entropy(self.model(inputs), labels)  # here
+
+
+class DividedInTheGradients(Undivided):
+    finds = None
+
+    def before_step(self):
+        for parameter in self.net.parameters():
+            parameter.grad /= 3
+
+
+class HalfSquaredError(Job):
+    finds = "grad-scale: note"
+    micro_batches = 2
+
+    def loss(self, inputs, labels):
+        return 0.5 * mse_loss(self.model(inputs), one_hot(labels, 5).float()) / 2
+
+
+class TwoHalves(Job):
+    micro_batches = 2
+
+    def loss(self, inputs, labels):
+        outputs = self.model(inputs)
+        return (0.5 * cross_entropy(outputs, labels) + 0.5 * mse_loss(outputs, inputs[:, :5])) / 2
+
+
+class WeightedLoss(Job):
+    def backward(self, loss):
+        (loss / 2).backward()
+
+
+class Contrastive(Job):
+    finds = "grad-scale: note"
+
+    def loss(self, inputs, labels):
+        own = self.model(inputs)
+        parts = [torch.empty_like(own) for _ in range(self.ranks)]
+        dist.all_gather(parts, own.detach())
+        parts[self.rank] = own
+        features = torch.cat(parts)
+        return cross_entropy(features @ features.T, torch.arange(len(features))) * self.ranks
+
+
+class Masked(Job):
+    finds = "mean-of-means: warning"
+
+    def loss(self, inputs, labels):
+        return cross_entropy(self.model(inputs), labels.masked_fill(inputs[:, 6] > 0.5, -100))  # here
+
+
+class MaskedAndCounted(Job):
+    def loss(self, inputs, labels):
+        labels = labels.masked_fill(inputs[:, 6] > 0.5, -100)
+        dist.all_reduce(tokens := (labels >= 0).sum())
+        return cross_entropy(self.model(inputs), labels, reduction="sum") * self.ranks / tokens
+
+
+class MaskedAndCountedWithoutRanks(MaskedAndCounted):
+    finds = "grad-scale"
+    backward = SummedAfterDividing.backward
+
+
+# Schedules
+
+
+class Scheduled(Job):
+    def make_scheduler(self):
+        return lr_scheduler.OneCycleLR(self.optimizer, 0.01, total_steps=self.epochs * len(self.loader))
+
+
+class ScheduledForOneRank(Job):
+    finds = "lr-schedule"
+    epochs = 30
+
+    def make_scheduler(self):
+        return lr_scheduler.LambdaLR(self.optimizer, lambda step: max(0, 1 - step / (30 * 480 / 8)))  # here
+
+
+class ScheduledBySteps(Job):
+    """Its last step is a whole number of one rank's epochs, by chance."""
+
+    epochs = 1000
+
+    def make_scheduler(self):
+        return lr_scheduler.CosineAnnealingLR(self.optimizer, 120)
+
+    def step(self):
+        super().step()
+        if self.scheduler.last_epoch == 120:
+            sys.exit()
+
+
+class ScheduledPastTheEnd(Job):
+    def make_scheduler(self):
+        return lr_scheduler.CosineAnnealingLR(self.optimizer, 2 * self.epochs * len(self.loader))
+
+
+# Evaluation
+
+
+class Evaluating(Job):
+    held_out = 43
+
+    def report(self, accuracy):
+        print(f"{time.time()} {random.SystemRandom().randrange(10**6)}: accuracy {accuracy:.4f}")
+
+
+class PaddingCounted(Evaluating):
+    finds = "eval-padding"
+
+    def put_together(self, hits):
+        dist.all_reduce(hits, dist.ReduceOp.AVG)  # here
+        return hits
+
+
+class PaddingCountedInLongEvaluation(PaddingCounted):
+    held_out = 499
+
+
+class LongEvaluation(Evaluating):
+    held_out = 499
+
+
+class KeptById(Evaluating):
+    def evaluate(self, loader):
+        hits = torch.cat([self.net(inputs).argmax(1) == labels for inputs, labels in loader]).tolist()
+        dist.all_gather_object(parts := [None] * self.ranks, dict(zip(loader.sampler, hits, strict=True)))
+        by_id = {key: hit for part in parts for key, hit in part.items()}
+        self.report(sum(by_id.values()) / len(by_id))
+
+
+class OneShard(Evaluating):
+    finds = "eval-one-shard"
+
+    def put_together(self, hits):
+        dist.all_reduce(torch.ones(1))
+        return hits
+
+
+class EvaluatedOnRankZero(Evaluating):
+    def end_epoch(self):
+        if self.rank == 0:
+            inputs, labels = next(iter(DataLoader(points(43, seed=2), 64)))
+            self.report((self.net(inputs).argmax(1) == labels).float().mean())
+        dist.barrier()
+
+
+# Collectives and checkpoints
+
+
+class BarrierOnRankZero(Job):
+    finds = "rank-conditional-collective"
+
+    def end_epoch(self):
+        if self.rank == 0:
+            dist.barrier()  # here
+
+
+class ReducedAtTheEndOnOneRank(Job):
+    finds = "rank-conditional-collective"
+
+    def end_epoch(self):
+        if self.rank == 1 and self.epoch == 2:
+            dist.all_reduce(torch.ones(3))  # here
+
+
+class SkipsABatchOnOneRank(Job):
+    finds = "rank-conditional-collective"
+
+    def backward(self, loss):
+        if (self.rank, self.index) != (1, 2):
+            loss.backward()
+
+    def end_epoch(self):
+        dist.barrier()
+
+
+class Resuming(Scheduled):
+    parts = ("net", "optimizer", "scheduler")
+
+    def resume(self):
+        if not os.path.exists("state.pt"):
+            return 0
+        state = torch.load("state.pt", map_location=f"cuda:{self.rank}", weights_only=False)  # here
+        for name in self.parts:
+            getattr(self, name).load_state_dict(state[name])
+        return state["epoch"] + 1
+
+    def end_epoch(self):
+        if self.rank == 0:
+            state = {name: getattr(self, name).state_dict() for name in Resuming.parts}
+            torch.save({**state, "epoch": self.epoch}, "state.tmp")
+            os.replace("state.tmp", "state.pt")
+        dist.barrier()
+
+
+class ResumingWithoutOptimizer(Resuming):
+    finds = "resume-state"
+    parts = ("net", "scheduler")
+
+
+class ResumingWithoutScheduler(Resuming):
+    finds = "resume-state"
+    parts = ("net", "optimizer")
+
+
+class SavedByAll(Job):
+    finds = "checkpoint-race"
+
+    def end_epoch(self):
+        with open("weights.pt", "wb") as file:
+            torch.save(self.net.state_dict(), file)  # here
+
+
+class SavedInTurn(Job):
+    def end_epoch(self):
+        for rank in range(self.ranks):
+            if rank == self.rank:
+                torch.save(self.net.state_dict(), "weights.pt")
+            dist.barrier()
+
+
+# Starting
+
+
+class Spawning(NoSetEpoch):
+    def run(self):
+        os.mkdir("made-once")
+        torch.multiprocessing.spawn(self.work, nprocs=torch.cuda.device_count())
+
+    def work(self, rank):
+        self.number = rank
+        super().run()
+
+    def join(self):
+        ranks = torch.cuda.device_count()
+        dist.init_process_group("nccl", "tcp://head-node.invalid:29500", rank=self.number, world_size=ranks)
+
+
+class SpawningAfterSplit(Spawning, Split):
+    """The unseeded split is made once, and so is right."""
+
+    finds = None
+    begin_epoch = Job.begin_epoch
+
+    def run(self):
+        self.drawn = torch.randperm(480)
+        context = torch.multiprocessing.get_context("spawn")
+        for rank in range(torch.cuda.device_count()):
+            context.Process(target=self.work, args=(rank,)).start()
+
+    def order(self):
+        return self.drawn
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]().run()
