@@ -22,7 +22,10 @@ def default_limit() -> int | None:
 
 def exceeds(limit: int) -> bool:
     """Of this process's descendants. Forks share pages, which takes longer to count and so comes second."""
-    folders = {Path(f"/proc/{pid}") for pid, _ in threads_of(os.getpid())}
+    threads = {name for name, _ in threads_of(os.getpid())}
+    folders = [
+        Path("/proc", name) for name in threads and threads & set(os.listdir("/proc"))
+    ]  # no thread is listed
     return (
         sum(map(_resident, folders)) > limit
         and sum(_kilobytes(each / "smaps_rollup", "Pss_Anon") for each in folders) > limit

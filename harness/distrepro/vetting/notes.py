@@ -34,6 +34,12 @@ class Ended(Note):
     modules: Sequence[str]  # those of torch.distributed that it imported
 
 
+class Imported(Note):
+    """Modules of libraries that later runs can have imported beforehand."""
+
+    names: Sequence[str]
+
+
 class Collective(Note):
     name: str
     size: int  # in elements

@@ -1,7 +1,7 @@
 """Runs a script by a plan, and records what its ranks say."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from distrepro.errors import UserError
@@ -86,6 +86,8 @@ class ScriptRunner(Runner):
         super().__init__(tasks.__name__, "auto", note, settings.ranks)
         self.settings, self.progress, self._views = settings, note, views
         self._view: str | None = None  # of the latest run
+        self._preloaded: list[str] = []
+        self._imported: Sequence[str] = ()  # by the latest run
 
     def start(self, script: Script) -> None:
         self.progress(f"starting {count(self.settings.ranks, 'rank')}")
@@ -99,7 +101,7 @@ class ScriptRunner(Runner):
                 raise UserError(
                     f"{interpreter.python}: {problem}. Name the script's environment with --python."
                 )
-            self._installation.ask(tasks.Preload(script.libraries()))
+            self._imported = script.libraries()
         except ZygoteLost as error:
             raise UserError(str(error)) from error
 
@@ -122,14 +124,23 @@ class ScriptRunner(Runner):
         recorder = _Recorder(plan.ranks, self._is_too_large, self.progress)
         seconds = min(plan.seconds or self.settings.seconds, self.settings.seconds)
         try:
+            self._preload()
             outcome = self._installation.run(
                 task, WorldConfig(plan.ranks, None), Rules(seconds), watcher=recorder
             )
+            said = (each for each in recorder.said[0] if isinstance(each, notes.Imported))
+            self._imported = next((each.names for each in said), ())
             return _recording(plan, recorder, outcome)
         except _Over as over:
             return Recording(plan, recorder.said, over.ending, _printed(recorder))
         except (RanOtherCode, ZygoteLost) as error:
             raise UserError(str(error)) from error
+
+    def _preload(self) -> None:
+        """All names each time, since a zygote that starts later gets only the latest question."""
+        if new := [name for name in self._imported if name not in self._preloaded]:
+            self._preloaded += new
+            self._installation.ask(tasks.Preload(self._preloaded))
 
     def _is_too_large(self) -> bool:
         limit = self.settings.memory

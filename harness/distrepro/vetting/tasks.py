@@ -82,5 +82,5 @@ class Preload(Question):
     def answer(self) -> Message:
         for name in self.names:
             with contextlib.suppress(Exception):  # the script will say what is wrong
-                pkgutil.resolve_name(name)
+                pkgutil.resolve_name(name if ":" in name else f"{name}:")
         return Started()

@@ -320,6 +320,12 @@ class Peeking(Job):
         return 0
 
 
+class PeekingEachEpoch(Job):
+    def begin_epoch(self):
+        next(iter(self.loader))
+        super().begin_epoch()
+
+
 class CallingNext(Job):
     def train(self):
         batches = iter(self.loader)

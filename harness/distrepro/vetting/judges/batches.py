@@ -83,7 +83,8 @@ def _worker_duplicates(run: Recording, again: Experiments) -> Iterator[Judgement
                 kind,
                 "mistake",
                 line,
-                f"With {own.start.workers} workers, {repeated} of the first {total} samples are repeats. "
+                f"With {own.start.workers} workers, {repeated} of the first {total} that it gives are "
+                "repeats. "
                 f"With one, {_repeats(other)[0]} of {_repeats(other)[1]} are.",
                 "Each worker has a copy of the dataset. Use `torch.utils.data.get_worker_info()` to give "
                 "each its own part, or its own seed.",

@@ -195,10 +195,14 @@ class _NoAnswer(Exception):
 def _effect(clean: Recording, again: Experiments, spoiled: Spoiled, what: str) -> Difference | None:
     """Where they differ, both runs are made again, since that may be noise."""
 
+    first = _sharded(clean)[0][0]
+
     def output(plan: Plan, purpose: str) -> str:
         found = again(replace(plan, reads_data=False), purpose)
         if not found.ran_through:
             raise _NoAnswer(f"with spoilt outputs {why_not(found)}")
+        if found.of(notes.Weights)[:2] != clean.of(notes.Weights)[:2] and _steps_before(clean, first) > 1:
+            raise _NoAnswer("two runs of the script differ by themselves")
         return found.output
 
     plan, purpose = replace(clean.plan, spoiled=spoiled), f"running it with {what} spoilt"

@@ -32,10 +32,7 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
         yield _uneven(culprits[0], run)
         yield from not_checked("the uneven batches stop the ranks first", _CONDITIONAL)
         return
-    # Runs are cut by steps, which hides a step that one rank leaves out.
-    is_out_of_step = differ(sum(each.trains for each in run.of(notes.Forward, rank)) for rank in run.ranks)
-    is_out_of_step |= not all(run.of(notes.Ended, rank) for rank in run.ranks)
-    yield from _collectives(_uncut(run, again) if is_out_of_step and run.ran_through and not uneven else run)
+    yield from _collectives(run if uneven or not _cuts_may_mislead(run) else _uncut(run, again))
     if not known:
         yield from not_checked("no loader's epoch could be counted on every rank", _UNEVEN)
     elif not uneven:
@@ -44,6 +41,15 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
         yield from not_checked("the ranks' epochs differ in length, but the run ended early", _UNEVEN)
     else:
         yield from _try_uneven(_uncut(run, again), uneven[0])
+
+
+def _cuts_may_mislead(run: Recording) -> bool:
+    """Runs are cut by steps. Where ranks step at different times, that can hide a hang, or make one."""
+    if run.ending == "stuck":
+        passes = [parts for parts in run.shared_passes(trains=True) if any(each.was_cut for each in parts)]
+        return any(differ(len(each.batches) for each in parts) for parts in passes)
+    forwards = (sum(each.trains for each in run.of(notes.Forward, rank)) for rank in run.ranks)
+    return run.ran_through and (differ(forwards) or not all(run.of(notes.Ended, rank) for rank in run.ranks))
 
 
 def _uncut(run: Recording, again: Experiments) -> Recording:

@@ -3,7 +3,7 @@
 Importing this imports torch.
 """
 
-from distrepro.vetting.observers import records
+from distrepro.vetting.observers import imports, records
 from distrepro.vetting.observers.backward import BackwardPasses
 from distrepro.vetting.observers.forward import ForwardPasses
 from distrepro.vetting.observers.loaders import Loaders
@@ -18,3 +18,4 @@ def install(state: RankState) -> None:
     ForwardPasses(state, loaders)
     Steps(state, BackwardPasses(state, loaders.see_backward), Wrappers(state), Schedules(state))
     records.install(state)
+    imports.install(state)

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ _KEPT_BATCHES = 3  # frameworks fetch ahead
 @dataclass(eq=False)
 class Pass:
     loader: Any
+    iterator: weakref.ref[Any]  # one that served only for a look at a batch is gone
     number: int = -1  # from its first batch on
     ordinal: int = 0  # among the passes over loaders from its line
     sampler: Any = None
@@ -56,11 +58,13 @@ class Loaders:
         if self.current:
             self.current.forwards += 1
             if trains:
-                self._in_graph |= {each for each in self._fetched if not each.forwards} | {self.current}
+                self._in_graph |= {
+                    each for each in self._fetched if each.iterator() and not each.forwards
+                } | {self.current}
         self._fetched.clear()
 
     def see_backward(self) -> None:
-        for each in self._in_graph:
+        for each in sorted(self._in_graph, key=lambda each: each.number):
             if each.epoch is None:
                 each.epoch = sum(other.epoch is not None for other in self._like(each))
                 self._state.tell(PassTrains(each.number))
@@ -70,7 +74,7 @@ class Loaders:
         return [each for each in self._passes if _line(each.loader) == _line(own.loader)]
 
     def _begin(self, start: Any, iterator: Any, loader: Any, /, *arguments: Any, **keywords: Any) -> None:
-        iterator.followed = Pass(loader)
+        iterator.followed = Pass(loader, weakref.ref(iterator))
         start(iterator, loader, *arguments, **keywords)
 
     def _next_index(self, fetch: Any, iterator: Any) -> Any:

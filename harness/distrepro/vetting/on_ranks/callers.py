@@ -48,7 +48,8 @@ def user_line() -> str:
 
 def is_called_by_user() -> bool:
     """The function that asks this was called by the user's code itself."""
-    return is_users(next(frame for frame in frames() if not _is_ours(frame.f_code.co_filename)))
+    files = ((frame, frame.f_code.co_filename) for frame in frames())
+    return is_users(next(frame for frame, file in files if not _is_ours(file) and "_abc" not in file))
 
 
 def is_called_within(*modules: str) -> bool:
