@@ -43,3 +43,18 @@ def verdicts(name, jobs, ranks, interpreter=None, **options):
 
 def kinds_of(verdict):
     return {(finding.kind, finding.level) for finding in verdict.findings}
+
+
+def assert_as_expected(name, job, verdict):
+    """Where the job's own class marks a line with "here", the finding is on that line."""
+    assert not verdict.failure, verdict.failure.text
+    assert verdict.steps
+    assert kinds_of(verdict) == expectations(name)[job], verdict.findings
+    source = (SCRIPTS / name).read_text()
+    own = next(each for each in ast.parse(source).body if getattr(each, "name", None) == job)
+    marked = [number for number, line in enumerate(source.splitlines(), 1) if line.endswith("# here")]
+    for finding in verdict.findings:
+        assert finding.line.startswith(str(SCRIPTS))
+        assert any(map(str.isdigit, finding.detail))
+        for number in set(marked) & set(range(own.lineno, own.end_lineno + 1)):
+            assert finding.line == f"{SCRIPTS / name}:{number}"

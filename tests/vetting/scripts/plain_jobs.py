@@ -514,6 +514,29 @@ class TwoHalves(Job):
         return (0.5 * cross_entropy(outputs, labels) + 0.5 * mse_loss(outputs, inputs[:, :5])) / 2
 
 
+class WithLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.unused = network(), nn.Linear(1, 1)
+
+    def forward(self, inputs, labels):
+        outputs = self.net(inputs)
+        return cross_entropy(outputs, labels), outputs
+
+
+class UnusedLayer(Job):
+    def wrap(self, net):
+        return DistributedDataParallel(WithLoss(), find_unused_parameters=True)
+
+    def loss(self, inputs, labels):
+        return self.model(inputs, labels)[0]
+
+
+class WithoutGradient(Job):
+    def loss(self, inputs, labels):
+        return 0 * self.net(inputs).mean()
+
+
 class WeightedLoss(Job):
     def backward(self, loss):
         (loss / 2).backward()

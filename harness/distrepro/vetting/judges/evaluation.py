@@ -7,7 +7,7 @@ from dataclasses import replace
 from distrepro.grouping import grouped
 from distrepro.text import one_line
 from distrepro.vetting import notes
-from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
+from distrepro.vetting.findings import Check, Finding, Judgement, not_checked, passed
 from distrepro.vetting.judges.common import differ, why_not
 from distrepro.vetting.judges.printed import Difference, difference
 from distrepro.vetting.plan import Plan
@@ -38,11 +38,18 @@ def _judge_loader(run: Recording, again: Experiments, line: str) -> Iterator[Jud
     if reduction and reduction.is_trainers:
         yield from not_checked("Trainer gathers the results itself", *_KINDS)
         return
-    yield from (found := list(_one_shard(run, again, line)))
-    if any(isinstance(each, Finding) for each in found):
+    passes = _sharded(run, line)
+    # Most scripts report an evaluation at once, and then the experiments can stop there.
+    brief = replace(run, plan=replace(run.plan, steps=_steps_before(run, passes[0][0]) + 1))
+    for tried in [brief, run] if len(passes) > 1 else [run]:
+        found = _one_shard(tried, again, line)
+        if isinstance(found, Finding) or found.outcome == "passed":
+            break
+    yield found
+    if isinstance(found, Finding):
         yield from not_checked("the ranks' results are never put together", _PADDING)
     else:
-        yield from _padding(run, again, line, reduction.line if reduction else line)
+        yield from _padding(tried, again, line, reduction.line if reduction else line, found)
 
 
 def _sharded(run: Recording, line: str | None = None) -> list[Sequence[Pass]]:
@@ -59,7 +66,7 @@ def _reads_all(parts: Sequence[Pass]) -> bool:
     return bool(parts[0].order) and not differ(set(each.order) for each in parts)
 
 
-def _one_shard(run: Recording, again: Experiments, line: str) -> Iterator[Judgement]:
+def _one_shard(run: Recording, again: Experiments, line: str) -> Judgement:
     passes = _sharded(run, line)
 
     def all_of(ranks: Sequence[int]) -> Spoiled:
@@ -78,9 +85,9 @@ def _one_shard(run: Recording, again: Experiments, line: str) -> Iterator[Judgem
             all_of(run.ranks[1:]),
             "the other ranks' evaluation",
         ):
-            yield from passed(_ONE_SHARD)
-        elif shown := _effect(run, again, all_of([0]), "rank 0's evaluation"):
-            yield Finding(
+            return Check(_ONE_SHARD, "passed")
+        if shown := _effect(run, again, all_of([0]), "rank 0's evaluation"):
+            return Finding(
                 _ONE_SHARD,
                 "mistake",
                 first[0].forwards[0].line,
@@ -90,10 +97,9 @@ def _one_shard(run: Recording, again: Experiments, line: str) -> Iterator[Judgem
                 "Sum the counts over the ranks with `all_reduce`, or gather the predictions, before you "
                 "report them. In Lightning, log with `sync_dist=True`.",
             )
-        else:
-            yield from not_checked("rank 0 prints nothing that depends on the evaluation", _ONE_SHARD)
     except _NoAnswer as problem:
-        yield from not_checked(str(problem), _ONE_SHARD)
+        return Check(_ONE_SHARD, "not checked", str(problem))
+    return Check(_ONE_SHARD, "not checked", "rank 0 prints nothing that depends on the evaluation")
 
 
 def _reduction(run: Recording, own: Pass) -> notes.Collective | None:
@@ -111,7 +117,9 @@ def _reduction(run: Recording, own: Pass) -> notes.Collective | None:
     return None
 
 
-def _padding(run: Recording, again: Experiments, line: str, gathered_at: str) -> Iterator[Judgement]:
+def _padding(
+    run: Recording, again: Experiments, line: str, gathered_at: str, reported: Check
+) -> Iterator[Judgement]:
     first = _sharded(run, line)[0]
     if any(each.indices is None for each in first):
         yield from not_checked("the evaluation's indices could not be read", _PADDING)
@@ -132,9 +140,11 @@ def _padding(run: Recording, again: Experiments, line: str, gathered_at: str) ->
         "Drop the copies before you compute the result: use `gather_for_metrics`, or cut what you gather "
         "to the dataset's length."
     )
+    if reported.outcome != "passed":
+        yield from not_checked(reported.reason, _PADDING)
+        return
     if any(each.was_cut for each in first):
-        steps = _steps_before(run, first[0]) + 1
-        plan = replace(run.plan, steps=steps, eval_batches=0, seconds=_UNCUT_SECONDS, reads_data=False)
+        plan = replace(run.plan, eval_batches=0, seconds=_UNCUT_SECONDS, reads_data=False)
         run = again(plan, "running it with a whole evaluation")
     try:
         if not run.ran_through:

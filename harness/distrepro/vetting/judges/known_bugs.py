@@ -73,7 +73,10 @@ def judge(run: Recording, again: Experiments, bugs: Sequence[KnownBug]) -> Itera
         if second.ending != run.ending or _trained_differently(run, second):
             yield from not_checked("two runs of the script differ by themselves", KIND)
             return
-        yield from narrow(suspects, [run, second])
+        yield from (found := list(narrow(suspects, [run, second])))
+        if not found and _trained_differently(run, patched(suspects)):
+            yield from not_checked("our patches change the training together, but none does alone", KIND)
+            return
     yield from (
         passed(KIND) if run.ran_through and run.step_count else not_checked("the run ended early", KIND)
     )

@@ -94,11 +94,7 @@ def _scale(run: Recording, again: Experiments, trained: notes.Trained) -> Iterat
     steps = run.steps(trained.optimizer)
     if not found:
         is_zero = not any(own.local_norm for step in steps for own in step)
-        reason = (
-            "the gradient is exactly zero"
-            if is_zero
-            else "the gradient is no steady multiple of the mean of the ranks' own"
-        )
+        reason = "the gradient is exactly zero" if is_zero else "no steady scale could be measured"
         yield from not_checked(reason, KIND)
         return
     exact = [each.value for each in found if each.is_exact]

@@ -142,10 +142,10 @@ def _terms(roots: list[Any]) -> list[tuple[Any, Term]]:
         size, name = max((size for _, size in below), default=1), type(node).__name__
         if marked := node.metadata.get(_MARK):
             found.append((node, marked))
-        elif size == 1:
-            waiting += [each for each, _ in below]
-        elif name.startswith(("Mean", "Sum")):
+        elif size > 1 and name.startswith(("Mean", "Sum")):
             found.append((node, Term("", "", "", name.startswith("Mean"), size, size, 0.0)))
+        else:  # a wrapper's node may carry the logits beside the loss
+            waiting += [each for each, size in below if size == 1]
     return found
 
 

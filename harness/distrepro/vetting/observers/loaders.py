@@ -59,7 +59,7 @@ class Loaders:
             self.current.forwards += 1
             if trains:
                 self._in_graph |= {
-                    each for each in self._fetched if each.iterator() and not each.forwards
+                    each for each in self._fetched if each.iterator() is not None and not each.forwards
                 } | {self.current}
         self._fetched.clear()
 

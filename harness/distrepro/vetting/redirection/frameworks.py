@@ -31,6 +31,8 @@ def install(state: RankState, accelerate_file: str | None) -> None:
     when_imported("transformers.training_args", _training_arguments)
     for name, connector in _CONNECTORS.items():
         when_imported(name, lambda module, own=connector: _lightning(state, getattr(module, own)))  # type: ignore[misc]
+    for name in ("lightning.fabric.fabric", "lightning_fabric.fabric"):
+        when_imported(name, lambda module: wrap(module.Fabric, "_validate_launched", _launch_fabric))
     if accelerate_file:
         _as_accelerate_launches(accelerate_file, state.plan.ranks)
 
@@ -111,3 +113,9 @@ def _lightning(state: RankState, connector: type) -> None:
         on_ranks(start, *arguments, **keywords)
 
     wrap(connector, "__init__", initialise)
+
+
+def _launch_fabric(validate: Any, fabric: Any) -> None:
+    """A script for `fabric run` leaves the launch to that command."""
+    if not fabric._launched:
+        fabric.launch()

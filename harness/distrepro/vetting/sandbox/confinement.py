@@ -87,9 +87,16 @@ def _confine(network: bool, written: Sequence[str], scratch: str) -> Views:
     linux.make_read_only("/proc/sys")
     if not network:
         linux.start_loopback()
-    views = Views(scratch, written)
-    views.move_in()
+    views = Views(scratch, [*written, *(caches := _download_caches())])
+    views.move_in(caches)
     if not os.access(os.curdir, os.W_OK) and not os.access(tempfile.gettempdir(), os.W_OK):
         raise OSError(0, "overlay file systems cannot be mounted")
     linux.pass_on_only_chroot()
     return views
+
+
+def _download_caches() -> list[str]:
+    """What one run has downloaded or tokenized, the next need not."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    usual = {"HF_HOME": f"{home}/huggingface", "TORCH_HOME": f"{home}/torch"}
+    return [os.path.expanduser(os.environ.get(name) or folder) for name, folder in usual.items()]

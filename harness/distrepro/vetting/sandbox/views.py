@@ -29,15 +29,22 @@ class Views:
         self._mounts = _mount_points()
         self._numbers = itertools.count()
         self._open: list[str] = []
+        self._shared: list[str] = []
         linux.mount("tmpfs", scratch, "tmpfs")
 
-    def move_in(self) -> None:
-        """Gives this process, and so the zygotes, a view from which the later ones can be entered."""
+    def move_in(self, shared: Sequence[str]) -> None:
+        """Gives this process, and so the zygotes, a view from which the later ones can be entered.
+
+        Those later ones all see this one's changes to the `shared` folders.
+        """
         root, folder = self.new(), os.getcwd()
-        self._open.clear()
         linux.mount(self._scratch, root + self._scratch, flags=linux.BIND)
         os.chroot(root)
         os.chdir(folder)
+        for each in map(os.path.realpath, shared):
+            with contextlib.suppress(OSError):  # then no run can write there either
+                os.makedirs(each, exist_ok=True)
+                self._shared += [] if PurePath(folder).is_relative_to(each) else [each]
 
     def new(self) -> str:
         home = f"{self._scratch}/{next(self._numbers)}"
@@ -49,6 +56,9 @@ class Views:
         for folder in _BOUND:
             linux.mount(self._real + folder, root + folder, flags=linux.BIND | linux.RECURSIVE)
         self._add_devices(home)
+        for folder in self._shared:
+            os.makedirs(root + folder, exist_ok=True)
+            linux.mount(folder, root + folder, flags=linux.BIND | linux.RECURSIVE)
         self._open.append(root)
         return root
 
