@@ -17,7 +17,7 @@ main_process_ip: head-node.invalid
 main_process_port: 29500
 """
 CONFIGURATIONS = {
-    "FSDP": "fsdp_config: {fsdp_version: 2, fsdp_auto_wrap_policy: NO_WRAP, fsdp_reshard_after_forward: true}",
+    "FSDP": "fsdp_config: {fsdp_version: 2, fsdp_auto_wrap_policy: NO_WRAP}",
     "DEEPSPEED": "deepspeed_config: {zero_stage: 3, gradient_accumulation_steps: 3, zero3_init_flag: false}",
 }
 

@@ -32,7 +32,7 @@ if os.environ["RANK"] == "0":
     assert open(f"{outside}/kept.txt").read() == "kept and changed"
     os.chmod(f"{outside}/kept.txt", 0o600)
     shutil.rmtree(f"{outside}/folder")
-    subprocess.run(["sh", "-c", f"rm {outside}/deleted.txt; echo new > {outside}/new.txt; echo new > here.txt"])
+    subprocess.run(["sh", "-c", f"echo new > here.txt; cd {outside}; rm deleted.txt; echo new > new.txt"])
     assert sorted(os.listdir(outside)) == ["kept.txt", "new.txt", "server", "weights.pt"]
     os.remove("train.py.orig")
     for family, address in ((socket.AF_INET, ("127.0.0.1", port)), (socket.AF_UNIX, unix_path)):

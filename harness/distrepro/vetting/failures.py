@@ -55,6 +55,10 @@ def _advice(run: Recording) -> str:
     for pattern, advice in _CAUSES.items():
         if re.search(pattern, last_words, re.IGNORECASE):
             return advice
+    if run.was_cut:
+        return (
+            "We cut its epochs short, which may be the cause. With a small dataset, we can leave them whole."
+        )
     if run.of(notes.Changed):
         return "The smaller model that we built may be the cause."
     return (

@@ -18,6 +18,8 @@ from distrepro.vetting.sandbox.confinement import confined
 from distrepro.vetting.sandbox.views import Views
 from distrepro.vetting.script import Script
 
+_MOST_UNCUT_STEPS = 200
+
 
 def vet(
     script: Script, settings: Settings, bugs: Sequence[KnownBug], sandbox: bool, note: Callable[[str], None]
@@ -75,8 +77,9 @@ class _Runs:
                 ) from None
             self._script = replace(self._script, starts_own_ranks=True)
             return self.first(replace(plan, ranks=own.ranks))
-        if found.ending == "crashed" and found.was_cut:
-            return self._run(replace(plan, epoch_steps=0, eval_batches=0), "running it with whole epochs")
+        if found.ending == "crashed" and (uncut := _without_cuts(found)):
+            self._runner.progress("it failed, perhaps because we cut its passes short")
+            return self.first(uncut)
         # What a script does before it starts its ranks may fail when it is done several times.
         if (
             found.ending == "crashed"
@@ -100,3 +103,15 @@ class _Runs:
         self._runner.progress(purpose)
         self._made.append(self._runner.run(self._script, plan))
         return self._made[-1]
+
+
+def _without_cuts(crashed: Recording) -> Plan | None:
+    """A plan must get past the place of the crash, or its success would hide the script's own error."""
+    cut = [each for each in crashed.passes[0] if each.was_cut]
+    epochs = [each.length or _MOST_UNCUT_STEPS for each in crashed.passes[0] if each.trains]
+    plan = replace(crashed.plan, epoch_steps=0, eval_batches=0)
+    if any(each.trains for each in cut) and sum(epochs) < _MOST_UNCUT_STEPS:
+        return replace(plan, steps=sum(epochs) + crashed.plan.epoch_steps)
+    if any(not each.trains for each in cut):
+        return replace(crashed.plan, eval_batches=0)
+    return plan if cut and "StopIteration" in crashed.failure else None

@@ -17,6 +17,7 @@ class Plan(Message):
     most_workers: int = 2  # of a loader; two are enough to repeat each other
     # Outputs to spoil. Each is a rank, its forward pass, its batch, and the rows; no rows means all outputs.
     spoiled: Sequence[Sequence[int]] = ()
+    makes_right: bool = False  # whether spoilt predictions become right, or wrong
     fixes: Sequence[str] = ()
     keeps_files: bool = False  # it starts with those that the run just before it has left
     repeat: int = 0  # tells apart runs that are otherwise the same

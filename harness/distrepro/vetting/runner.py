@@ -91,7 +91,9 @@ class ScriptRunner(Runner):
 
     def start(self, script: Script) -> None:
         self.progress(f"starting {count(self.settings.ranks, 'rank')}")
-        interpreter = replace(self.settings.interpreter, paths=(script.folder,))
+        interpreter = replace(
+            self.settings.interpreter, paths=(script.folder, *self.settings.interpreter.paths)
+        )
         question = Examine("torch", (), imports=["torch._dynamo", *tasks.NEED_TORCH])
         try:
             self._installation = self.examine(interpreter, question, None, "gloo")

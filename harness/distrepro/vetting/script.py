@@ -49,7 +49,7 @@ class Script:
                     if own := self._own_file(name):
                         if not visit(own):
                             return False
-                    elif name.partition(".")[0] in LIBRARIES and not self._own_file(name.partition(".")[0]):
+                    elif (root := re.split("[.:]", name)[0]) in LIBRARIES and not self._own_file(root):
                         found[name] = None
             return True
 
@@ -64,7 +64,7 @@ class Script:
         return self._own_file(self.target) if self.is_module else Path(self.target)
 
     def _own_file(self, module: str) -> Path | None:
-        stem = Path(self.folder, *module.split("."))
+        stem = Path(self.folder, *re.split("[.:]", module))
         return next(filter(os.path.isfile, (Path(f"{stem}.py"), stem / "__init__.py")), None)
 
 

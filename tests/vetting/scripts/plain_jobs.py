@@ -634,6 +634,18 @@ class LongEvaluation(Evaluating):
     held_out = 499
 
 
+class HalfRight(Job):
+    """Turning every prediction round would leave this accuracy as it is."""
+
+    held_out = 48
+
+    def make_held_out_loader(self):
+        inputs = points(48, seed=2).tensors[0]
+        labels = (self.net(inputs).argmax(1) + torch.arange(48) // 24) % 5
+        data = TensorDataset(inputs, labels)
+        return DataLoader(data, 8, sampler=DistributedSampler(data, shuffle=False))
+
+
 class KeptById(Evaluating):
     def evaluate(self, loader):
         hits = torch.cat([self.net(inputs).argmax(1) == labels for inputs, labels in loader]).tolist()

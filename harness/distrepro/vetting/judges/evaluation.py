@@ -203,7 +203,10 @@ class _NoAnswer(Exception):
 
 
 def _effect(clean: Recording, again: Experiments, spoiled: Spoiled, what: str) -> Difference | None:
-    """Where they differ, both runs are made again, since that may be noise."""
+    """Predictions are made right, and then wrong, since either may leave an accuracy as it was.
+
+    Where runs differ, both are made again, since that may be noise.
+    """
 
     first = _sharded(clean)[0][0]
 
@@ -215,9 +218,12 @@ def _effect(clean: Recording, again: Experiments, spoiled: Spoiled, what: str) -
             raise _NoAnswer("two runs of the script differ by themselves")
         return found.output
 
-    plan, purpose = replace(clean.plan, spoiled=spoiled), f"running it with {what} spoilt"
-    cleans, spoilts = [clean.output], [output(plan, purpose)]
-    if difference(cleans, spoilts):
-        cleans.append(output(replace(clean.plan, repeat=1), "running it again, to see what varies by itself"))
-        spoilts.append(output(replace(plan, repeat=1), purpose))
-    return difference(cleans, spoilts)
+    purpose = f"running it with {what} spoilt"
+    for makes_right in (True, False):
+        plan = replace(clean.plan, spoiled=spoiled, makes_right=makes_right)
+        if difference([clean.output], [spoilt := output(plan, purpose)]):
+            second = output(replace(clean.plan, repeat=1), "running it again, to see what varies by itself")
+            spoilts = [spoilt, output(replace(plan, repeat=1), purpose)]
+            if found := difference([clean.output, second], spoilts):
+                return found
+    return None

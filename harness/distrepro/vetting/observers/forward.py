@@ -43,8 +43,9 @@ class ForwardPasses:
             self._is_inside = False
         for rank, forward, batch, *rows in state.plan.spoiled:
             if (rank, forward) == (state.rank, number):
+                labels = during.labels.get(batch, []) if during else []
                 with unseen():
-                    _spoil(outputs, rows, len(hashes[1]), during.labels.get(batch, []) if during else [])
+                    _spoil(outputs, rows, len(hashes[1]), labels, state.plan.makes_right)
         return outputs
 
     def _is_model(self, module: Any) -> bool:
@@ -59,7 +60,7 @@ class ForwardPasses:
         return not is_go_between and next(module.parameters(), None) is not None
 
 
-def _spoil(outputs: Any, rows: list[int], batch_size: int, labels: list[Any]) -> None:
+def _spoil(outputs: Any, rows: list[int], batch_size: int, labels: list[Any], makes_right: bool) -> None:
     for output in map(dense, tensors_in(outputs)):
         has_rows = output.dim() and len(output) == batch_size
         if not output.is_floating_point() or (rows and not has_rows):
@@ -67,16 +68,16 @@ def _spoil(outputs: Any, rows: list[int], batch_size: int, labels: list[Any]) ->
         with torch.inference_mode(output.is_inference()):
             for row in (rows or range(batch_size)) if has_rows else [...]:
                 own = next((each[row] for each in labels if each.shape == output.shape[:-1]), None)
-                output[row] = _spoilt(output[row], own)
+                output[row] = _spoilt(output[row], own, makes_right)
 
 
-def _spoilt(values: Any, label: Any) -> Any:
-    """Where the labels are known, a right prediction becomes wrong, and a wrong one right."""
+def _spoilt(values: Any, label: Any, makes_right: bool) -> Any:
+    """Without labels, the two ways only differ from each other and from the truth."""
+    far = min(float(values.abs().max()) + 5, _FAR) if values.numel() else 0
     if not values.dim() or values.shape[-1] < 2:
-        return -values - values.sign() - (values == 0).to(values.dtype)
-    predicted = values.argmax(-1)
-    new = (predicted + 1) % values.shape[-1]
-    if label is not None:
-        is_usable = (label >= 0) & (label < values.shape[-1]) & (label != predicted)
-        new = torch.where(is_usable, label.long(), new)
-    return (-values).scatter(-1, new.unsqueeze(-1), min(float(values.abs().max()) + 5, _FAR))
+        return torch.full_like(values, far if makes_right else -far)
+    if label is None:
+        new = values.argmax(-1) + (1 if makes_right else -1)
+    else:
+        new = label.long().clamp(min=0) + (0 if makes_right else 1)
+    return (-values).scatter(-1, new.unsqueeze(-1) % values.shape[-1], far)
