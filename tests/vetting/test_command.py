@@ -73,6 +73,13 @@ def test_a_crash_is_no_pass_and_shows_the_scripts_own_traceback(vet):
     assert "\x1b" not in vetted.output
 
 
+def test_a_script_that_falls_silent_is_no_pass(vet):
+    source = "import time\nfrom job import Job\nJob.end_epoch = lambda job: time.sleep(600)\nJob().run()"
+    vetted = vet("--timeout", "4", "train.py", source=source)
+    assert vetted.status == 2
+    assert "did not finish within 4 s" in vetted.output
+
+
 def test_a_script_that_makes_no_group_is_no_pass(vet):
     vetted = vet("train.py", source="print('hello')")
     assert vetted.status == 2

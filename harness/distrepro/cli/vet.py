@@ -90,7 +90,7 @@ def command(
         )
     if memory is not None and not 0 < memory < 2**30:
         raise UserError(f"--memory must be a positive number of gigabytes, not {memory:g}")
-    script = Script(target, is_module, arguments, config and os.path.abspath(config))
+    script = Script(target, is_module, arguments, os.path.abspath(config) if config else None)
     refuse_overwriting(json_path, [Path(target), *filter(None, [config])])
     catalog = options.open_catalog(case_folders)
     ignored = ignored_for(Path(target), ignore, catalog.cases)

@@ -31,7 +31,7 @@ def explain(run: Recording, settings: Settings) -> Failure | None:
         )
     if run.ending == "crashed":
         return Failure(run.failure, _advice(run))
-    if run.ending == "slow" and not run.step_count:
+    if run.ending == "silent" or (run.ending == "slow" and not run.step_count):
         return Failure(
             run.failure, "Give the script a smaller model or less data, or allow more time with --timeout."
         )

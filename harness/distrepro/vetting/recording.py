@@ -11,7 +11,8 @@ from distrepro.vetting import notes
 from distrepro.vetting.plan import Plan
 
 Kind = TypeVar("Kind", bound=Note)
-Ending = Literal["whole", "stopped", "slow", "stuck", "crashed", "out of memory"]
+# At the time limit a run is "slow" if its collectives went on, and else "silent". "stuck" is a deadlock.
+Ending = Literal["whole", "stopped", "slow", "silent", "stuck", "crashed", "out of memory"]
 
 
 @dataclass

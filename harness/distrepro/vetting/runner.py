@@ -173,8 +173,9 @@ def _recording(plan: Plan, recorder: _Recorder, outcome: TaskRun) -> Recording:
         # A rank that is missing from this group may be waiting in another.
         elsewhere = {rank: each.call for rank in range(plan.ranks) for each in transcript.calls.pending(rank)}
         calls = [mismatch.calls.get(rank) or elsewhere.get(rank) for rank in range(plan.ranks)]
-        unpaired = [call and Call(call.text, recorder.notes_of_calls[id(call)]) for call in calls]
+        unpaired = [Call(call.text, recorder.notes_of_calls[id(call)]) if call else None for call in calls]
         return replace(found, ending="stuck", unpaired=unpaired)
     if transcript.deadlock:
         return replace(found, ending="stuck")
-    return replace(found, ending="slow" if outcome.causes[0].kind in ("slow", "hang") else "crashed")
+    endings: dict[str, Ending] = {"slow": "slow", "hang": "silent"}
+    return replace(found, ending=endings.get(outcome.causes[0].kind, "crashed"))

@@ -18,7 +18,7 @@ from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Started
 from distrepro.ranks.worker.rank import RankProcess
 from distrepro.vetting.notes import LauncherEnded
-from distrepro.vetting.on_ranks import own_ranks
+from distrepro.vetting.on_ranks import launch, own_ranks
 from distrepro.vetting.on_ranks.state import RankState
 from distrepro.vetting.plan import Plan
 from distrepro.vetting.sandbox import linux
@@ -61,10 +61,7 @@ class RunScript(PackageTask):
 
     def _prepare(self, state: RankState) -> None:
         redirection, observers = map(importlib.import_module, NEED_TORCH)
-        if self.starts_own_ranks:
-            for name in state.process.config.variables:
-                if not name.startswith("MASTER_") and not name.endswith("_IFNAME"):
-                    del os.environ[name]
+        launch.as_if_launched(state, self.starts_own_ranks)
         seat = partial(own_ranks.take_seat, state, is_expected=self.starts_own_ranks)
         redirection.install(state, seat, self.accelerate_file)
         own_ranks.follow_children(state, lambda number: redirection.seed(1000 * number + state.rank))

@@ -1,5 +1,6 @@
 """`python plain_jobs.py NAME` runs one of these. `finds` is the mistake in it, or "kind: level"."""
 
+import argparse
 import itertools
 import os
 import random
@@ -746,6 +747,14 @@ class SavedInTurn(Job):
 
 
 # Starting
+
+
+class GivenLocalRank(Job):
+    def end_epoch(self):
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--local_rank", type=int, default=0)
+        if parser.parse_args([]).local_rank == 0:
+            torch.save(self.net.state_dict(), "weights.pt")
 
 
 class Spawning(NoSetEpoch):

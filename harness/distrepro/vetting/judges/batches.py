@@ -35,7 +35,7 @@ def _same_batches(run: Recording) -> Iterator[Judgement]:
     forwards = list(zip(*(_training_forwards(run, rank) for rank in run.ranks), strict=False))
     if not forwards or not run.step_count:
         yield from not_checked("no module with weights was called with a tensor in training", "same-batches")
-    elif run.is_model_parallel or (run.exchanges and has_same_batches(run)):
+    elif (run.is_model_parallel or run.exchanges) and has_same_batches(run):
         yield from not_checked(
             "the ranks compute parts of one model, and so may share a batch", "same-batches"
         )

@@ -24,4 +24,7 @@ def is_near(value: float, expected: float, tolerance: float = 0.03) -> bool:
 
 def why_not(run: Recording) -> str:
     """For an experiment that gave no answer."""
-    return {"slow": "it took too long", "out of memory": "it ran out of memory"}.get(run.ending, "it failed")
+    if run.ending in ("slow", "silent"):
+        return "it took too long"
+    reasons = {"out of memory": "it ran out of memory", "crashed": "it failed", "stuck": "it got stuck"}
+    return reasons.get(run.ending, "it showed nothing to compare with")

@@ -56,9 +56,13 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
 
 def _judge_optimizer(run: Recording, again: Experiments, trained: notes.Trained) -> Iterator[Judgement]:
     steps, weights = run.steps(trained.optimizer), run.weights(trained.optimizer)
-    if differ(len(each.replicated) for each in weights[0]) or run.is_model_parallel:
+    drifting = _drifting(run, trained.optimizer)
+    is_in_ddp = any(sync != "unwrapped" for sync in steps[0][0].sync)
+    if differ(len(each.replicated) for each in weights[0]) or (
+        drifting and run.is_model_parallel and not is_in_ddp
+    ):
         yield from not_checked("the ranks compute parts of one model", *KINDS)
-    elif drifting := _drifting(run, trained.optimizer):
+    elif drifting:
         yield from _explain(run, again, trained, drifting)
     elif not any(each.local_norm for step in steps for each in step):
         yield from not_checked("the gradient is exactly zero, so the replicas would be equal anyway", *KINDS)

@@ -109,22 +109,21 @@ def _scale(run: Recording, again: Experiments, trained: notes.Trained) -> Iterat
         return
     effect = _ADAM if "Adam" in trained.name else ""
     ratio = main.value / alone.value
-    if (
-        is_near(main.value, main.micro_batches)
-        and is_near(alone.value, alone.micro_batches)
-        and main.micro_batches > 1
-    ):
+    if any(_follows_accumulation(main, alone, power) for power in (1, -1)):
         yield _of_accumulation(main, effect)
     elif any(is_near(ratio, ranks**power, 0.15) for power in (1, -1, 2, -2)):
         yield _of_ranks(run, one, trained, main, alone, effect)
-    elif main.is_exact and main.micro_batches > 1 and is_near(main.value, 1 / main.micro_batches):
-        yield _of_accumulation(main, effect)
     else:
         yield from (
             passed(KIND)
             if is_near(ratio, 1, 0.15)
             else not_checked(f"its scale is {main.value:.3g}, and {alone.value:.3g} on one rank", KIND)
         )
+
+
+def _follows_accumulation(scale: Scale, alone: Scale, power: int) -> bool:
+    follows = all(is_near(each.value, each.micro_batches**power) for each in (scale, alone))
+    return follows and scale.is_exact and scale.micro_batches > 1
 
 
 def _of_accumulation(scale: Scale, effect: str) -> Finding:

@@ -33,7 +33,7 @@ class ForwardPasses:
         with unseen():
             inputs = tensors_in((arguments, keywords))
             hashes = hash_of(inputs) if inputs else None, row_hashes(inputs) if inputs else []
-        state.tell(Forward(number, user_line(), trains, *hashes, during and during.number))
+        state.tell(Forward(number, user_line(), trains, *hashes, during.number if during else None))
         self._loaders.see_forward(trains)
         state.is_before_backward |= trains
         self._is_inside = True

@@ -82,6 +82,9 @@ class Steps:
         finally:
             self._is_clipping = False
 
+    def _before_clipping(self, parameter: Any) -> list[float]:
+        return self._unclipped.pop(id(parameter), []) or self._summary(parameter)
+
     def _summary(self, parameter: Any) -> list[float]:
         if parameter.grad is None:
             return [0, 0.0, is_shard(parameter)]
@@ -140,11 +143,7 @@ class Steps:
         self._tell_weights(own)
         local = [pair for each in passes for pair in each.gradients.values()]
         with unseen():
-            synced = (
-                []
-                if factor
-                else [self._unclipped.pop(id(each), None) or self._summary(each) for each in parameters]
-            )
+            synced = [] if factor else [*map(self._before_clipping, parameters)]
             applied = None if factor else _gradients_hash(parameters)
         note = Step(
             optimizer=own.number,

@@ -91,7 +91,7 @@ def _deepspeed(module: Any) -> None:
             delattr(adam, name)
         adam.__init__ = _start_adam
     # Without a rank's variables it would look for MPI's, and take the host's outward address.
-    sys.modules["deepspeed.comm.comm"].mpi_discovery = lambda *arguments, **keywords: None
+    wrap(sys.modules["deepspeed.comm.comm"], "mpi_discovery", lambda *arguments, **keywords: None)
 
 
 def _start_adam(optimizer: Any, params: Any = None, lr: float = 1e-3, **options: Any) -> None:
