@@ -32,6 +32,8 @@ RUNNER_TESTS = [
     "tests/ranks/test_race_check.py",
     "tests/ranks/test_sound_tests.py",
     "tests/invariants/test_on_ranks.py",
+    "tests/vetting/test_plain_torch.py",
+    "tests/vetting/test_sandbox.py",
     "-k",
     "not (test_faults.py and jax)",
 ]
@@ -143,7 +145,7 @@ def minimums(session: nox.Session) -> None:
     "python,torch", [("3.11", "pytorch-cpu=2.6"), ("3.13", "pytorch-cpu>=2.14")], ids=["2.6", "newest"]
 )
 def torches(session: nox.Session, torch: str) -> None:
-    """Run the runner's tests on conda-forge's CPU builds of torch 2.6 and the newest."""
+    """Run the runner's and vet's tests on conda-forge's CPU builds of torch 2.6 and the newest."""
     session.conda_install("--override-channels", torch, "numpy", channel="conda-forge", auto_offline=False)
     others = [each for each in group("tests") if not each.startswith("torch=")]
     # conda has chosen torch's own dependencies, and pip must leave them.

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import adoption, faults, hunts, invariants, races, runner, versions
+from benchmarks import adoption, faults, hunts, invariants, races, runner, versions, vetting
 
 PARTS = {
     "runner": runner.beside_other_tools,
@@ -18,6 +18,7 @@ PARTS = {
     "races": races.cost_of_the_check,
     "faults": faults.time_to_report,
     "invariants": invariants.on_ten_million_weights,
+    "vet": vetting.beside_torchrun,
     "audit": versions.audit,
     "matrix": versions.matrix,
     "hunts": hunts.beside_torchrun,

@@ -9,7 +9,7 @@ ROOT = Path(distrepro.__file__).parent
 # All of these run in the Python under test, which may have nothing but its framework.
 ON_RANKS = """
 import importlib, pkgutil
-import distrepro.cases.tasks, distrepro.hunting.tasks
+import distrepro.cases.tasks, distrepro.hunting.tasks, distrepro.vetting.tasks
 
 for name in ("distrepro.frameworks", "distrepro.invariants", "distrepro.ranks.worker"):
     for module in pkgutil.walk_packages(importlib.import_module(name).__path__, name + "."):

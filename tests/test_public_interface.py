@@ -58,12 +58,13 @@ COMMANDS = {
     "nightly": f"{RUNNING} --timeout --jobs --rerun --shard --recorded --source --summary --hunt-seconds",
     "hunt": "--python --versions --git --with --config --seconds --examples --seed --example --guard-fixes "
     "--cases --jobs --json --write-cases",
+    "vet": "--nproc --python --config --ignore --network --memory --timeout --no-sandbox --json -m",
     "envs prune": "--older-than --all",
 }
 # How many words a command takes beside its options; -1 is any number.
 ARGUMENTS = {"check": 0, "list": 0, "envs list": 0, "envs prune": 0}
 ARGUMENTS |= dict.fromkeys(["matrix", "bisect", "show", "new", "export"], 1)
-ARGUMENTS |= dict.fromkeys(["audit", "report", "repro", "nightly", "hunt"], -1)
+ARGUMENTS |= dict.fromkeys(["audit", "report", "repro", "nightly", "hunt", "vet"], -1)
 EXTRAS = (
     "accelerate datasets deepspeed grain jax lightning maxtext pytorch-ignite pytorch-lightning torch "
     "torchdata torchmetrics torchtitan transformers trl webdataset xdist"

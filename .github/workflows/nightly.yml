@@ -80,6 +80,7 @@ jobs:
         with:
           init-shell: none
       - run: pip install nox
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0 # for vet's sandbox
       - run: nox -s "torches(newest)"
 
   tests-on-newest-dependencies:
@@ -99,6 +100,7 @@ jobs:
       - run: pip install nox
       - run: nox -s lock
       - run: git diff constraints.txt
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0 # for vet's sandbox
       - run: nox -s lint tests slow
 
   sweeps:

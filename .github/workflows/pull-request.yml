@@ -34,4 +34,6 @@ jobs:
         uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
+      - name: Allow user namespaces, for vet's sandbox
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run

@@ -8,10 +8,11 @@ from rich.text import Text
 
 from distrepro.grouping import grouped
 from distrepro.reports.terminal import output_width, print_lines
-from distrepro.text import count, one_line, printable
+from distrepro.text import count, one_line, printable, without_middle
 from distrepro.vetting.findings import LEVELS, Finding, Verdict, place_of
 
 _STYLES = {"mistake": "bold red", "warning": "yellow", "note": "dim"}
+_LONGEST_FAILURE = 8000  # characters
 _INDENT = "    "
 
 
@@ -26,7 +27,14 @@ def _lines(verdict: Verdict, ignored: Mapping[str, str]) -> Iterator[Text]:
     if verdict.failure:
         yield Text("The script did not run through, so this is no pass.", "bold red")
         yield from _wrapped(verdict.failure.advice)
-        yield from map(Text, ["", *printable(verdict.failure.text).splitlines(), ""])
+        yield from map(
+            Text,
+            [
+                "",
+                *printable(without_middle(verdict.failure.text, _LONGEST_FAILURE, "\n...\n")).splitlines(),
+                "",
+            ],
+        )
     totals = [
         count(number, level) for level in LEVELS if (number := sum(each.level == level for each in shown))
     ]
@@ -49,7 +57,7 @@ def _lines(verdict: Verdict, ignored: Mapping[str, str]) -> Iterator[Text]:
         yield Text("Not checked:")
     for reason, checks in gaps.items():
         kinds = "anything" if len(checks) == len(verdict.checks) else ", ".join(each.kind for each in checks)
-        yield from _wrapped(f"{kinds}: {reason}", "  ")
+        yield from _wrapped(f"- {kinds}: {reason}")
 
 
 def _finding(finding: Finding) -> Iterator[Text]:
@@ -66,17 +74,9 @@ def _finding(finding: Finding) -> Iterator[Text]:
 def _wrapped(text: str, indent: str = "") -> Iterator[Text]:
     """A line of code at the end stays in one piece, so that it can be copied."""
     prose, marker, code = one_line(text, 2000).partition(" import distrepro_fixes;")
-    width = min(output_width(), 110)
-    yield from map(
-        Text,
-        textwrap.wrap(
-            prose,
-            width,
-            initial_indent=indent,
-            subsequent_indent=indent + "  " * (not text.endswith(".") or not indent),
-            break_long_words=False,
-            break_on_hyphens=False,
-        ),
+    wrapper = textwrap.TextWrapper(
+        min(output_width(), 110), indent, "  ", break_long_words=False, break_on_hyphens=False
     )
+    yield from map(Text, wrapper.wrap(prose))
     if marker:
         yield Text(f"{_INDENT}{marker.strip()}{code}")

@@ -25,6 +25,7 @@ class Pass:
     end: notes.PassEnded | None = None
     batches: list[notes.Batch] = field(default_factory=list)
     forwards: list[notes.Forward] = field(default_factory=list)
+    optimizers: set[int] = field(default_factory=set)  # that have stepped during it
 
     @property
     def indices(self) -> Sequence[Sequence[int]] | None:
@@ -152,12 +153,17 @@ class Recording:
 def _passes(said: Sequence[Note]) -> list[Pass]:
     datasets = {note.number: note for note in said if isinstance(note, notes.Dataset)}
     found: list[Pass] = []
+    fetched: set[int] = set()  # since the last step
     for note in said:
         match note:
             case notes.PassStarted():
                 found.append(Pass(note, datasets.get(note.dataset)))
             case notes.Batch():
                 found[note.during].batches.append(note)
+                fetched.add(note.during)
+            case notes.Step():
+                while fetched:
+                    found[fetched.pop()].optimizers.add(note.optimizer)
             case notes.Forward(during=int(during)):
                 found[during].forwards.append(note)
             case notes.PassTrains():

@@ -305,6 +305,14 @@ class SetEpochOfZero(Job):
         self.loader.sampler.set_epoch(0)
 
 
+class TrainedAnewEachEpoch(NoSetEpoch):
+    finds = None
+
+    def end_epoch(self):
+        self.model = self.wrap(network())
+        self.optimizer = self.make_optimizer()
+
+
 class NeverShuffled(NoSetEpoch):
     finds = None
 
@@ -653,6 +661,25 @@ class KeptById(Evaluating):
         dist.all_gather_object(parts := [None] * self.ranks, dict(zip(loader.sampler, hits, strict=True)))
         by_id = {key: hit for part in parts for key, hit in part.items()}
         self.report(sum(by_id.values()) / len(by_id))
+
+
+class UnevenEvaluation(Job):
+    held_out = 1
+
+    def make_held_out_loader(self):
+        return DataLoader(points(16 + 8 * self.rank, seed=2 + self.rank), 8)
+
+    def put_together(self, hits):
+        dist.all_reduce(totals := torch.stack([hits.sum(), torch.tensor(len(hits))]))
+        return totals[0] / totals[1]
+
+
+class UnevenEvaluationReducedEachBatch(UnevenEvaluation):
+    finds = "uneven-batches"
+
+    def evaluate(self, loader):
+        for inputs, _ in loader:
+            dist.all_reduce(self.net(inputs).sum())
 
 
 class OneShard(Evaluating):

@@ -27,6 +27,7 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
     shared = [*run.shared_passes(trains=True), *run.shared_passes(trains=False)]
     known = [parts for parts in shared if all(each.length is not None for each in parts)]
     uneven = [parts for parts in known if differ(each.length for each in parts)]
+    uneven = [parts for parts in uneven if parts[0].trains or _has_collectives(run, parts)]
     reached = [parts for parts in uneven if any(each.end and each.end.how == "exhausted" for each in parts)]
     if run.ending == "stuck" and (culprits := [parts for parts in reached if _shows_in_calls(run, parts)]):
         yield _uneven(culprits[0], run)
@@ -41,6 +42,15 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
         yield from not_checked("the ranks' epochs differ in length, but the run ended early", _UNEVEN)
     else:
         yield from _try_uneven(_uncut(run, again), uneven[0])
+
+
+def _has_collectives(run: Recording, parts: Sequence[Pass]) -> bool:
+    """Between its batches. Without them, ranks may evaluate as many as they like."""
+    for said, own in zip(run.said, parts, strict=True):
+        between = said[said.index(own.forwards[0]) : said.index(own.forwards[-1])]
+        if any(isinstance(each, notes.Collective) for each in between):
+            return True
+    return run.ending == "stuck"
 
 
 def _cuts_may_mislead(run: Recording) -> bool:

@@ -65,7 +65,7 @@ def judge(run: Recording, again: Experiments, bugs: Sequence[KnownBug]) -> Itera
         elif len(some) > 1 and (found.ran_through != run.ran_through or _change(cleans, [found])):
             yield from narrow(some[: len(some) // 2], cleans)
             yield from narrow(some[len(some) // 2 :], cleans)
-        elif _change(cleans, [found]) and (change := _change(cleans, [found, patched(some, 1)], some[0].id)):
+        elif _change(cleans, [found]) and (change := _change(cleans, [found, patched(some, 1)])):
             yield _finding(run, some[0], ended.versions[some[0].package], change)
 
     if suspects and (patched(suspects).ran_through != run.ran_through or _change([run], [patched(suspects)])):
@@ -82,7 +82,7 @@ def judge(run: Recording, again: Experiments, bugs: Sequence[KnownBug]) -> Itera
     )
 
 
-def _change(cleans: Sequence[Recording], patched: Sequence[Recording], case: str = "") -> str:
+def _change(cleans: Sequence[Recording], patched: Sequence[Recording]) -> str:
     if not cleans[0].ran_through:
         is_cured = all(each.ran_through for each in patched)
         return (
@@ -94,11 +94,7 @@ def _change(cleans: Sequence[Recording], patched: Sequence[Recording], case: str
     if all(changes):
         return changes[0]
     shown = difference([each.output for each in cleans], [each.output for each in patched], _TOLERANCE)
-    return (
-        f"`{one_line(shown.line, 100)}` gets {shown.after} in place of {shown.before}"
-        if shown and case not in _CHANGE_OUTPUT
-        else ""
-    )
+    return f"`{one_line(shown.line, 100)}` gets {shown.after} in place of {shown.before}" if shown else ""
 
 
 def _trained_differently(run: Recording, other: Recording) -> str:
@@ -143,7 +139,7 @@ def _finding(run: Recording, bug: KnownBug, version: str, change: str) -> Findin
     )
     return Finding(
         KIND,
-        "mistake",
+        "warning" if bug.id in _CHANGE_OUTPUT else "mistake",
         next((each.line for each in run.of(notes.Step)), None) or next(lines, ""),
         f"The script hits {bug.id} in {bug.package} {version}: {bug.title}. With our patch for it, {change}.",
         f"{upgrade} this at the top of the script: {bug.fix_line}",

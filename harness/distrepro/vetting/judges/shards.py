@@ -16,7 +16,9 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
     if not loaders:
         yield from not_checked("the ranks did not all train from a DataLoader", *_OF_SHARDS, "no-set-epoch")
     for epochs in loaders.values():
-        yield from _order([parts for parts in epochs if not parts[0].is_peek])
+        # Each fold of a cross-validation has an optimizer of its own, and may well have the same order.
+        own = next((parts[0].optimizers for parts in epochs if parts[0].optimizers), set())
+        yield from _order([parts for parts in epochs if parts[0].optimizers & own and not parts[0].is_peek])
         if run.is_model_parallel:
             yield from not_checked(
                 "the ranks compute parts of one model, and so may share samples", *_OF_SHARDS
