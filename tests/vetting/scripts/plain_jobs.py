@@ -132,6 +132,17 @@ class TensorParallel(Job):
         return parallelize_module(net, init_device_mesh("cuda", (self.ranks,)), plan)
 
 
+class AttentionOnShardedHeads(Job):
+    def loss(self, inputs, labels):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import DTensor, Shard
+
+        self.mesh = getattr(self, "mesh", None) or init_device_mesh("cuda", (self.ranks,))
+        heads = DTensor.from_local(inputs.view(8, 1, 3, 4), self.mesh, [Shard(1)])
+        attended = nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return super().loss(attended.to_local().flatten(1), labels)
+
+
 class ShardedOptimizer(Job):
     def make_optimizer(self):
         from torch.distributed.optim import ZeroRedundancyOptimizer
