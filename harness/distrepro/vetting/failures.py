@@ -55,6 +55,12 @@ def _advice(run: Recording) -> str:
     for pattern, advice in _CAUSES.items():
         if re.search(pattern, last_words, re.IGNORECASE):
             return advice
+    innermost = re.findall(r'File "(.*?)"', run.failure)[-1:]
+    if any(re.search("/(torch/distributed|deepspeed|distrepro)/", file) for file in innermost):
+        return (
+            "It was raised in code that differs between GPUs and the CPU, so our redirection may be the "
+            "cause."
+        )
     if run.was_cut:
         return (
             "We cut its epochs short, which may be the cause. With a small dataset, we can leave them whole."

@@ -53,7 +53,7 @@ class RunScript(PackageTask):
             else:
                 runpy.run_path(self.target, run_name="__main__")
             for child in multiprocessing.active_children():
-                if not child.daemon and self.starts_own_ranks:
+                if not child.daemon and not state.steps:  # they may be the ranks
                     child.join()
         if self.starts_own_ranks and not state.steps:
             state.tell(LauncherEnded())

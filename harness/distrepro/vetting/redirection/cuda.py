@@ -89,6 +89,8 @@ def install(state: RankState) -> None:
     # No library gets a use from these without a GPU, and some call them with the user's device.
     torch.cuda.set_device = torch.accelerator.set_device_index = torch.accelerator.set_device_idx = choose
     torch.cuda.Event, torch.cuda.Stream = _Event, _Stream
+    if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 needs it, and early releases lack it
+        torch.cpu.Event, torch.cpu.Stream, torch.cpu.current_stream = _Event, _Stream, _Stream
     torch.cuda.stream = torch.cuda.device = torch.cuda.nvtx.range = _NoScope
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = torch.cuda.nvtx.mark = lambda *_: None
     for name in _TYPES:

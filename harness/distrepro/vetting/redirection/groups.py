@@ -55,7 +55,6 @@ def install(state: RankState, take_seat: Callable[[int, int], None]) -> None:
 
     def mesh(initialise: Any, /, *arguments: Any, **keywords: Any) -> None:
         state.has_mesh = True
-        torch.backends.cuda.enable_flash_sdp(False)  # DTensor cannot shard the CPU's, which this governs too
         with_arguments(device_type="cpu")(initialise, *arguments, **keywords)
 
     wrap_everywhere(c10d, "init_process_group", join)

@@ -36,6 +36,8 @@ class OnCpu(torch.overrides.TorchFunctionMode):
                 if [*map(type, arguments)] == [int]
                 else function(*arguments, **keywords)
             )
+        elif function is torch.nn.functional.scaled_dot_product_attention and _has_sharded_heads(arguments):
+            return _attention_on_shards(function, arguments, keywords)
         elif function == _IS_CUDA:
             return is_called_by_user()
         if is_gpu(keywords.get("device")):
@@ -45,6 +47,21 @@ class OnCpu(torch.overrides.TorchFunctionMode):
         if keywords.get("pin_memory"):
             keywords = {**keywords, "pin_memory": False}
         return function(*arguments, **keywords)
+
+
+def _has_sharded_heads(arguments: Any) -> bool:
+    placements = [getattr(each, "placements", ()) for each in arguments[:3]]
+    is_local = all(
+        each.is_replicate() or each.is_shard(0) or each.is_shard(1) for each in next(iter(placements), ())
+    )
+    return len(placements) == 3 and bool(placements[0]) and len(set(placements)) == 1 and is_local
+
+
+def _attention_on_shards(attend: Any, arguments: Any, keywords: Any) -> Any:
+    """DTensor has rules for the GPU's kernels, but none for the CPU's."""
+    query = arguments[0]
+    local = attend(*(each.to_local() for each in arguments[:3]), *arguments[3:], **keywords)
+    return type(query).from_local(local, query.device_mesh, query.placements)
 
 
 class _AnyGenerator(type):
