@@ -701,6 +701,17 @@ class OneShard(Evaluating):
         return hits
 
 
+class ShardOnRankZeroAlone(Evaluating):
+    finds = "eval-one-shard"
+
+    def end_epoch(self):
+        if self.rank == 0:
+            super().end_epoch()
+
+    def put_together(self, hits):
+        return hits
+
+
 class EvaluatedOnRankZero(Evaluating):
     def end_epoch(self):
         if self.rank == 0:

@@ -10,7 +10,7 @@ LONG_RUN_SECONDS = 20.0  # for an experiment that may go on for as long as the r
 
 def on_one_rank(run: Recording, again: Experiments) -> Recording:
     """The judges share this run."""
-    return again(replace(run.plan, ranks=1, steps=12), "running it on one rank")
+    return again(replace(run.plan, ranks=1), "running it on one rank")
 
 
 def differ(values: Iterable[object]) -> bool:

@@ -1,4 +1,4 @@
-"""Does the result that rank 0 reports count each held-out sample once? Spoiling outputs shows what counts."""
+"""Does the result that rank 0 reports count each held-out sample once?"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,20 +8,23 @@ from distrepro.grouping import grouped
 from distrepro.text import one_line
 from distrepro.vetting import notes
 from distrepro.vetting.findings import Check, Finding, Judgement, not_checked, passed
-from distrepro.vetting.judges.common import differ, why_not
-from distrepro.vetting.judges.printed import Difference, difference
-from distrepro.vetting.plan import Plan
+from distrepro.vetting.judges.common import differ, is_near, on_one_rank, why_not
+from distrepro.vetting.judges.spoiling import (
+    NoAnswer,
+    all_outputs,
+    copies_and_originals,
+    effect,
+    steps_before,
+)
 from distrepro.vetting.recording import Experiments, Pass, Recording
 
 _PADDING, _ONE_SHARD = "eval-padding", "eval-one-shard"
 _KINDS = (_PADDING, _ONE_SHARD)
 _UNCUT_SECONDS = 60.0
 
-Spoiled = list[list[int]]
-
 
 def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
-    if not any(not each.trains and each.forwards for each in run.passes[0]):
+    if not _evaluations(run):
         yield from not_checked("the run did not reach an evaluation over a DataLoader", *_KINDS)
     elif not run.ran_through:
         yield from not_checked("the run ended early", *_KINDS)
@@ -31,6 +34,29 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
         yield from passed(*_KINDS)
         for line in dict.fromkeys(parts[0].start.line for parts in _sharded(run)):
             yield from _judge_loader(run, again, line)
+        yield from _on_rank_zero_alone(run, again)
+
+
+def _on_rank_zero_alone(run: Recording, again: Experiments) -> Iterator[Judgement]:
+    """That is right with the whole dataset, and wrong with a loader that is still sharded."""
+    shared = {parts[0].start.line for parts in run.shared_passes(trains=False)}
+    for line, passes in _evaluations(run).items():
+        read, dataset = len(passes[0].order), passes[0].dataset
+        if line not in shared and dataset and 0 < read < (dataset.size or 0) * 0.75:
+            alone = _evaluations(on_one_rank(run, again)).get(line)
+            if not alone:
+                yield from not_checked(
+                    "rank 0 evaluates only part of a dataset, and we could not see why", _ONE_SHARD
+                )
+            elif is_near(read * len(run.ranks), len(alone[0].order), 0.3):
+                yield _one_shard(run, again, [[each] for each in passes])
+
+
+def _evaluations(run: Recording) -> dict[str, list[Pass]]:
+    """Rank 0's, by their loader's line."""
+    return grouped(
+        (each for each in run.passes[0] if each.forwards and not each.trains), lambda each: each.start.line
+    )
 
 
 def _judge_loader(run: Recording, again: Experiments, line: str) -> Iterator[Judgement]:
@@ -40,10 +66,10 @@ def _judge_loader(run: Recording, again: Experiments, line: str) -> Iterator[Jud
         return
     passes = _sharded(run, line)
     # Most scripts report an evaluation at once, and then the experiments can stop there.
-    brief = replace(run, plan=replace(run.plan, steps=_steps_before(run, passes[0][0]) + 1))
+    brief = replace(run, plan=replace(run.plan, steps=steps_before(run, passes[0][0]) + 1))
     for tried in [brief, run] if len(passes) > 1 else [run]:
-        found = _one_shard(tried, again, line)
-        if isinstance(found, Finding) or found.outcome == "passed":
+        found = _one_shard(tried, again, passes)
+        if found == Check(_ONE_SHARD, "passed"):
             break
     yield found
     if isinstance(found, Finding):
@@ -66,38 +92,23 @@ def _reads_all(parts: Sequence[Pass]) -> bool:
     return bool(parts[0].order) and not differ(set(each.order) for each in parts)
 
 
-def _one_shard(run: Recording, again: Experiments, line: str) -> Judgement:
-    passes = _sharded(run, line)
-
-    def all_of(ranks: Sequence[int]) -> Spoiled:
-        return [
-            [rank, forward.number, batch]
-            for parts in passes
-            for rank in ranks
-            for batch, forward in _by_batch(parts[rank])
-        ]
-
-    first = passes[0]
+def _one_shard(run: Recording, again: Experiments, passes: Sequence[Sequence[Pass]]) -> Judgement:
+    first, others = passes[0], range(1, len(passes[0]))
     try:
-        if _effect(
-            run,
-            again,
-            all_of(run.ranks[1:]),
-            "the other ranks' evaluation",
-        ):
+        if others and effect(run, again, all_outputs(passes, others), "the other ranks' evaluation"):
             return Check(_ONE_SHARD, "passed")
-        if shown := _effect(run, again, all_of([0]), "rank 0's evaluation"):
+        if shown := effect(run, again, all_outputs(passes, [0]), "rank 0's evaluation"):
+            rest = "and not when we spoil all the others'" if others else "and no other rank evaluates"
             return Finding(
                 _ONE_SHARD,
                 "mistake",
                 first[0].forwards[0].line,
-                f"Rank 0 evaluates 1/{len(first)} of the data, and reports its own result: "
-                f"`{one_line(shown.line, 100)}`. That changes when we spoil rank 0's outputs, and not when "
-                "we spoil all the others'.",
+                f"Rank 0 evaluates 1/{len(run.ranks)} of the data, and reports its own result: "
+                f"`{one_line(shown.line, 100)}`. That changes when we spoil rank 0's outputs, {rest}.",
                 "Sum the counts over the ranks with `all_reduce`, or gather the predictions, before you "
-                "report them. In Lightning, log with `sync_dist=True`.",
+                "report them; or give rank 0 all the data. In Lightning, log with `sync_dist=True`.",
             )
-    except _NoAnswer as problem:
+    except NoAnswer as problem:
         return Check(_ONE_SHARD, "not checked", str(problem))
     return Check(_ONE_SHARD, "not checked", "rank 0 prints nothing that depends on the evaluation")
 
@@ -148,11 +159,11 @@ def _padding(
         run = again(plan, "running it with a whole evaluation")
     try:
         if not run.ran_through:
-            raise _NoAnswer(f"a whole evaluation was needed, but {why_not(run)}")
-        copies, originals = _copies(_sharded(run, line))
-        shown = _effect(run, again, copies, "the padded copies")
+            raise NoAnswer(f"a whole evaluation was needed, but {why_not(run)}")
+        copies, originals = copies_and_originals(_sharded(run, line))
+        shown = effect(run, again, copies, "the padded copies")
         # A script that keeps one result for each id may well keep the copy's.
-        if shown and _effect(run, again, originals, "the samples that were copied"):
+        if shown and effect(run, again, originals, "the samples that were copied"):
             detail = (
                 f"{seen} They count: when we spoil their outputs alone, `{one_line(shown.line, 100)}` gets "
                 f"{shown.after} in place of {shown.before}."
@@ -160,70 +171,7 @@ def _padding(
             yield Finding(_PADDING, "mistake", gathered_at, detail, remedy)
         else:
             yield from passed(_PADDING)
-    except _NoAnswer as problem:
+    except NoAnswer as problem:
         yield Finding(
             _PADDING, "note", line, f"{seen} We could not see whether they count: {problem}.", remedy
         )
-
-
-def _steps_before(run: Recording, own: Pass) -> int:
-    earlier = run.said[0][: run.said[0].index(own.start)]
-    return sum(isinstance(each, notes.Step) and each.optimizer == 0 for each in earlier)
-
-
-def _by_batch(own: Pass) -> Iterator[tuple[int, notes.Forward]]:
-    """Forward passes that follow the last batch's, such as to draw a sample, are left out."""
-    each = max(len(own.forwards) // len(own.batches), 1)
-    return ((at // each, forward) for at, forward in enumerate(own.forwards[: each * len(own.batches)]))
-
-
-def _copies(passes: Sequence[Sequence[Pass]]) -> tuple[Spoiled, Spoiled]:
-    copies: Spoiled = []
-    originals: Spoiled = []
-    for parts in passes:
-        places = sorted(
-            (batch, rank, row, index)
-            for rank, own in enumerate(parts)
-            for batch, indices in enumerate(own.indices or ())
-            for row, index in enumerate(indices)
-        )
-        forwards = [grouped(_by_batch(own), lambda pair: pair[0]) for own in parts]
-        for same in grouped(places, lambda place: place[3]).values():
-            for at, (batch, rank, row, _) in enumerate(same if len(same) > 1 else ()):
-                (copies if at else originals).extend(
-                    [rank, forward.number, batch, row] for _, forward in forwards[rank].get(batch, ())
-                )
-    if not copies:
-        raise _NoAnswer("the copies did not reach the model")
-    return copies, originals
-
-
-class _NoAnswer(Exception):
-    pass
-
-
-def _effect(clean: Recording, again: Experiments, spoiled: Spoiled, what: str) -> Difference | None:
-    """Predictions are made right, and then wrong, since either may leave an accuracy as it was.
-
-    Where runs differ, both are made again, since that may be noise.
-    """
-
-    first = _sharded(clean)[0][0]
-
-    def output(plan: Plan, purpose: str) -> str:
-        found = again(replace(plan, reads_data=False), purpose)
-        if not found.ran_through:
-            raise _NoAnswer(f"with spoilt outputs {why_not(found)}")
-        if found.of(notes.Weights)[:2] != clean.of(notes.Weights)[:2] and _steps_before(clean, first) > 1:
-            raise _NoAnswer("two runs of the script differ by themselves")
-        return found.output
-
-    purpose = f"running it with {what} spoilt"
-    for makes_right in (True, False):
-        plan = replace(clean.plan, spoiled=spoiled, makes_right=makes_right)
-        if difference([clean.output], [spoilt := output(plan, purpose)]):
-            second = output(replace(clean.plan, repeat=1), "running it again, to see what varies by itself")
-            spoilts = [spoilt, output(replace(plan, repeat=1), purpose)]
-            if found := difference([clean.output, second], spoilts):
-                return found
-    return None

@@ -70,9 +70,10 @@ def _judge_one(
 
 
 def _is_in_doubt(pace: Pace, own: Pace, horizon: int, alone: int) -> bool:
-    """It moves faster on several ranks, which is right only if the run gets shorter too."""
-    epochs = alone / (own.per_epoch or alone)
-    return pace.per_step > own.per_step and horizon == alone and not is_near(epochs, round(epochs) or 1, 0.02)
+    """It moves faster on several ranks, which is right only if its length is a number of epochs."""
+    per_epoch = own.per_epoch or alone
+    epochs = max(round(alone / per_epoch), 1)
+    return pace.per_step > own.per_step and horizon == alone and abs(alone - epochs * per_epoch) > epochs
 
 
 def _compare_whole_runs(
