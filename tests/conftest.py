@@ -13,6 +13,8 @@ import pytest
 from hypothesis import settings
 from tools.dated import date_environments
 
+from distrepro.vetting.sandbox.confinement import NoSandbox, confined
+
 from .support.configuration_files import read  # noqa: F401
 from .support.made_up_results import command, history, own_catalog, report, result  # noqa: F401
 from .support.sandbox import quick, sandbox  # noqa: F401
@@ -149,3 +151,12 @@ def project(tmp_path):
 @pytest.fixture(scope="session")
 def new_project(tmp_path_factory):
     return lambda: Project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture(scope="session")
+def namespaces(real_ranks):
+    """For a test that runs `vet`."""
+    try:
+        confined(lambda views: None, network=False, written=[])
+    except NoSandbox as reason:
+        pytest.skip(f"this machine allows no sandbox: {reason}")

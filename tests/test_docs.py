@@ -15,7 +15,9 @@ STEP = re.compile(r"[Ss]ave this as\s+`(\S+)`.*?```python\n(.*?)```|```console\n
 
 @pytest.mark.usefixtures("real_ranks")
 @pytest.mark.parametrize(("page", "commands"), [("README.md", 3), ("docs/tutorial.md", 9)])
-def test_each_command_prints_what_the_page_shows(page, commands, tmp_path):
+def test_each_command_prints_what_the_page_shows(page, commands, tmp_path, request):
+    if "distrepro vet" in (ROOT / page).read_text():
+        request.getfixturevalue("namespaces")
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     variables |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "COLUMNS": "200"}
     for name, source, session in STEP.findall((ROOT / page).read_text()):

@@ -7,16 +7,6 @@ from dataclasses import dataclass
 
 import pytest
 
-from distrepro.vetting.sandbox.confinement import NoSandbox, confined
-
-
-@pytest.fixture(scope="session")
-def namespaces(real_ranks):
-    try:
-        confined(lambda views: None, network=False, written=[])
-    except NoSandbox as reason:
-        pytest.skip(f"this machine allows no sandbox: {reason}")
-
 
 @dataclass
 class Vetted:

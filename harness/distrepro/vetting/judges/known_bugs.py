@@ -13,7 +13,7 @@ from distrepro.vetting.recording import Experiments, Recording
 
 KIND = "known-bug"
 _TOLERANCE = 1e-3  # a patch may add numbers up in another order
-# These change what is printed even where the script is not harmed, as docs/fixes.md says.
+# These change what is printed even where the script is not harmed, as docs/fixes.md says. They only warn.
 _CHANGE_OUTPUT = ("transformers-predict-order",)
 
 

@@ -99,7 +99,7 @@ def _explain(
         yield from passed(*KINDS)
         return
     total = len(run.weights(trained.optimizer)[0][0].replicated)
-    yield from passed(*KINDS)
+    yield from passed(*KINDS)  # a mistake below outweighs this for its own kind
     for cause, indices in grouped(
         drifting, lambda index: _cause(run, trained, index, drifting[index])
     ).items():
