@@ -117,7 +117,8 @@ def test_options(name):
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_arguments(name):
     arguments = [each for each in parameters_of(name) if isinstance(each, click.Argument)]
-    assert sum(argument.nargs for argument in arguments) == ARGUMENTS[name]
+    counts = [argument.nargs for argument in arguments]
+    assert (-1 if -1 in counts else sum(counts)) == ARGUMENTS[name]
 
 
 def test_extras():

@@ -96,6 +96,9 @@ def command(
     ignored = ignored_for(Path(target), ignore, catalog.cases)
     interpreter = Interpreter.checked(python) if python else Interpreter(sys.executable)
     limit = int(memory * 2**30) if memory else default_limit()
+    if sys.platform != "linux":
+        limit = None
+        note("the run's memory is not limited, since that needs Linux")
     settings = Settings(interpreter, nproc, checked_seconds(timeout, "--timeout"), limit, network)
     reserve_open_files(nproc)
     bugs = known_bugs(catalog)

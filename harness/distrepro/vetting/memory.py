@@ -23,9 +23,7 @@ def default_limit() -> int | None:
 def exceeds(limit: int) -> bool:
     """Of this process's descendants. Forks share pages, which takes longer to count and so comes second."""
     threads = {name for name, _ in threads_of(os.getpid())}
-    folders = [
-        Path("/proc", name) for name in threads and threads & set(os.listdir("/proc"))
-    ]  # no thread is listed
+    folders = [Path("/proc", name) for name in os.listdir("/proc") if name in threads]  # it lists no thread
     return (
         sum(map(_resident, folders)) > limit
         and sum(_kilobytes(each / "smaps_rollup", "Pss_Anon") for each in folders) > limit
