@@ -81,6 +81,12 @@ class ScheduledOnRankZero(Job):
             self.optimizer.param_groups[0]["lr"] /= 2
 
 
+class BestWeightsOnRankZero(Job):
+    def end_epoch(self):
+        if (self.rank, self.epoch) == (0, self.epochs - 1):
+            self.net.load_state_dict(network().state_dict())
+
+
 class LocalSgd(ByHand):
     def before_step(self):
         self.steps = getattr(self, "steps", 0) + 1

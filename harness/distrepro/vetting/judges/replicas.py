@@ -86,7 +86,9 @@ def _drifting(run: Recording, optimizer: int) -> dict[int, int]:
                 first.setdefault(index, number)
             elif index in first:
                 healed.add(index)
-    return {index: number for index, number in first.items() if index not in healed}
+    # After its last step a script may well load the best weights on one rank.
+    steps = max(len(run.steps(optimizer)), 2)
+    return {index: number for index, number in first.items() if index not in healed and number < steps}
 
 
 def _explain(

@@ -27,7 +27,7 @@ class Pass:
     loader: Any
     iterator: weakref.ref[Any]  # one that served only for a look at a batch is gone
     number: int = -1  # from its first batch on
-    ordinal: int = 0  # among the passes over loaders from its line
+    ordinal: int = 0  # among the passes over its dataset
     sampler: Any = None
     indices: list[Any] = field(default_factory=list)
     labels: dict[int, list[Any]] = field(default_factory=dict)  # the latest batches' tensors of integers
