@@ -73,6 +73,22 @@ def test_a_crash_is_no_pass_and_shows_the_scripts_own_traceback(vet):
     assert "\x1b" not in vetted.output
 
 
+def test_an_observers_failure_is_not_blamed_on_the_script(vet):
+    source = """
+        from job import DataLoader, Job
+
+        class Opaque:
+            def tobytes(self, encoding):
+                return b""
+
+        Job.make_loader = lambda job, data: DataLoader([Opaque()], None)
+        Job().run()
+    """
+    vetted = vet("train.py", source=source)
+    assert vetted.status == 2
+    assert "The fault is ours" in vetted.output
+
+
 def test_a_script_that_falls_silent_is_no_pass(vet):
     source = "import time\nfrom job import Job\nJob.end_epoch = lambda job: time.sleep(600)\nJob().run()"
     vetted = vet("--timeout", "4", "train.py", source=source)

@@ -51,6 +51,8 @@ def explain(run: Recording, settings: Settings) -> Failure | None:
 
 
 def _advice(run: Recording) -> str:
+    if notes.OBSERVER_FAILED in run.failure:
+        return "The fault is ours, and not the script's: we could not read one of its values."
     last_words = run.failure.strip().partition("\n")[0] + "\n".join(run.failure.strip().splitlines()[-3:])
     for pattern, advice in _CAUSES.items():
         if re.search(pattern, last_words, re.IGNORECASE):

@@ -77,9 +77,9 @@ def place_of(line: str) -> tuple[str, int | None]:
     """The file, from the current folder if it is inside that."""
     file, _, number = line.rpartition(":")
     path = Path(file)
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else file), int(
-        number
-    ) if number else None
+    if path.is_relative_to(Path.cwd()):
+        file = str(path.relative_to(Path.cwd()))
+    return file, int(number) if number else None
 
 
 def combined(judgements: Sequence[Judgement]) -> tuple[list[Finding], list[Check]]:

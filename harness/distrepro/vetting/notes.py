@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from distrepro.ranks.worker.messages import Note
 
 Sync = Literal["averaged", "no_sync", "bypassed", "unwrapped"]  # what DDP did for a parameter in a step
+OBSERVER_FAILED = "distrepro raised this as it measured the script's values."
 
 
 class Joined(Note):

@@ -18,6 +18,7 @@ class Plan(Message):
     # Outputs to spoil. Each is a rank, its forward pass, its batch, and the rows; no rows means all outputs.
     spoiled: Sequence[Sequence[int]] = ()
     makes_right: bool = False  # whether spoilt predictions become right, or wrong
+    seeds_alike: bool = False  # each forward pass starts with the same random state on all ranks
     fixes: Sequence[str] = ()
     keeps_files: bool = False  # it starts with those that the run just before it has left
     repeat: int = 0  # tells apart runs that are otherwise the same

@@ -50,6 +50,11 @@ class Pass:
         return len(self.batches) <= 2 and (self.end is None or self.end.how == "left")
 
     @property
+    def is_sliced(self) -> bool:
+        """The model gets only part of a batch at a time."""
+        return bool(self.indices and self.forwards and len(self.forwards[0].rows) < len(self.indices[0]))
+
+    @property
     def was_cut(self) -> bool:
         return bool(self.end and self.end.how == "cut")
 

@@ -67,7 +67,7 @@ class RunScript(PackageTask):
         own_ranks.follow_children(state, lambda number: redirection.seed(1000 * number + state.rank))
         for case_id in self.plan.fixes:
             distrepro_fixes.apply(case_id)
-        observers.install(state)
+        observers.install(state, redirection.seed)
         redirection.seed(state.rank)
 
 

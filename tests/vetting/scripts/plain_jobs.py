@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from job import Job, network, points
 from torch import nn
-from torch.nn.functional import cross_entropy, mse_loss, one_hot
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss, one_hot
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
@@ -217,6 +217,39 @@ class SlicedByHand(Unsharded):
 
     def loss(self, inputs, labels):
         return super().loss(inputs.chunk(self.ranks)[self.rank][:2], labels.chunk(self.ranks)[self.rank][:2])
+
+
+class UnshardedWithDropout(Unsharded):
+    def make_loader(self, data):
+        return DataLoader(data, 8)
+
+    def seed(self):
+        torch.manual_seed(self.rank)
+
+    def make_net(self):
+        return nn.Sequential(nn.Dropout(0.2), network())
+
+
+class SlicedInTheModel(UnshardedWithDropout):
+    finds = "same-batches: note"
+
+    def make_net(self):
+        net = super().make_net()
+        net[0].register_forward_pre_hook(lambda _, inputs: inputs[0][self.rank :: self.ranks])
+        return net
+
+    def loss(self, inputs, labels):
+        return super().loss(inputs, labels[self.rank :: self.ranks])
+
+
+class SlicedInTheLoss(Unsharded):
+    """As when each rank has its own nodes of one graph."""
+
+    finds = "same-batches: note"
+
+    def loss(self, inputs, labels):
+        own = slice(self.rank, None, self.ranks)
+        return cross_entropy(self.model(inputs)[own], labels[own])
 
 
 class DrawnWithoutLoader(Job):
@@ -514,6 +547,48 @@ class Undivided(Accumulating):
 
     def loss(self, inputs, labels):
         return cross_entropy(self.model(inputs), labels)  # here
+
+
+class UndividedInChunks(Job):
+    finds = "grad-scale"
+
+    def parts(self, inputs, labels):
+        return zip(inputs.chunk(4), labels.chunk(4), strict=True)
+
+    def train(self):
+        for batch in self.loader:
+            for part in self.parts(*batch):
+                self.loss(*part).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+class ThreeViewsOfEachBatch(UndividedInChunks):
+    finds = "grad-scale: note"
+
+    def parts(self, inputs, labels):
+        return [(inputs + torch.randn_like(inputs), labels) for _ in range(3)]
+
+
+class ThreeTasks(ThreeViewsOfEachBatch):
+    def begin_epoch(self):
+        loaders = [DataLoader(points(480, 9 * self.rank + task), 8) for task in range(3)]
+        self.loader = zip(*loaders, strict=False)
+
+    def parts(self, *batches):
+        return batches
+
+
+class RealAndFake(Job):
+    finds = "grad-scale: note"
+
+    def train(self):
+        for _ in range(4):
+            for is_real in (0, 1):
+                scores = self.model(torch.randn(8, 12) + is_real + self.rank)
+                binary_cross_entropy_with_logits(scores, torch.full_like(scores, is_real)).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
 
 class DividedInTheGradients(Undivided):

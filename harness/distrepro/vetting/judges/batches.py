@@ -6,7 +6,7 @@ from dataclasses import replace
 from distrepro.text import count
 from distrepro.vetting import notes
 from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
-from distrepro.vetting.judges.common import differ
+from distrepro.vetting.judges.common import differ, why_not
 from distrepro.vetting.recording import Experiments, Pass, Recording
 
 _SEED_BY_RANK = "Add the rank to the seed that draws the batches."
@@ -15,7 +15,7 @@ _FEWEST_LEAKED = 6  # fewer may be samples that the data really holds twice
 
 
 def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
-    yield from _same_batches(run)
+    yield from _same_batches(run, again)
     yield from _worker_duplicates(run, again)
     yield from split_leak(run)
 
@@ -26,40 +26,55 @@ def _training_forwards(run: Recording, rank: int) -> list[notes.Forward]:
     return [each for each in forwards if each.during is not None and passes[each.during].trains] or forwards
 
 
+def _shared_forwards(run: Recording) -> list[tuple[notes.Forward, ...]]:
+    return list(zip(*(_training_forwards(run, rank) for rank in run.ranks), strict=False))
+
+
 def has_same_batches(run: Recording) -> bool:
-    forwards = list(zip(*(_training_forwards(run, rank) for rank in run.ranks), strict=False))
+    forwards = _shared_forwards(run)
     return bool(forwards) and not any(differ(each.inputs for each in forward) for forward in forwards)
 
 
-def _same_batches(run: Recording) -> Iterator[Judgement]:
-    forwards = list(zip(*(_training_forwards(run, rank) for rank in run.ranks), strict=False))
+def _same_batches(run: Recording, again: Experiments) -> Iterator[Judgement]:
+    kind, forwards = "same-batches", [each[0] for each in _shared_forwards(run)]
     if not forwards or not run.step_count:
-        yield from not_checked("no module with weights was called with a tensor in training", "same-batches")
-    elif (run.is_model_parallel or run.exchanges) and has_same_batches(run):
-        yield from not_checked(
-            "the ranks compute parts of one model, and so may share a batch", "same-batches"
-        )
+        yield from not_checked("no module with weights was called with a tensor in training", kind)
     elif not has_same_batches(run):
-        yield from passed("same-batches")
-    elif not differ(forward[0].inputs for forward in forwards):
+        yield from passed(kind)
+    elif run.is_model_parallel or run.exchanges:
+        yield from not_checked("the ranks compute parts of one model, and so may share a batch", kind)
+    elif not differ(each.inputs for each in forwards):
         detail = f"All {len(forwards)} forward passes get one and the same input, on every rank."
-        yield Finding(
-            "same-batches",
-            "note",
-            forwards[0][0].line,
-            detail,
-            "That is right only for a benchmark or a test.",
-        )
+        yield Finding(kind, "note", forwards[0].line, detail, "That is right only for a benchmark or a test.")
     else:
-        during = forwards[0][0].during
-        yield Finding(
-            "same-batches",
-            "mistake",
-            forwards[0][0].line if during is None else run.passes[0][during].start.line,
-            f"All {len(run.ranks)} ranks get the same inputs in each of {len(forwards)} forward passes, so "
-            "they do the work of one.",
-            _SEED_BY_RANK if during is None else _SHARD,
-        )
+        during = forwards[0].during
+        line = forwards[0].line if during is None else run.passes[0][during].start.line
+        seen = f"All {len(run.ranks)} ranks get the same inputs in each of {len(forwards)} forward passes"
+        remedy = _SEED_BY_RANK if during is None else _SHARD
+        if doubt := _why_work_may_differ(run, again):
+            yield Finding(kind, "note", line, f"{seen}. {doubt}", remedy)
+        else:
+            yield Finding(kind, "mistake", line, f"{seen}, so they do the work of one.", remedy)
+
+
+def _why_work_may_differ(run: Recording, again: Experiments) -> str:
+    if _has_equal_gradients(run):
+        return ""
+    plan = replace(run.plan, steps=2, seeds_alike=True, reads_data=False)
+    alike = again(plan, "running it with the same dropout on every rank")
+    if not alike.steps(0):
+        return f"A run with equal random numbers would show whether that matters, but {why_not(alike)}."
+    if _has_equal_gradients(alike):
+        return ""
+    return (
+        "Yet their gradients differ, with equal random numbers too. That is right if the model or the loss "
+        "takes each rank's own part."
+    )
+
+
+def _has_equal_gradients(run: Recording) -> bool:
+    """In the first step, before they are averaged."""
+    return any(not differ((own.local_sum, own.local_norm) for own in step) for step in run.steps(0)[:1])
 
 
 def _worker_duplicates(run: Recording, again: Experiments) -> Iterator[Judgement]:
@@ -76,16 +91,16 @@ def _worker_duplicates(run: Recording, again: Experiments) -> Iterator[Judgement
             replace(run.plan, most_workers=1, steps=6), "running it with one worker for each loader"
         )
         other = next((each for each in alone.passes[0] if each.trains and each.start.line == line), None)
-        if other is None:
+        repeated_alone, total_alone = _repeats(other) if other else (0, 0)
+        if not total_alone:
             yield from not_checked("batches repeat, but the run with one worker failed", kind)
-        elif (_repeats(other)[0] / _repeats(other)[1]) < repeated / total - 0.2:
+        elif repeated_alone / total_alone < repeated / total - 0.2:
             yield Finding(
                 kind,
                 "mistake",
                 line,
                 f"With {own.start.workers} workers, {repeated} of the first {total} that it gives are "
-                "repeats. "
-                f"With one, {_repeats(other)[0]} of {_repeats(other)[1]} are.",
+                f"repeats. With one, {repeated_alone} of {total_alone} are.",
                 "Each worker has a copy of the dataset. Use `torch.utils.data.get_worker_info()` to give "
                 "each its own part, or its own seed.",
             )
@@ -159,9 +174,8 @@ def _share_rows(run: Recording) -> bool:
 
 def _by_datasets(run: Recording, rank: int) -> tuple[set[int], set[int]]:
     passes = [each for each in run.passes[rank] if each.forwards]
-    return _rows([each for each in passes if each.trains]), _rows(
-        [each for each in passes if not each.trains]
-    )
+    trained, held = (_rows([each for each in passes if each.trains == trains]) for trains in (True, False))
+    return trained, held
 
 
 def _rows(passes: Sequence[Pass]) -> set[int]:

@@ -139,10 +139,6 @@ def _line(run: Recording, trained: notes.Trained, cause: str) -> str:
     step = run.steps(trained.optimizer)[0][0]
     if cause == "bypassed":
         return next((each.line for each in run.of(notes.Forward) if each.trains), step.line)
-    return (
-        step.sync_lines.get(cause, step.line)
-        if cause == "no_sync"
-        else trained.line
-        if cause in ("unwrapped", "other start")
-        else step.line
-    )
+    if cause == "no_sync":
+        return step.sync_lines.get(cause, step.line)
+    return trained.line if cause in ("unwrapped", "other start") else step.line

@@ -4,9 +4,10 @@ A step's gradient is `factor` times the sum of the ranks' own. A term of the los
 times the sum of its weights over ranks and micro-batches, which is 1 for a true mean.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, median_high
 
 from distrepro.grouping import grouped
 from distrepro.vetting import notes
@@ -70,11 +71,8 @@ def scales(run: Recording, optimizer: int) -> list[Scale]:
             found.append(Scale(factor * total, terms[0], len(terms) // len(step)))
     steady = []
     for own in grouped(found, lambda scale: scale.term.key).values():
-        tolerance = (
-            0.03
-            if own[0].term.is_mean or (own[0].term.counted == own[0].term.size and own[0].is_exact)
-            else 0.15
-        )
+        term = own[0].term
+        tolerance = 0.03 if term.is_mean or (term.counted == term.size and own[0].is_exact) else 0.15
         best = max(
             ([each for each in own if is_near(each.value, one.value, tolerance)] for one in own), key=len
         )
@@ -110,15 +108,13 @@ def _scale(run: Recording, again: Experiments, trained: notes.Trained) -> Iterat
     effect = _ADAM if "Adam" in trained.name else ""
     ratio = main.value / alone.value
     if any(_follows_accumulation(main, alone, power) for power in (1, -1)):
-        yield _of_accumulation(main, effect)
+        yield _of_accumulation(run, trained, main, effect)
     elif any(is_near(ratio, ranks**power, 0.15) for power in (1, -1, 2, -2)):
         yield _of_ranks(run, one, trained, main, alone, effect)
+    elif is_near(ratio, 1, 0.15):
+        yield from passed(KIND)
     else:
-        yield from (
-            passed(KIND)
-            if is_near(ratio, 1, 0.15)
-            else not_checked(f"its scale is {main.value:.3g}, and {alone.value:.3g} on one rank", KIND)
-        )
+        yield from not_checked(f"its scale is {main.value:.3g}, and {alone.value:.3g} on one rank", KIND)
 
 
 def _follows_accumulation(scale: Scale, alone: Scale, power: int) -> bool:
@@ -126,7 +122,7 @@ def _follows_accumulation(scale: Scale, alone: Scale, power: int) -> bool:
     return follows and scale.is_exact and scale.micro_batches > 1
 
 
-def _of_accumulation(scale: Scale, effect: str) -> Finding:
+def _of_accumulation(run: Recording, trained: notes.Trained, scale: Scale, effect: str) -> Finding:
     batches, is_large = scale.micro_batches, scale.value > 1
     detail = (
         f"The gradient is {scale.value:.3g} times that of the mean loss over a step's {batches} "
@@ -142,10 +138,26 @@ def _of_accumulation(scale: Scale, effect: str) -> Finding:
         )
     )
     if batches == 2 and (not scale.term.function or (scale.term.function == "mse_loss" and not is_large)):
-        return Finding(
-            KIND, "note", scale.term.line, f"{detail} A factor of 2 may also be part of the loss.", remedy
-        )
-    return Finding(KIND, "mistake", scale.term.line, detail + effect, remedy)
+        doubt = "A factor of 2 may also be part of the loss."
+    elif is_large and _may_be_several_losses(run, trained.optimizer, scale):
+        doubt = "That is right if they are losses of their own, such as of several tasks or views of a batch."
+    else:
+        return Finding(KIND, "mistake", scale.term.line, detail + effect, remedy)
+    return Finding(KIND, "note", scale.term.line, f"{detail} {doubt}", remedy)
+
+
+def _may_be_several_losses(run: Recording, optimizer: int, scale: Scale) -> bool:
+    """Micro-batches are one loader's next batches, or the parts of one."""
+    steps: list[Counter[int]] = [Counter()]  # of each, the batches that each pass has given
+    for note in run.said[0]:
+        if isinstance(note, notes.Batch) and run.passes[0][note.during].trains:
+            steps[-1][note.during] += 1
+        elif isinstance(note, notes.Step) and note.optimizer == optimizer:
+            steps.append(Counter())
+    if not (fed := [each for each in steps if each]):  # only a GAN's real and fake samples can be told
+        return scale.micro_batches == 2 and scale.term.function.startswith("binary")
+    is_sliced = any(run.passes[0][number].is_sliced for number in fed[0])
+    return not is_sliced and median_high(max(each.values()) for each in fed) < scale.micro_batches
 
 
 def _of_ranks(

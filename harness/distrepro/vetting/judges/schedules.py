@@ -58,22 +58,22 @@ def _judge_one(
         yield Finding(KIND, "mistake", schedule.line, detail, remedy)
     elif not (horizon and alone):
         yield from not_checked(f"{schedule.name} has no last step to compare with", KIND)
-    elif (
-        pace.per_epoch
-        and own.per_epoch
-        and is_near(pace.per_epoch / horizon, own.per_epoch / alone, 0.2)
-        and not _is_in_doubt(pace, own, horizon, alone)
-    ):
+    elif _lasts_as_many_epochs(pace, own, horizon, alone):
         yield from passed(KIND)
     else:
         yield from _compare_whole_runs(run, one, again, number, (pace, own))
 
 
-def _is_in_doubt(pace: Pace, own: Pace, horizon: int, alone: int) -> bool:
-    """It moves faster on several ranks, which is right only if its length is a number of epochs."""
-    per_epoch = own.per_epoch or alone
-    epochs = max(round(alone / per_epoch), 1)
-    return pace.per_step > own.per_step and horizon == alone and abs(alone - epochs * per_epoch) > epochs
+def _lasts_as_many_epochs(pace: Pace, own: Pace, horizon: int, alone: int) -> bool:
+    """`own` and `alone` are the pace and the last step on one rank."""
+    if not (pace.per_epoch and own.per_epoch):
+        return False
+    # To move faster on several ranks is right only if its length was counted in epochs.
+    epochs = max(round(alone / own.per_epoch), 1)
+    is_faster = pace.per_step > own.per_step and horizon == alone
+    if is_faster and abs(alone - epochs * own.per_epoch) > epochs:
+        return False
+    return is_near(pace.per_epoch / horizon, own.per_epoch / alone, 0.2)
 
 
 def _compare_whole_runs(
@@ -94,10 +94,8 @@ def _compare_whole_runs(
             )
             each = again(plan, "running it to its end with short epochs, to count the schedule's steps")
         if (share := _share(each, number, pace)) is None:
-            if (
-                paces[0].per_step > paces[1].per_step
-                and schedule.horizon == one.of(notes.Schedule)[number].horizon
-            ):
+            has_same_end = schedule.horizon == one.of(notes.Schedule)[number].horizon
+            if has_same_end and paces[0].per_step > paces[1].per_step:
                 detail = (
                     f"{schedule.name} moves {paces[0].per_step:.3g} times as fast as on one rank, towards "
                     f"the same last step, {schedule.horizon:,}. The run is too long for us to see where it "
@@ -158,17 +156,12 @@ def _share(run: Recording, number: int, pace: Pace) -> float | None:
     positions, horizon = _positions(run, number), run.of(notes.Schedule)[number : number + 1]
     if run.ending != "whole" or not positions or not horizon or not horizon[0].horizon:
         return None
-    epochs = [
-        each for each in run.passes[0] if each.trains and each.start.line == _main_line(run, positions[0][0])
-    ]
+    line = _main_line(run, positions[0][0])
+    epochs = [each for each in run.passes[0] if each.trains and each.start.line == line]
     total = positions[-1][2] + (pace.per_step or pace.per_epoch or 0)
     # A script that leaves its last epoch by itself counts steps, so the cuts have not made its run shorter.
-    if (
-        pace.per_step
-        and any(each.was_cut for each in epochs)
-        and epochs[-1].end
-        and epochs[-1].end.how != "left"
-    ):
+    counts_epochs = any(each.end and each.end.how != "left" for each in epochs[-1:])
+    if pace.per_step and counts_epochs and any(each.was_cut for each in epochs):
         if pace.per_epoch is None:
             return None
         total = positions[0][2] + pace.per_epoch * len(epochs)

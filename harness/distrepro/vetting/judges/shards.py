@@ -133,7 +133,7 @@ def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Itera
     if any(isinstance(each, Finding) for each in split_leak(run)):
         yield from not_checked("the ranks' splits differ, which comes first", kind)
         return
-    if not differ(shards) and _is_sliced(first):
+    if not differ(shards) and first.is_sliced:
         yield from not_checked("each rank takes its part of a batch after loading it", kind)
         return
     alone, problem = _alone(run, again, first)
@@ -142,9 +142,7 @@ def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Itera
         yield from not_checked(f"ranks share samples, and {problem}", kind)
     elif len(set(own)) < 0.95 * len(own):  # drawn with replacement, or repeated on purpose
         yield from passed(kind)
-    elif is_near(len(set(shards[0])), distinct, 0.1) and (_samples(first) or 0) > 0.9 * (
-        _samples(alone or first) or 0
-    ):
+    elif is_near(len(set(shards[0])), distinct, 0.1) and _reads_as_much(first, alone or first):
         detail = f"Each rank reads all {distinct:,} samples, so an epoch is {ranks} passes over the data."
         remedy = "Unless that is meant, shard the data by rank, for example with a DistributedSampler."
         yield Finding(kind, "warning", first.start.line, detail, remedy)
@@ -159,12 +157,12 @@ def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Itera
         )
 
 
+def _reads_as_much(own: Pass, other: Pass) -> bool:
+    return (_samples(own) or 0) > 0.9 * (_samples(other) or 0)
+
+
 def _padding(parts: Sequence[Pass]) -> int:
     """The samples of the last batches that come earlier too."""
     earlier = {index for each in parts for batch in (each.indices or ())[:-1] for index in batch}
     last = [index for each in parts for index in (each.indices or [()])[-1]]
     return len(last) - len(set(last) - earlier)
-
-
-def _is_sliced(own: Pass) -> bool:
-    return bool(own.indices) and len(own.forwards[0].rows) < len((own.indices or [()])[0])

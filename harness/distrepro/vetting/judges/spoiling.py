@@ -22,7 +22,6 @@ def effect(clean: Recording, again: Experiments, spoiled: Spoiled, what: str) ->
 
     Where runs differ, both are made again, since that may be noise.
     """
-
     first = next(each for each in clean.passes[0] if each.forwards and not each.trains)
 
     def output(plan: Plan, purpose: str) -> str:

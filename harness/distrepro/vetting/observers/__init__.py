@@ -3,6 +3,8 @@
 Importing this imports torch.
 """
 
+from collections.abc import Callable
+
 from distrepro.vetting.observers import imports, records
 from distrepro.vetting.observers.backward import BackwardPasses
 from distrepro.vetting.observers.forward import ForwardPasses
@@ -13,9 +15,9 @@ from distrepro.vetting.observers.wrappers import Wrappers
 from distrepro.vetting.on_ranks.state import RankState
 
 
-def install(state: RankState) -> None:
+def install(state: RankState, seed: Callable[[int], None]) -> None:
     loaders = Loaders(state)
-    ForwardPasses(state, loaders)
+    ForwardPasses(state, loaders, seed)
     Steps(state, BackwardPasses(state, loaders.see_backward), Wrappers(state), Schedules(state))
     records.install(state)
     imports.install(state)

@@ -1,6 +1,7 @@
 """Hashes the inputs of the outermost module that has weights, and spoils its outputs where a plan says so."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ _FAR = 1000.0
 
 
 class ForwardPasses:
-    def __init__(self, state: RankState, loaders: Loaders) -> None:
-        self._state, self._loaders = state, loaders
+    def __init__(self, state: RankState, loaders: Loaders, seed: Callable[[int], None]) -> None:
+        self._state, self._loaders, self._seed = state, loaders, seed
         self._count = 0
         self._is_inside = False
         wrap(torch.nn.Module, "__call__", self._call)
@@ -36,6 +37,8 @@ class ForwardPasses:
         state.tell(Forward(number, user_line(), trains, *hashes, during.number if during else None))
         self._loaders.see_forward(trains)
         state.is_before_backward |= trains
+        if state.plan.seeds_alike:
+            self._seed(number)
         self._is_inside = True
         try:
             outputs = call(module, *arguments, **keywords)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from distrepro.vetting.notes import OBSERVER_FAILED
+
 _SAMPLE_SIZE = 4096
 _MOST_ROWS = 256
 _DEEPEST = 6
@@ -17,8 +19,12 @@ _MAIN_INPUTS = ("input_ids", "pixel_values", "input_values", "input_features")
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
     """For an observer's own arithmetic, which no mode or graph should see."""
-    with torch._C.DisableTorchFunction(), torch.no_grad():
-        yield
+    try:
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            yield
+    except Exception as error:
+        error.add_note(OBSERVER_FAILED)  # the traceback will show only the script's frames
+        raise
 
 
 def hash_of(value: object) -> int:

@@ -24,7 +24,6 @@ _INNER_WIDTHS = (
 )
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _FOR_GPUS = ("device_map", "quantization_config", "load_in_4bit", "load_in_8bit", "max_memory")
-_FOR_FINDING = ("cache_dir", "revision", "token", "subfolder", "local_files_only", "trust_remote_code")
 
 
 def install(state: RankState, modeling: Any) -> None:
