@@ -87,6 +87,7 @@ def test_an_observers_failure_is_not_blamed_on_the_script(vet):
     vetted = vet("train.py", source=source)
     assert vetted.status == 2
     assert "The fault is ours" in vetted.output
+    assert "- anything: the script did not get as far as a step" in vetted.output
 
 
 def test_a_script_that_falls_silent_is_no_pass(vet):

@@ -14,6 +14,7 @@ JOBS = expectations(SCRIPT)
 ON_THREE = [
     *("Fsdp2Divided", "TensorParallel", "ShardedTwice", "Padded", "Summed", "Undivided", "MaskedAndCounted"),
     *("ScheduledForOneRank", "Evaluating", "PaddingCounted", "BarrierOnRankZero", "Spawning"),
+    *("SplitWithRepeatsWithoutSeed", "SplitWithRepeatsAndSharded"),
 ]
 
 pytestmark = pytest.mark.slow

@@ -396,12 +396,13 @@ class CallingNext(Job):
 
 class Split(Job):
     held_out = 96
+    different = 480
 
     def order(self):
         return torch.randperm(480)
 
     def make_data(self):
-        inputs, labels = points(480)[self.order()]
+        inputs, labels = points(480)[self.order() % self.different]
         self.kept = TensorDataset(inputs[:96], labels[:96])
         return TensorDataset(inputs[96:], labels[96:])
 
@@ -414,6 +415,19 @@ class SplitWithoutSeed(Split):
 
     def seed(self):
         pass
+
+
+class SplitWithRepeats(Split):
+    different = 300
+
+
+class SplitWithRepeatsWithoutSeed(SplitWithoutSeed):
+    different = 460
+
+
+class SplitWithRepeatsAndSharded(SplitWithRepeats):
+    def make_loader(self, data):
+        return DataLoader(TensorDataset(*data[self.rank :: self.ranks]), 8, shuffle=True)
 
 
 class EvaluatedOnTrainingData(Job):

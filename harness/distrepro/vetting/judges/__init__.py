@@ -14,11 +14,12 @@ from distrepro.vetting.judges import (
     scale,
     schedules,
     shards,
+    splits,
 )
 from distrepro.vetting.recording import Experiments, Recording
 
 # `checkpoints` is first, since it starts the script again among the files that the first run has left.
-_JUDGES = (checkpoints, hangs, replicas, batches, shards, clipping, scale, schedules, evaluation)
+_JUDGES = (checkpoints, hangs, replicas, batches, splits, shards, clipping, scale, schedules, evaluation)
 
 
 def judge(run: Recording, again: Experiments, bugs: Sequence[known_bugs.KnownBug]) -> list[Judgement]:

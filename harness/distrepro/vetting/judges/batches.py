@@ -1,9 +1,8 @@
-"""Do the ranks, and a loader's workers, train on different samples? Are the held-out ones kept apart?"""
+"""Do the ranks, and a loader's workers, train on different samples?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from distrepro.text import count
 from distrepro.vetting import notes
 from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
 from distrepro.vetting.judges.common import differ, why_not
@@ -11,23 +10,21 @@ from distrepro.vetting.recording import Experiments, Pass, Recording
 
 _SEED_BY_RANK = "Add the rank to the seed that draws the batches."
 _SHARD = "Shard the data by rank: give the loader a DistributedSampler, or pass it to `accelerator.prepare`."
-_FEWEST_LEAKED = 6  # fewer may be samples that the data really holds twice
 
 
 def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
     yield from _same_batches(run, again)
     yield from _worker_duplicates(run, again)
-    yield from split_leak(run)
 
 
-def _training_forwards(run: Recording, rank: int) -> list[notes.Forward]:
+def training_forwards(run: Recording, rank: int) -> list[notes.Forward]:
     passes = run.passes[rank]
     forwards = [each for each in run.of(notes.Forward, rank) if each.trains and each.inputs is not None]
     return [each for each in forwards if each.during is not None and passes[each.during].trains] or forwards
 
 
 def _shared_forwards(run: Recording) -> list[tuple[notes.Forward, ...]]:
-    return list(zip(*(_training_forwards(run, rank) for rank in run.ranks), strict=False))
+    return list(zip(*(training_forwards(run, rank) for rank in run.ranks), strict=False))
 
 
 def has_same_batches(run: Recording) -> bool:
@@ -115,84 +112,3 @@ def _repeats(own: Pass) -> tuple[int, int]:
     else:
         rows = [batch.content for batch in own.batches]
     return len(rows) - len(set(rows)), len(rows)
-
-
-def split_leak(run: Recording) -> Iterator[Judgement]:
-    kind = "split-leak"
-    evidence = [
-        [_by_datasets(run, rank) for rank in run.ranks],
-        [_by_inputs(run, rank) for rank in run.ranks],
-    ]
-    usable = [each for each in evidence if any(own[0] for own in each) and any(own[1] for own in each)]
-    if not usable:
-        yield from not_checked("the script did not get to both training and evaluating", kind)
-        return
-    overlaps_within = any(trained & held for sets in usable for trained, held in sets) or _share_rows(run)
-    for sets in usable:
-        held_out = set().union(*(held for _, held in sets))
-        leaked = held_out & set().union(*(trained for trained, _ in sets))
-        if len(leaked) >= _FEWEST_LEAKED and not overlaps_within:
-            lines = [
-                each.start.line for own in run.passes for each in own if not each.trains and each.forwards
-            ]
-            lines += [
-                each.line for rank in run.ranks for each in run.of(notes.Forward, rank) if not each.trains
-            ]
-            yield Finding(
-                kind,
-                "mistake",
-                lines[0],
-                f"Of {count(len(held_out), 'held-out sample')} that were seen, another rank trains on "
-                f"{len(leaked)}. No rank trains on any that it holds out itself.",
-                "Split the data in the same way on every rank: give the split a generator or a seed that "
-                "does not depend on the rank.",
-            )
-            return
-    yield from passed(kind)
-
-
-def _share_rows(run: Recording) -> bool:
-    """Some rank's own two datasets overlap, whichever parts of them it reads."""
-    for own in run.passes:
-        trained, held = (
-            {
-                each.start.dataset: each.dataset.rows
-                for each in own
-                if each.dataset and each.forwards and each.trains == trains
-            }
-            for trains in (True, False)
-        )
-        if any(
-            set(one) & set(other)
-            for key, one in trained.items()
-            for other_key, other in held.items()
-            if key != other_key
-        ):
-            return True
-    return False
-
-
-def _by_datasets(run: Recording, rank: int) -> tuple[set[int], set[int]]:
-    passes = [each for each in run.passes[rank] if each.forwards]
-    trained, held = (_rows([each for each in passes if each.trains == trains]) for trains in (True, False))
-    return trained, held
-
-
-def _rows(passes: Sequence[Pass]) -> set[int]:
-    found: set[int] = set()
-    for each in passes:
-        rows = each.dataset.rows if each.dataset else ()
-        is_stream = each.dataset and each.dataset.is_stream
-        found.update(rows if is_stream else (rows[index] for index in each.order if 0 <= index < len(rows)))
-    return found
-
-
-def _by_inputs(run: Recording, rank: int) -> tuple[set[int], set[int]]:
-    trained = {row for each in _training_forwards(run, rank) for row in each.rows}
-    passes = run.passes[rank]
-    held = [
-        each
-        for each in run.of(notes.Forward, rank)
-        if not each.trains and (each.during is None or not passes[each.during].trains)
-    ]
-    return trained, {row for each in held for row in each.rows}

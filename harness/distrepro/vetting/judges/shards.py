@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from distrepro.grouping import grouped
 from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
-from distrepro.vetting.judges.batches import has_same_batches, split_leak
+from distrepro.vetting.judges import splits
+from distrepro.vetting.judges.batches import has_same_batches
 from distrepro.vetting.judges.common import differ, is_near, on_one_rank, why_not
 from distrepro.vetting.recording import Experiments, Pass, Recording
 
@@ -130,7 +131,7 @@ def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Itera
     if total - distinct <= max(padding, total // 50):
         yield from passed(kind)
         return
-    if any(isinstance(each, Finding) for each in split_leak(run)):
+    if any(isinstance(each, Finding) for each in splits.judge(run, again)):
         yield from not_checked("the ranks' splits differ, which comes first", kind)
         return
     if not differ(shards) and first.is_sliced:
