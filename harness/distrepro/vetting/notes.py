@@ -124,13 +124,15 @@ class Clipped(Note):
 class Term(NamedTuple):
     """One term of one backward pass's loss."""
 
-    key: str  # the same in each micro-batch
+    backward_line: str
+    number: int  # among that pass's terms
     line: str
     function: str  # torch's; empty for a loss that is written by hand
     is_mean: bool
     size: int
     counted: int  # those of its elements that are not masked
     weight: float  # the loss's derivative by it
+    lowest: float  # the least such derivative on the way down to it
 
 
 class Step(Note):

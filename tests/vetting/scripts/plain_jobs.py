@@ -563,6 +563,35 @@ class Undivided(Accumulating):
         return cross_entropy(self.model(inputs), labels)  # here
 
 
+class OnTwoLines(Accumulating):
+    def backward(self, loss):
+        if self.index % 3 == 2:
+            loss.backward()
+            return
+        loss.backward()
+
+
+class UndividedOnTwoLines(Undivided):
+    backward = OnTwoLines.backward
+
+
+class Distilled(Job):
+    """The square of the temperature happens to be the number of micro-batches."""
+
+    finds = "grad-scale: note"
+    micro_batches = 4
+
+    def loss(self, inputs, labels):
+        return 2**2 * cross_entropy(self.model(inputs) / 2, inputs[:, :5].softmax(1)) / 4
+
+
+class SummedWithMixup(Summed):
+    def loss(self, inputs, labels):
+        share = random.random()
+        outputs = self.model(share * inputs + (1 - share) * inputs.flip(0))
+        return share * cross_entropy(outputs, labels) + (1 - share) * cross_entropy(outputs, labels.flip(0))
+
+
 class UndividedInChunks(Job):
     finds = "grad-scale"
 

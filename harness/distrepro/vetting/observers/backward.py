@@ -1,6 +1,7 @@
 """Measures a backward pass: the weight that each term of the loss gets, and this rank's own gradients."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import signature
@@ -75,10 +76,10 @@ class BackwardPasses:
         if not outer:
             self._state.is_before_backward = self._is_divided = False
             self._on_backward()
-            line = user_line()
-            for number, (node, term) in enumerate(_terms(nodes)):
-                term = term._replace(line=term.line or line, key=f"{line} {number}")
-                hooks.append(node.register_prehook(partial(_weigh, own, term)))
+            lowest: dict[Any, float] = {}
+            hooks += [
+                each[0].register_prehook(partial(_weigh, own, lowest, *each)) for each in _scalars(nodes)
+            ]
         try:
             return run(roots, *arguments, **keywords)
         finally:
@@ -117,7 +118,7 @@ def _marked(name: str, parameters: Any, loss: Any, /, *arguments: Any, **keyword
         if "ignore_index" in call.arguments and not target.is_floating_point():
             counted = int((target != call.arguments["ignore_index"]).sum())
         is_sum = call.arguments["reduction"] == "sum" or call.arguments.get("size_average") is False
-        result.grad_fn.metadata[_MARK] = Term("", user_line(), name, not is_sum, size, counted, 0.0)
+        result.grad_fn.metadata[_MARK] = Term("", 0, user_line(), name, not is_sum, size, counted, 0, 0)
     return result
 
 
@@ -131,22 +132,25 @@ def _parameters(roots: list[Any]) -> list[Any]:
     return [node for node in seen if isinstance(getattr(node, "variable", None), torch.nn.Parameter)]
 
 
-def _terms(roots: list[Any]) -> list[tuple[Any, Term]]:
-    """From the loss down through single numbers, to the nodes that reduce a batch to one."""
-    found, seen, waiting = [], set(), [node for node in roots if _size(node, 0) == 1]
-    while waiting:
-        if (node := waiting.pop(0)) in seen:
+def _scalars(roots: list[Any]) -> Iterator[tuple[Any, Any, Term | None]]:
+    """From the loss down through single numbers, to the terms: the nodes that reduce a batch to one.
+
+    Each comes with the node above it.
+    """
+    seen, waiting = set(), [(node, None) for node in roots if _size(node, 0) == 1]
+    line, numbers = user_line(), itertools.count()
+    for node, above in waiting:
+        if node in seen:
             continue
         seen.add(node)
         below = [(each, _size(each, number)) for each, number in node.next_functions if each is not None]
         size, name = max((size for _, size in below), default=1), type(node).__name__
-        if marked := node.metadata.get(_MARK):
-            found.append((node, marked))
-        elif size > 1 and name.startswith(("Mean", "Sum")):
-            found.append((node, Term("", "", "", name.startswith("Mean"), size, size, 0.0)))
-        else:  # a wrapper's node may carry the logits beside the loss
-            waiting += [each for each, size in below if size == 1]
-    return found
+        term = node.metadata.get(_MARK)
+        if not term and size > 1 and name.startswith(("Mean", "Sum")):
+            term = Term("", 0, line, "", name.startswith("Mean"), size, size, 0, 0)
+        if not term:  # a wrapper's node may carry the logits beside the loss
+            waiting += [(each, node) for each, size in below if size == 1]
+        yield node, above, term and term._replace(backward_line=line, number=next(numbers))
 
 
 def _size(node: Any, number: int) -> int:
@@ -155,10 +159,16 @@ def _size(node: Any, number: int) -> int:
     return int(torch.Size(shape).numel())
 
 
-def _weigh(own: BackwardPass, term: Term, gradients: Any) -> None:
+def _weigh(
+    own: BackwardPass, lowest: dict[Any, float], node: Any, above: Any, term: Term | None, gradients: Any
+) -> None:
     if gradients[0] is not None:
         with unseen():
-            own.terms.append(term._replace(weight=abs(float(dense(gradients[0]).sum()))))
+            weight = abs(float(dense(gradients[0]).sum().real))
+        if above is not None:  # the root's weight comes before a GradScaler's factor
+            lowest[node] = min(weight, lowest.get(above, weight))
+        if term:
+            own.terms.append(term._replace(weight=weight, lowest=lowest.get(node, weight)))
 
 
 def _add(own: BackwardPass, key: int, gradients: Any) -> None:
