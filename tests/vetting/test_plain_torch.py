@@ -56,6 +56,7 @@ def test_on_three_ranks(on_three, job):
         ("Evaluating", "eval-padding", "passed"),
         ("LongEvaluation", "eval-padding", "passed"),
         ("Split", "split-leak", "passed"),
+        *(("Streaming", kind, "passed") for kind in ("sharded-twice", "shards-overlap", "uneven-batches")),
         ("UnevenWithJoin", "uneven-batches", "passed"),
         *(
             (job, "grad-scale", "passed")

@@ -92,7 +92,8 @@ class Dataset(Note):
     rows: Sequence[int]  # the first ones; of a stream, those that this rank's loader gives
     is_stream: bool
     batches: int | None = None  # of a stream that was read to its end
-    follows_epoch: bool = False  # `set_epoch` changes the loader's order
+    has_set_epoch: bool = False
+    follows_epoch: bool = False  # `set_epoch` changes the loader's order, where the plan tries it
     problem: str = ""  # why it could not be read
 
 

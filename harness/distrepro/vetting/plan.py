@@ -14,6 +14,7 @@ class Plan(Message):
     eval_batches: int = 12  # after which a pass that does not train is cut
     seconds: float = 0  # a shorter limit than the user's
     reads_data: bool = True  # whether it tells what the datasets hold
+    tries_set_epoch: bool = False  # which may disturb the script, since a dataset may share its epoch
     most_workers: int = 2  # of a loader; two are enough to repeat each other
     # Outputs to spoil. Each is a rank, its forward pass, its batch, and the rows; no rows means all outputs.
     spoiled: Sequence[Sequence[int]] = ()

@@ -1,5 +1,6 @@
 """One run's notes, arranged for the judges."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -106,6 +107,12 @@ class Recording:
             [each for each in self.of(notes.Step, rank) if each.optimizer == optimizer] for rank in self.ranks
         )
         return list(zip(*own, strict=False))
+
+    def steps_before(self, own: Pass) -> int:
+        """Those of the optimizer that has made the most, as a plan counts them."""
+        earlier = self.said[0][: self.said[0].index(own.start)]
+        made = Counter(each.optimizer for each in earlier if isinstance(each, notes.Step))
+        return max(made.values(), default=0)
 
     def weights(self, optimizer: int) -> list[tuple[notes.Weights, ...]]:
         own = (

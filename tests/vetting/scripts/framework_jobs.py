@@ -7,7 +7,7 @@ import transformers
 from accelerate import Accelerator
 from job import Job, network, points
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 
 class Accelerated(Job):
@@ -86,6 +86,14 @@ class PreparedEpochSchedule(Accelerated):
         self.scheduler.step()
 
 
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 class Trained(Job):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}  # noqa: RUF012
     trainer = transformers.Trainer
@@ -106,10 +114,28 @@ class Trained(Job):
         transformers.set_seed(0)
         tokens = torch.randint(50, (144, 8))
         rows = [{"input_ids": row, "labels": row} for row in tokens]
-        self.trainer(self.make_net(), arguments, train_dataset=rows).train()
+        self.trainer(self.make_net(), arguments, train_dataset=self.dataset(rows, arguments)).train()
+
+    def dataset(self, rows, arguments):
+        return rows
 
     def make_net(self):
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **self.sizes))
+
+
+class Streamed(Trained):
+    def options(self):
+        return {"max_steps": 6}
+
+    def dataset(self, rows, arguments):
+        return Stream(rows)
+
+
+class StreamShardedTwice(Streamed):
+    finds = "sharded-twice"
+
+    def dataset(self, rows, arguments):
+        return Stream(rows[arguments.process_index :: arguments.world_size])
 
 
 class SevenBillion(Trained):

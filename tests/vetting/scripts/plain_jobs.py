@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import multiprocessing
 import os
 import random
 import sys
@@ -295,6 +296,87 @@ class WorkersRepeat(Streaming):
 
     def make_loader(self, data):
         return DataLoader(Rows(data, by_worker=False), 8, num_workers=2)  # here
+
+
+class ShuffledRows(Rows):
+    def __iter__(self):
+        return (self.data[index] for index in torch.randperm(len(self.data)))
+
+
+class WorkersRepeatInAnotherOrder(WorkersRepeat):
+    def make_loader(self, data):
+        return DataLoader(ShuffledRows(data), 8, num_workers=2)
+
+
+class RowsWithSharedEpoch(Rows):
+    """As those of Hugging Face's datasets, for their workers' sake."""
+
+    def __init__(self, data):
+        self.data, self.epoch = data, torch.tensor(0).share_memory_()
+
+    def set_epoch(self, epoch):
+        self.epoch.fill_(epoch)
+
+    def __iter__(self):
+        order = random.Random(int(self.epoch)).sample(range(len(self.data)), len(self.data))
+        return (self.data[index] for index in order)
+
+
+class StreamWithoutSetEpoch(Streaming):
+    finds = "no-set-epoch"
+
+    def make_loader(self, data):
+        return DataLoader(RowsWithSharedEpoch(data), 8)  # here
+
+
+class StreamWithSetEpoch(StreamWithoutSetEpoch):
+    finds = None
+
+    def begin_epoch(self):
+        self.loader.dataset.set_epoch(self.epoch)
+
+    def end_epoch(self):
+        assert self.loader.dataset.epoch == self.epoch
+
+
+class QueuedRows(Rows):
+    def __init__(self, data):
+        self.data, self.queue = data, multiprocessing.SimpleQueue()
+        for index in [*range(len(data)), None]:
+            self.queue.put(index)
+
+    def __iter__(self):
+        return (self.data[index] for index in iter(self.queue.get, None))
+
+
+class StreamingFromAQueue(Streaming):
+    """Our own look at the data must take nothing from it."""
+
+    epochs = 1
+
+    def make_loader(self, data):
+        return DataLoader(QueuedRows(data), 8)
+
+
+class StreamShardedTwice(Streaming):
+    finds = "sharded-twice"
+
+    def make_loader(self, data):
+        return DataLoader(Rows(Subset(data, range(self.rank, len(data), self.ranks))), 8)  # here
+
+
+class StreamShuffledByRank(Streaming):
+    finds = "shards-overlap"
+
+    def make_data(self):
+        return Subset(points(480), random.Random(self.rank).sample(range(480), 480)[self.rank :: self.ranks])
+
+
+class UnevenStream(Streaming):
+    finds = "uneven-batches"
+
+    def make_data(self):
+        return points(160 + 32 * self.rank, seed=self.rank)
 
 
 class ShardedBeforehand(Streaming):

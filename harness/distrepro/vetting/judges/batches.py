@@ -1,8 +1,9 @@
 """Do the ranks, and a loader's workers, train on different samples?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from distrepro.grouping import grouped
 from distrepro.vetting import notes
 from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
 from distrepro.vetting.judges.common import differ, why_not
@@ -78,37 +79,40 @@ def _worker_duplicates(run: Recording, again: Experiments) -> Iterator[Judgement
     kind = "worker-duplicates"
     if not (passes := [each for each in run.passes[0] if each.trains and len(each.batches) > 1]):
         yield from not_checked("no DataLoader gave two batches for training", kind)
-    for line in dict.fromkeys(each.start.line for each in passes):
-        own = next(each for each in passes if each.start.line == line)
-        repeated, total = _repeats(own)
-        if own.start.workers < 2 or repeated < total / 4:
-            yield from passed(kind)
-            continue
-        alone = again(
-            replace(run.plan, most_workers=1, steps=6), "running it with one worker for each loader"
-        )
-        other = next((each for each in alone.passes[0] if each.trains and each.start.line == line), None)
-        repeated_alone, total_alone = _repeats(other) if other else (0, 0)
-        if not total_alone:
-            yield from not_checked("batches repeat, but the run with one worker failed", kind)
-        elif repeated_alone / total_alone < repeated / total - 0.2:
-            yield Finding(
-                kind,
-                "mistake",
-                line,
-                f"With {own.start.workers} workers, {repeated} of the first {total} that it gives are "
-                f"repeats. With one, {repeated_alone} of {total_alone} are.",
-                "Each worker has a copy of the dataset. Use `torch.utils.data.get_worker_info()` to give "
-                "each its own part, or its own seed.",
-            )
-        else:
-            yield from passed(kind)
+    for line, (own, *_) in grouped(passes, lambda each: each.start.line).items():
+        yield from passed(kind)
+        for what, contents in (("batches", _batches), ("samples", _streamed)):
+            if own.start.workers < 2 or _share_of_repeats(several := contents(own)) < 1 / 4:
+                continue
+            plan = replace(run.plan, most_workers=1, steps=6)
+            alone = again(plan, "running it with one worker for each loader").passes[0]
+            one = next((contents(each) for each in alone if each.trains and each.start.line == line), ())
+            if not one:
+                yield from not_checked(f"{what} repeat, but the run with one worker failed", kind)
+            # Samples that are drawn at random repeat twice as often, at most, among twice as many.
+            elif _share_of_repeats(one) < _share_of_repeats(several) / 3:
+                yield Finding(
+                    kind,
+                    "mistake",
+                    line,
+                    f"With {own.start.workers} workers, {_repeats(several)} of its first {len(several)} "
+                    f"{what} are repeats. With one, {_repeats(one)} of {len(one)} are.",
+                    "Each worker has a copy of the dataset. Use `torch.utils.data.get_worker_info()` to give "
+                    "each its own part, or its own seed.",
+                )
 
 
-def _repeats(own: Pass) -> tuple[int, int]:
-    """How many are repeats, and of how many: of a stream's samples, or else of the batches."""
-    if own.dataset and own.dataset.is_stream and own.dataset.rows:
-        rows = list(own.dataset.rows)
-    else:
-        rows = [batch.content for batch in own.batches]
-    return len(rows) - len(set(rows)), len(rows)
+def _batches(own: Pass) -> Sequence[int]:
+    return [batch.content for batch in own.batches]
+
+
+def _streamed(own: Pass) -> Sequence[int]:
+    return own.dataset.rows if own.dataset and own.dataset.is_stream else ()
+
+
+def _repeats(contents: Sequence[int]) -> int:
+    return len(contents) - len(set(contents))
+
+
+def _share_of_repeats(contents: Sequence[int]) -> float:
+    return _repeats(contents) / max(len(contents), 1)

@@ -9,13 +9,7 @@ from distrepro.text import one_line
 from distrepro.vetting import notes
 from distrepro.vetting.findings import Check, Finding, Judgement, not_checked, passed
 from distrepro.vetting.judges.common import differ, is_near, on_one_rank, why_not
-from distrepro.vetting.judges.spoiling import (
-    NoAnswer,
-    all_outputs,
-    copies_and_originals,
-    effect,
-    steps_before,
-)
+from distrepro.vetting.judges.spoiling import NoAnswer, all_outputs, copies_and_originals, effect
 from distrepro.vetting.recording import Experiments, Pass, Recording
 
 _PADDING, _ONE_SHARD = "eval-padding", "eval-one-shard"
@@ -40,6 +34,8 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
 def _on_rank_zero_alone(run: Recording, again: Experiments) -> Iterator[Judgement]:
     """That is right with the whole dataset, and wrong with a loader that is still sharded."""
     shared = {parts[0].start.line for parts in run.shared_passes(trains=False)}
+    if not shared and any(not each.trains for each in run.of(notes.Forward, 1)):
+        yield from not_checked("other ranks evaluate too, but only rank 0 reads a loader", *_KINDS)
     for line, passes in _evaluations(run).items():
         read, dataset = len(passes[0].order), passes[0].dataset
         if line not in shared and dataset and 0 < read < (dataset.size or 0) * 0.75:
@@ -66,7 +62,7 @@ def _judge_loader(run: Recording, again: Experiments, line: str) -> Iterator[Jud
         return
     passes = _sharded(run, line)
     # Most scripts report an evaluation at once, and then the experiments can stop there.
-    brief = replace(run, plan=replace(run.plan, steps=steps_before(run, passes[0][0]) + 1))
+    brief = replace(run, plan=replace(run.plan, steps=run.steps_before(passes[0][0]) + 1))
     for tried in [brief, run] if len(passes) > 1 else [run]:
         found = _one_shard(tried, again, passes)
         if found == Check(_ONE_SHARD, "passed"):

@@ -17,7 +17,7 @@ from distrepro.vetting.recording import Recording
 
 @dataclass(frozen=True)
 class Scale:
-    key: Hashable  # the same in each step and each run
+    key: Hashable  # the same in each step
     value: float
     term: Term
     micro_batches: int

@@ -40,7 +40,9 @@ def _scale(run: Recording, again: Experiments, trained: notes.Trained) -> Iterat
         return
     main = next((each for each in found if each.term.function), found[0])
     one = on_one_rank(run, again)
-    alone = next((each for each in scales(one, trained.optimizer) if each.key == main.key), None)
+    alone = next(
+        (each for each in scales(one, trained.optimizer) if _is_one_loss(each.term, main.term)), None
+    )
     if not alone:
         yield from not_checked(f"its scale is {main.value:.3g}, and on one rank {why_not(one)}", KIND)
         return
@@ -54,6 +56,10 @@ def _scale(run: Recording, again: Experiments, trained: notes.Trained) -> Iterat
         yield from passed(KIND)
     else:
         yield from not_checked(f"its scale is {main.value:.3g}, and {alone.value:.3g} on one rank", KIND)
+
+
+def _is_one_loss(one: Term, other: Term) -> bool:
+    return (one.line, one.number) == (other.line, other.number)
 
 
 def _follows_accumulation(scale: Scale, alone: Scale, power: int) -> bool:

@@ -1,6 +1,7 @@
 """Does an epoch give each sample to one rank, and in a new order?"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from distrepro.grouping import grouped
 from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
@@ -13,13 +14,15 @@ _OF_SHARDS = ("sharded-twice", "shards-overlap")
 
 
 def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
-    loaders = grouped(run.shared_passes(trains=True), lambda parts: parts[0].start.line)
+    passes = run.shared_passes(trains=True) or _dispatched(run)
+    loaders = grouped(passes, lambda parts: parts[0].start.line)
     if not loaders:
         yield from not_checked("the ranks did not all train from a DataLoader", *_OF_SHARDS, "no-set-epoch")
     for epochs in loaders.values():
         # Each fold of a cross-validation has an optimizer of its own, and may well have the same order.
         own = next((parts[0].optimizers for parts in epochs if parts[0].optimizers), set())
-        yield from _order([parts for parts in epochs if parts[0].optimizers & own and not parts[0].is_peek])
+        whole = [parts[0] for parts in epochs if parts[0].optimizers & own and not parts[0].is_peek]
+        yield from _order(run, again, whole)
         if run.is_model_parallel:
             yield from not_checked(
                 "the ranks compute parts of one model, and so may share samples", *_OF_SHARDS
@@ -34,16 +37,28 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
             yield from _overlap(run, again, epochs[0])
 
 
-def _order(epochs: Sequence[Sequence[Pass]]) -> Iterator[Judgement]:
+def _dispatched(run: Recording) -> list[tuple[Pass, ...]]:
+    """Rank 0 may read the data for all, as it does with a stream under accelerate and `Trainer`."""
+    others = (each for own in run.passes[1:] for each in own if each.trains)
+    if any(others) or not run.steps(0):
+        return []
+    return [(each,) for each in run.passes[0] if each.trains and each.forwards]
+
+
+def _order(run: Recording, again: Experiments, epochs: Sequence[Pass]) -> Iterator[Judgement]:
     kind = "no-set-epoch"
-    orders = [_opening(parts[0]) for parts in epochs]
+    orders = [_opening(each) for each in epochs]
     if len(epochs) < 2:
         yield from not_checked("the run did not reach a second epoch", kind)
     elif differ(order for order in orders if order):
         yield from passed(kind)
-    elif not (first := epochs[0][0]).dataset or first.dataset.problem or sum(map(bool, orders)) < 2:
+    elif not (first := epochs[0]).dataset or first.dataset.problem or sum(map(bool, orders)) < 2:
         yield from not_checked("the loader's order could not be read", kind)
-    elif first.dataset.follows_epoch:
+    elif not first.dataset.has_set_epoch:
+        yield from passed(kind)
+    elif (follows := _follows_epoch(run, again, first)) is None:
+        yield from not_checked("the epochs have one order, but we could not try `set_epoch`", kind)
+    elif follows:
         yield Finding(
             kind,
             "mistake",
@@ -54,6 +69,13 @@ def _order(epochs: Sequence[Sequence[Pass]]) -> Iterator[Judgement]:
         )
     else:
         yield from passed(kind)
+
+
+def _follows_epoch(run: Recording, again: Experiments, like: Pass) -> bool | None:
+    plan = replace(run.plan, steps=run.steps_before(like) + 1, tries_set_epoch=True)
+    passes = again(plan, "running it with a call of `set_epoch`").passes[0]
+    dataset = next((each.dataset for each in passes if each.start == like.start), None)
+    return dataset.follows_epoch if dataset and not dataset.problem else None
 
 
 def _opening(own: Pass) -> object:
@@ -80,10 +102,10 @@ def _alone(run: Recording, again: Experiments, like: Pass) -> tuple[Pass | None,
 
 
 def _coverage(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Iterator[Judgement]:
-    kind, ranks, dataset = "sharded-twice", len(parts), parts[0].dataset
+    kind, ranks, dataset = "sharded-twice", len(run.ranks), parts[0].dataset
     assert dataset
     counts = [number for number in map(_samples, parts) if number is not None]
-    if len(counts) < ranks:
+    if len(counts) < len(parts):
         yield from not_checked("an epoch is too long to read to its end", kind)
         return
     read = sum(counts) if _is_one_dataset(parts) else counts[0]
@@ -118,7 +140,7 @@ def _identities(own: Pass, by_index: bool) -> Sequence[int]:
 def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Iterator[Judgement]:
     kind, ranks, first = "shards-overlap", len(parts), parts[0]
     shards = [_identities(each, _is_one_dataset(parts)) for each in parts]
-    if has_same_batches(run) or not all(shards):
+    if ranks == 1 or has_same_batches(run) or not all(shards):
         yield from not_checked("the ranks have no shards to compare", kind)
         return
     total, distinct = sum(len(set(each)) for each in shards), len(set().union(*shards))

@@ -28,7 +28,7 @@ def effect(clean: Recording, again: Experiments, spoiled: Spoiled, what: str) ->
         found = again(replace(plan, reads_data=False), purpose)
         if not found.ran_through:
             raise NoAnswer(f"with spoilt outputs {why_not(found)}")
-        if found.of(notes.Weights)[:2] != clean.of(notes.Weights)[:2] and steps_before(clean, first) > 1:
+        if found.of(notes.Weights)[:2] != clean.of(notes.Weights)[:2] and clean.steps_before(first) > 1:
             raise NoAnswer("two runs of the script differ by themselves")
         return found.output
 
@@ -41,11 +41,6 @@ def effect(clean: Recording, again: Experiments, spoiled: Spoiled, what: str) ->
             if found := difference([clean.output, second], spoilts):
                 return found
     return None
-
-
-def steps_before(run: Recording, own: Pass) -> int:
-    earlier = run.said[0][: run.said[0].index(own.start)]
-    return sum(isinstance(each, notes.Step) and each.optimizer == 0 for each in earlier)
 
 
 def all_outputs(passes: Sequence[Sequence[Pass]], ranks: Sequence[int]) -> Spoiled:

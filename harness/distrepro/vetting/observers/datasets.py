@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import signal
+import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -25,14 +26,15 @@ _MOST_ROWS = 200_000
 _WRAPPED = ("sampler", "batch_sampler", "dataset")
 
 
-def survey(number: int, loader: Any) -> Dataset:
+def survey(number: int, loader: Any, tries_set_epoch: bool) -> Dataset:
     unread = Dataset(number, None, (), isinstance(loader.dataset, IterableDataset))
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
             os.close(reading)
+            _leave_shared_files()
             with open(writing, "wb") as pipe:
-                pickle.dump(_read(unread, loader), pipe)
+                pickle.dump(_read(unread, loader, tries_set_epoch), pipe)
         finally:
             os._exit(0)
     os.close(writing)
@@ -47,12 +49,20 @@ def survey(number: int, loader: Any) -> Dataset:
         os.waitpid(child, 0)
 
 
-def _read(unread: Dataset, loader: Any) -> Dataset:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    inheritance.reopen_files(inheritance.open_files(os.O_RDONLY, os.O_RDWR))
+def _leave_shared_files() -> None:
+    """What this fork read from a pipe or a socket, the script would miss. Now such a read fails."""
+    readable, nowhere = (os.O_RDONLY, os.O_RDWR), os.open(os.devnull, os.O_WRONLY)
+    inheritance.reopen_files(inheritance.open_files(*readable))
+    for fd in [1, *inheritance.open_files(*readable, kinds=(stat.S_IFIFO, stat.S_IFSOCK))]:
+        os.dup2(nowhere, fd)
+
+
+def _read(unread: Dataset, loader: Any, tries_set_epoch: bool) -> Dataset:
     try:
+        if tries_set_epoch:
+            return replace(unread, follows_epoch=_follows_epoch(loader, unread.is_stream))
         found = _stream(unread, loader) if unread.is_stream else _items(unread, loader.dataset)
-        return replace(found, follows_epoch=_follows_epoch(loader, unread.is_stream))
+        return replace(found, has_set_epoch=bool(_epoch_setters(loader)))
     except Exception as error:
         return replace(unread, problem=error_text(error)[:300])
 
@@ -91,22 +101,24 @@ def _stream(unread: Dataset, loader: Any) -> Dataset:
     for batches, batch in enumerate(loader._get_iterator(), 1):  # noqa: B007
         deadline = deadline or time.monotonic() + _SECONDS_FOR_STREAM
         with unseen():
-            rows += row_hashes(batch) if loader.batch_sampler else [hash_of(batch)]
+            rows += [hash_of(batch)] if loader.batch_sampler is None else row_hashes(batch)
         if time.monotonic() > deadline or len(rows) > _MOST_ROWS // 10:
             return replace(unread, rows=rows)
     return replace(unread, size=len(rows), rows=rows, batches=batches)
 
 
-def _follows_epoch(loader: Any, is_stream: bool) -> bool:
-    setters = [part.set_epoch for part in _parts(loader) if hasattr(part, "set_epoch")]
+def _epoch_setters(loader: Any) -> list[Any]:
+    return [part.set_epoch for part in _parts(loader) if hasattr(part, "set_epoch")]
 
+
+def _follows_epoch(loader: Any, is_stream: bool) -> bool:
     def order(epoch: int) -> int:
         _seed()
-        for set_epoch in setters:
+        for set_epoch in _epoch_setters(loader):
             set_epoch(epoch)
         return hash_of(list(itertools.islice(loader.dataset if is_stream else loader._index_sampler, 8)))
 
-    return bool(setters) and order(1) != order(2)
+    return order(1) != order(2)
 
 
 def _parts(holder: Any, depth: int = 0) -> Iterator[Any]:

@@ -117,7 +117,7 @@ class Loaders:
             number = len(self._datasets)
             self._datasets.append(loader.dataset)
             if state.plan.reads_data and number < _MOST_DATASETS:
-                state.tell(datasets.survey(number, loader))
+                state.tell(datasets.survey(number, loader, state.plan.tries_set_epoch))
         lines = _line(loader), datasets.sampler_line(loader) or _line(loader)
         state.tell(PassStarted(own.number, *lines, number, _length(loader), loader.num_workers))
 

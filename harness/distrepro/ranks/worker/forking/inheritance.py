@@ -35,13 +35,13 @@ def take_stock() -> None:
     _files[:] = open_files(os.O_RDONLY, os.O_RDWR)
 
 
-def open_files(*modes: int) -> list[int]:
-    """The descriptors of regular files, beyond the standard streams."""
+def open_files(*modes: int, kinds: Sequence[int] = (stat.S_IFREG,)) -> list[int]:
+    """Their descriptors, beyond the standard streams."""
     found = []
     for fd in map(int, os.listdir("/proc/self/fd") if sys.platform == "linux" else ()):
         with contextlib.suppress(OSError):  # the listing's own, which is closed by now
             mode = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
-            if fd > 2 and mode in modes and stat.S_ISREG(os.fstat(fd).st_mode):
+            if fd > 2 and mode in modes and stat.S_IFMT(os.fstat(fd).st_mode) in kinds:
                 found.append(fd)
     return found
 
