@@ -119,6 +119,8 @@ def _compare_whole_runs(
         )
     elif is_near(ratio, 1, 0.2):
         yield from passed(KIND)
+    elif min(shares) > 1 and run.was_cut:  # as with `max_steps`
+        yield from not_checked("its epochs outlast the schedule, but it may stop within one", KIND)
     else:
         yield from not_checked(
             f"a whole run covers {shares[0]:.0%} of the schedule, and {shares[-1]:.0%} on one rank", KIND
