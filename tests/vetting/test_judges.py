@@ -1,5 +1,7 @@
 """The judges on notes alone, where a real run could not be made to give them."""
 
+from dataclasses import replace
+
 import pytest
 
 from distrepro.vetting import notes
@@ -15,6 +17,8 @@ from distrepro.vetting.script import Script
     ("before", "after"),
     [
         ("step 3 took 0.12s", "step 3 took 0.15s"),
+        ("Memory: used = 3.1 GB, percent = 13.2%", "Memory: used = 3.2 GB, percent = 13.4%"),
+        ("loss 1.5 max_mem: 310", "loss 1.5 max_mem: 320"),
         ("2026-01-02 10:11:12,345 loss 1.5", "2026-01-02 10:11:14,001 loss 1.5"),
         (
             "{'eval_runtime': '0.08', 'samples_per_second': 245}",
@@ -24,7 +28,7 @@ from distrepro.vetting.script import Script
         (" 50%|###| 1/2 [00:01<00:01, 3.2it/s]", " 50%|###| 1/2 [00:02<00:02, 1.1it/s]"),
     ],
 )
-def test_the_time_is_no_result(before, after):
+def test_the_time_and_the_memory_are_no_results(before, after):
     assert difference([before], [after]) is None
 
 
@@ -77,6 +81,14 @@ def test_the_patch_that_changes_the_weights_is_singled_out():
 
 def test_a_patch_that_only_rounds_otherwise_is_not_blamed():
     assert judged(lambda plan: 1.0001 if plan.fixes else 1) == passed("known-bug")
+
+
+def test_a_patch_is_not_blamed_for_a_number_that_drifts_with_the_machine():
+    def again(plan, purpose):
+        is_early = not plan.fixes and plan.repeat < 2
+        return replace(recording(plan, 1), output=f"load {1 if is_early else 2}")
+
+    assert list(known_bugs.judge(again(Plan(1), ""), again, BUGS)) == passed("known-bug")
 
 
 def test_a_patch_is_not_blamed_where_runs_differ_by_themselves():

@@ -65,8 +65,13 @@ def judge(run: Recording, again: Experiments, bugs: Sequence[KnownBug]) -> Itera
         elif len(some) > 1 and (found.ran_through != run.ran_through or _change(cleans, [found])):
             yield from narrow(some[: len(some) // 2], cleans)
             yield from narrow(some[len(some) // 2 :], cleans)
-        elif _change(cleans, [found]) and (change := _change(cleans, [found, patched(some, 1)])):
-            yield _finding(run, some[0], ended.versions[some[0].package], change)
+        elif _change(cleans, [found]) and _change(cleans, both := [found, patched(some, 1)]):
+            # What drifts with the machine's state stays changed once the patch is gone.
+            after = again(replace(plan, repeat=2 + suspects.index(some[0])), "running it without that patch")
+            if _trained_differently(run, after):
+                yield from not_checked("two runs of the script differ by themselves", KIND)
+            elif change := _change([*cleans, after], both):
+                yield _finding(run, some[0], ended.versions[some[0].package], change)
 
     if suspects and (patched(suspects).ran_through != run.ran_through or _change([run], [patched(suspects)])):
         second = again(replace(plan, repeat=1), "running it again, to see what varies by itself")

@@ -1,4 +1,4 @@
-"""Compares the numbers that runs have printed, leaving out those that tell the time."""
+"""Compares the numbers that runs have printed, leaving out those that tell the time or the machine's memory."""
 
 import re
 from collections import Counter
@@ -8,10 +8,11 @@ from typing import NamedTuple
 from distrepro.text import printable
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)\b", re.IGNORECASE)
-_TIME = re.compile(
+_OF_MACHINE = re.compile(
     r"""
     \d{4}[-/]\d\d[-/]\d\d | \d+:\d\d(:\d\d)?([.,]\d+)?
     | [\d.]+[ ]?(ms|s|secs?|seconds|min|\w*/s(ec)?|[MG]i?B)\b
+    | (?<![a-z])(mem|memory|rss|ram)(?![a-z]).*
     | (time|elapsed|eta|speed|throughput|per_sec|/sec|took|duration|\bdt\b|mfu|\bdata\b|\bpid\b)
       [\w'"\ ]{0,12}?[:=]?[\ '"]*\d[\d.e+-]*([ ]\([ ]*[\d.]+\))?
     """,
@@ -34,10 +35,10 @@ def _numbers(output: str) -> dict[tuple[str, int, int], tuple[str, str]]:
         line = printable(raw[:2000])
         if _PROGRESS_BAR.search(line):
             continue
-        timeless = _TIME.sub("", line)
-        wording = "".join(_NUMBER.sub("#", timeless).split())
+        rest = _OF_MACHINE.sub("", line)
+        wording = "".join(_NUMBER.sub("#", rest).split())
         seen[wording] += 1
-        for place, number in enumerate(_NUMBER.findall(timeless)):
+        for place, number in enumerate(_NUMBER.findall(rest)):
             found[wording, seen[wording], place] = number, line
     return found
 
