@@ -1,4 +1,4 @@
-"""Compares the numbers that runs have printed, leaving out those that tell the time or the machine's memory."""
+"""Compares the numbers that runs have printed, leaving out those of time and memory."""
 
 import re
 from collections import Counter
