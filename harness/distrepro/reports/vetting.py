@@ -27,14 +27,8 @@ def _lines(verdict: Verdict, ignored: Mapping[str, str]) -> Iterator[Text]:
     if verdict.failure:
         yield Text("The script did not run through, so this is no pass.", "bold red")
         yield from _wrapped(verdict.failure.advice)
-        yield from map(
-            Text,
-            [
-                "",
-                *printable(without_middle(verdict.failure.text, _LONGEST_FAILURE, "\n...\n")).splitlines(),
-                "",
-            ],
-        )
+        failure = printable(without_middle(verdict.failure.text, _LONGEST_FAILURE, "\n...\n"))
+        yield from map(Text, ["", *failure.splitlines(), ""])
     totals = [
         count(number, level) for level in LEVELS if (number := sum(each.level == level for each in shown))
     ]

@@ -45,9 +45,8 @@ def investigate(runner: ScriptRunner, script: Script, bugs: Sequence[KnownBug]) 
         judgements = [*not_checked("the script made no group of all the ranks", *KINDS)]
     findings, checks = combined(judgements)
     failure = explain(first, runner.settings)
-    if (
-        failure and first.has_group and not first.step_count
-    ):  # the judges' own reasons would blame the script's contents
+    # Here the judges' own reasons would blame the script's contents.
+    if failure and first.has_group and not first.step_count:
         reason = "the script did not get as far as a step"
         checks = [replace(each, reason=reason) if each.reason else each for each in checks]
     changes = list(dict.fromkeys(each.text for each in first.of(notes.Changed)))
