@@ -1,5 +1,6 @@
 """The judges on notes alone, where a real run could not be made to give them."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from distrepro.vetting import notes
 from distrepro.vetting.findings import KINDS, Check, Finding, combined, not_checked, passed
 from distrepro.vetting.judges import known_bugs
 from distrepro.vetting.judges.printed import difference
+from distrepro.vetting.judges.spoiling import effect
 from distrepro.vetting.plan import Plan
 from distrepro.vetting.recording import Recording
 from distrepro.vetting.script import Script
@@ -30,6 +32,21 @@ from distrepro.vetting.script import Script
 )
 def test_the_time_and_the_memory_are_no_results(before, after):
     assert difference([before], [after]) is None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mem {memory} acc {result}",
+        "step: 3  memory: {memory}GiB({memory}%)  accuracy: {result}",
+        "{{'gpu_mem_peak': {memory}, 'eval_loss': {result}}}",
+        "RAM used {memory}/80 GB | max_acc={result}",
+    ],
+)
+def test_a_result_is_found_after_the_memory_on_its_line(line):
+    before = [line.format(memory=3.1, result=0.5)]
+    assert difference(before, [line.format(memory=3.2, result=0.5)]) is None
+    assert difference(before, [line.format(memory=3.2, result=0.25)]).after == "0.25"
 
 
 def test_a_result_is_found_beside_noise_on_its_line():
@@ -66,10 +83,20 @@ def recording(plan, moved, version="1.0"):
     return Recording(plan, [[*said, notes.Ended(True, {"accelerate": version}, [])]])
 
 
-def judged(moved, version="1.0"):
-    def again(plan, purpose):
-        return recording(plan, moved(plan), version)
+def experiments(run):
+    """`run` gets a plan, and the number of runs that were made before."""
+    made = []
 
+    def again(plan, purpose, anew=False):
+        if anew or all(each.plan != plan for each in made):
+            made.append(run(plan, len(made)))
+        return [each for each in made if each.plan == plan][-1]
+
+    return again
+
+
+def judged(moved, version="1.0"):
+    again = experiments(lambda plan, _: recording(plan, moved(plan), version))
     return list(known_bugs.judge(again(Plan(1), ""), again, BUGS))
 
 
@@ -84,15 +111,29 @@ def test_a_patch_that_only_rounds_otherwise_is_not_blamed():
 
 
 def test_a_patch_is_not_blamed_for_a_number_that_drifts_with_the_machine():
-    def again(plan, purpose):
-        is_early = not plan.fixes and plan.repeat < 2
-        return replace(recording(plan, 1), output=f"load {1 if is_early else 2}")
+    def run(plan, earlier):
+        return replace(recording(plan, 1), output=f"load {1 if not plan.fixes and earlier < 3 else 2}")
 
+    again = experiments(run)
     assert list(known_bugs.judge(again(Plan(1), ""), again, BUGS)) == passed("known-bug")
 
 
+@pytest.mark.parametrize("drifts_after", range(1, 8))
+def test_spoilt_outputs_are_not_blamed_for_a_number_that_drifts_with_the_machine(drifts_after):
+    def run(plan, earlier):
+        said = [notes.PassStarted(0, "a.py:1", "", 0, 1, 0), notes.Forward(0, "a.py:2", False, 0, [], 0)]
+        accuracy = 0.25 if plan.spoiled == [[0, 0, 0]] else 0.5
+        return Recording(plan, [said], output=f"load {int(earlier >= drifts_after)} accuracy {accuracy}")
+
+    again = experiments(run)
+    clean = again(Plan(1), "")
+    assert effect(clean, again, [[0, 0, 0]], "what counts").after == "0.25"
+    assert effect(clean, again, [[1, 0, 0]], "what does not") is None
+
+
 def test_a_patch_is_not_blamed_where_runs_differ_by_themselves():
-    (check,) = judged(lambda plan: 1 + plan.repeat + len(plan.fixes))
+    sizes = itertools.count(1)
+    (check,) = judged(lambda plan: next(sizes))
     assert check.outcome == "not checked"
 
 

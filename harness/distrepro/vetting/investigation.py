@@ -59,7 +59,7 @@ def investigate(runner: ScriptRunner, script: Script, bugs: Sequence[KnownBug]) 
 
 
 class _Runs:
-    """Makes each run once."""
+    """Makes the runs, and keeps them for the judges to share."""
 
     def __init__(self, runner: ScriptRunner, script: Script) -> None:
         self._runner, self._script = runner, script
@@ -95,11 +95,10 @@ class _Runs:
             return once if (once := self.first(plan)).of(notes.Joined) else found
         return found
 
-    def __call__(self, plan: Plan, purpose: str) -> Recording:
+    def __call__(self, plan: Plan, purpose: str, anew: bool = False) -> Recording:
+        made = [each for each in self._made if each.plan == plan]
         try:
-            return next((each for each in reversed(self._made) if each.plan == plan), None) or self._run(
-                plan, purpose
-            )
+            return made[-1] if made and not anew else self._run(plan, purpose)
         except StartsOwnRanks:  # it always starts the same number
             return Recording(plan, [[]] * plan.ranks, "crashed")
 

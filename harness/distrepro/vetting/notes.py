@@ -134,6 +134,8 @@ class Term(NamedTuple):
     counted: int  # those of its elements that are not masked
     weight: float  # the loss's derivative by it
     lowest: float  # the least such derivative on the way down to it
+    target: int | None = None  # a hash, where torch's function computes the loss
+    reached: int = 0  # a hash of which parameters the backward pass reached
 
 
 class Step(Note):

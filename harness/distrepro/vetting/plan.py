@@ -22,4 +22,3 @@ class Plan(Message):
     seeds_alike: bool = False  # each forward pass starts with the same random state on all ranks
     fixes: Sequence[str] = ()
     keeps_files: bool = False  # it starts with those that the run just before it has left
-    repeat: int = 0  # tells apart runs that are otherwise the same

@@ -37,6 +37,14 @@ class Pass:
         return [index for batch in self.indices or () for index in batch]
 
     @property
+    def rows(self) -> Sequence[int]:
+        """A hash of each sample that it reads, as far as the dataset was read."""
+        known = self.dataset.rows if self.dataset else ()
+        if self.dataset and self.dataset.is_stream:
+            return known
+        return [known[index] for index in self.order if 0 <= index < len(known)]
+
+    @property
     def length(self) -> int | None:
         """In batches, if it were not cut."""
         if self.end and self.end.how == "exhausted":
@@ -107,6 +115,16 @@ class Recording:
             [each for each in self.of(notes.Step, rank) if each.optimizer == optimizer] for rank in self.ranks
         )
         return list(zip(*own, strict=False))
+
+    def by_step(self, kind: type[Kind], optimizer: int) -> list[list[Kind]]:
+        """Rank 0's notes that lead up to each step."""
+        found: list[list[Kind]] = [[]]
+        for note in self.said[0]:
+            if isinstance(note, kind):
+                found[-1].append(note)
+            elif isinstance(note, notes.Step) and note.optimizer == optimizer:
+                found.append([])
+        return found[:-1]
 
     def steps_before(self, own: Pass) -> int:
         """Those of the optimizer that has made the most, as a plan counts them."""
@@ -186,6 +204,6 @@ def _passes(said: Sequence[Note]) -> list[Pass]:
 
 
 class Experiments(Protocol):
-    """How a judge gets more evidence."""
+    """How a judge gets more evidence. A plan that has been run is run again only if `anew`."""
 
-    def __call__(self, plan: Plan, purpose: str) -> Recording: ...
+    def __call__(self, plan: Plan, purpose: str, anew: bool = False) -> Recording: ...

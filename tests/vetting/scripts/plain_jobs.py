@@ -704,6 +704,66 @@ class ThreeTasks(ThreeViewsOfEachBatch):
         return batches
 
 
+class UndividedWithoutLoader(Job):
+    finds = "grad-scale"
+
+    def draw(self):
+        return points(8, random.getrandbits(30)).tensors
+
+    def losses(self):
+        return (self.loss(*self.draw()) for _ in range(3))
+
+    def train(self):
+        for _ in range(4):
+            for loss in self.losses():
+                loss.backward()
+            self.before_step()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+class UndividedOnFixedBatch(UndividedWithoutLoader):
+    def draw(self):
+        return points(8, self.rank).tensors
+
+
+class TargetsWithoutLoader(UndividedWithoutLoader):
+    finds = "grad-scale: note"
+
+    def losses(self):
+        inputs, labels = self.draw()
+        return (self.loss(inputs, (labels + task) % 5) for task in range(3))
+
+
+class ViewsWithoutLoader(TargetsWithoutLoader):
+    def losses(self):
+        inputs, labels = self.draw()
+        return (self.loss(inputs + torch.randn_like(inputs), labels) for _ in range(3))
+
+
+class HeadsWithoutLoader(TargetsWithoutLoader):
+    wrap, before_step = ByHand.wrap, ByHand.before_step
+
+    def make_net(self):
+        return nn.ModuleList([network(), *(nn.Linear(5, 5) for _ in range(3))])
+
+    def heads(self):
+        return self.net[1:]
+
+    def losses(self):
+        for head in self.heads():
+            inputs, labels = self.draw()
+            yield cross_entropy(head(self.net[0](inputs)), labels)
+
+
+class UndividedWithExperts(HeadsWithoutLoader):
+    finds = "grad-scale"
+
+    def heads(self):
+        self.steps = getattr(self, "steps", 0) + 1
+        return random.Random(self.steps).sample(list(self.net[1:]), 3)
+
+
 class RealAndFake(Job):
     finds = "grad-scale: note"
 

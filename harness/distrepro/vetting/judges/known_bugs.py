@@ -51,12 +51,10 @@ def judge(run: Recording, again: Experiments, bugs: Sequence[KnownBug]) -> Itera
     suspects = [bug for bug in bugs if bug.may_be_in(ended)]
     plan = replace(run.plan, reads_data=False)
 
-    def patched(some: Sequence[KnownBug], repeat: int = 0) -> Recording:
+    def patched(some: Sequence[KnownBug], anew: bool = False) -> Recording:
         names = some[0].id if len(some) == 1 else f"{len(some)} known bugs"
-        return again(
-            replace(plan, fixes=[bug.id for bug in some], repeat=repeat),
-            f"running it with our patch for {names}",
-        )
+        fixes = [bug.id for bug in some]
+        return again(replace(plan, fixes=fixes), f"running it with our patch for {names}", anew)
 
     def narrow(some: Sequence[KnownBug], cleans: Sequence[Recording]) -> Iterator[Judgement]:
         found = patched(some)
@@ -65,16 +63,16 @@ def judge(run: Recording, again: Experiments, bugs: Sequence[KnownBug]) -> Itera
         elif len(some) > 1 and (found.ran_through != run.ran_through or _change(cleans, [found])):
             yield from narrow(some[: len(some) // 2], cleans)
             yield from narrow(some[len(some) // 2 :], cleans)
-        elif _change(cleans, [found]) and _change(cleans, both := [found, patched(some, 1)]):
+        elif _change(cleans, [found]) and _change(cleans, both := [found, patched(some, anew=True)]):
             # What drifts with the machine's state stays changed once the patch is gone.
-            after = again(replace(plan, repeat=2 + suspects.index(some[0])), "running it without that patch")
+            after = again(plan, "running it without that patch", anew=True)
             if _trained_differently(run, after):
                 yield from not_checked("two runs of the script differ by themselves", KIND)
             elif change := _change([*cleans, after], both):
                 yield _finding(run, some[0], ended.versions[some[0].package], change)
 
     if suspects and (patched(suspects).ran_through != run.ran_through or _change([run], [patched(suspects)])):
-        second = again(replace(plan, repeat=1), "running it again, to see what varies by itself")
+        second = again(plan, "running it again, to see what varies by itself", anew=True)
         if second.ending != run.ending or _trained_differently(run, second):
             yield from not_checked("two runs of the script differ by themselves", KIND)
             return

@@ -30,12 +30,10 @@ class Scale:
 
 def batches_per_step(run: Recording, optimizer: int) -> int:
     """From any one loader. It is 0 without a loader."""
-    steps: list[Counter[int]] = [Counter()]
-    for note in run.said[0]:
-        if isinstance(note, Batch) and run.passes[0][note.during].trains:
-            steps[-1][note.during] += 1
-        elif isinstance(note, Step) and note.optimizer == optimizer:
-            steps.append(Counter())
+    steps = (
+        Counter(each.during for each in batches if run.passes[0][each.during].trains)
+        for batches in run.by_step(Batch, optimizer)
+    )
     return median_high([max(each.values()) for each in steps if each] or [0])
 
 

@@ -12,7 +12,8 @@ _OF_MACHINE = re.compile(
     r"""
     \d{4}[-/]\d\d[-/]\d\d | \d+:\d\d(:\d\d)?([.,]\d+)?
     | [\d.]+[ ]?(ms|s|secs?|seconds|min|\w*/s(ec)?|[MG]i?B)\b
-    | (?<![a-z])(mem|memory|rss|ram)(?![a-z]).*
+    | (?<![a-z])(mem|memory|rss|ram)(?![a-z])
+      ([^a-z] | us(ed|age) | peak | max | free | total | alloc[a-z]* | reserved | percent | [KMG]i?B)*
     | (time|elapsed|eta|speed|throughput|per_sec|/sec|took|duration|\bdt\b|mfu|\bdata\b|\bpid\b)
       [\w'"\ ]{0,12}?[:=]?[\ '"]*\d[\d.e+-]*([ ]\([ ]*[\d.]+\))?
     """,

@@ -1,10 +1,10 @@
 """Is the gradient that the optimizer gets the mean over all the step's samples?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from distrepro.vetting import notes
 from distrepro.vetting.findings import Check, Finding, Judgement, not_checked, passed
-from distrepro.vetting.judges.common import is_near, on_one_rank, why_not
+from distrepro.vetting.judges.common import differ, is_near, on_one_rank, why_not
 from distrepro.vetting.judges.losses import Scale, batches_per_step, scales, terms_by_step
 from distrepro.vetting.notes import Term
 from distrepro.vetting.recording import Experiments, Recording
@@ -96,10 +96,31 @@ def _of_accumulation(
 
 
 def _may_be_several_losses(run: Recording, optimizer: int, scale: Scale) -> bool:
-    """Micro-batches are one loader's next batches, or the parts of one."""
-    if not (fed := batches_per_step(run, optimizer)):  # only a GAN's real and fake samples can be told
+    """Micro-batches are one loader's next batches or the parts of one, and are all treated alike."""
+    steps = [
+        [term for each in ranks[0].terms if (term := Term(*each)).number == scale.term.number]
+        for ranks in run.steps(optimizer)
+    ]
+    heads = {tuple(term.reached for term in step) for step in steps}
+    inputs = (
+        {tuple(each.rows) for each in forwards if each.trains}
+        for forwards in run.by_step(notes.Forward, optimizer)
+    )
+    if (
+        (len(heads) == 1 and len(set(*heads)) > 1)  # the experts of a mixture would vary from step to step
+        or _is_one_for_each_step(inputs)
+        or _is_one_for_each_step({term.target for term in step} for step in steps)
+    ):
+        return True
+    if not (fed := batches_per_step(run, optimizer)):  # a GAN's real and fake samples
         return scale.micro_batches == 2 and scale.term.function.startswith("binary")
     return fed < scale.micro_batches and not any(each.trains and each.is_sliced for each in run.passes[0])
+
+
+def _is_one_for_each_step(steps: Iterable[Collection[object]]) -> bool:
+    """What never changes is only made-up data."""
+    later = list(steps)[1:]  # a trial pass may come before the first step
+    return bool(later) and all(len(each) == 1 for each in later) and differ(later)
 
 
 def _of_ranks(

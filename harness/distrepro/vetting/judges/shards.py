@@ -130,11 +130,7 @@ def _coverage(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Iter
 
 
 def _identities(own: Pass, by_index: bool) -> Sequence[int]:
-    assert own.dataset
-    rows = own.dataset.rows
-    if own.dataset.is_stream:
-        return rows
-    return own.order if by_index else [rows[index] for index in own.order if 0 <= index < len(rows)]
+    return own.order if by_index else own.rows
 
 
 def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Iterator[Judgement]:

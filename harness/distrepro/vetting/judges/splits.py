@@ -1,14 +1,14 @@
 """Are the samples that one rank holds out kept from the other ranks' training?"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from distrepro.text import count
 from distrepro.vetting import notes
 from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
 from distrepro.vetting.judges.batches import training_forwards
-from distrepro.vetting.recording import Experiments, Pass, Recording
+from distrepro.vetting.recording import Experiments, Recording
 
 KIND = "split-leak"
 _FEWEST_LEAKED = 6  # fewer may be samples that the data really holds twice
@@ -75,16 +75,8 @@ def _by_datasets(run: Recording, rank: int) -> Samples:
     # Samplers may split one dataset, and then only what a rank reads of it is for training.
     shared = {each.start.dataset for each in others}
     whole = (each.dataset.rows for each in training if each.dataset and each.start.dataset not in shared)
-    return Samples(_rows(training), _rows(others), _rows(training).union(*whole))
-
-
-def _rows(passes: Sequence[Pass]) -> set[int]:
-    found: set[int] = set()
-    for each in passes:
-        rows = each.dataset.rows if each.dataset else ()
-        is_stream = each.dataset and each.dataset.is_stream
-        found.update(rows if is_stream else (rows[index] for index in each.order if 0 <= index < len(rows)))
-    return found
+    trained, held_out = ({row for each in passes for row in each.rows} for passes in (training, others))
+    return Samples(trained, held_out, trained.union(*whole))
 
 
 def _by_inputs(run: Recording, rank: int) -> Samples:

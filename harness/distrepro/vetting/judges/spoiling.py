@@ -20,12 +20,12 @@ class NoAnswer(Exception):
 def effect(clean: Recording, again: Experiments, spoiled: Spoiled, what: str) -> Difference | None:
     """Predictions are made right, and then wrong, since either may leave an accuracy as it was.
 
-    Where runs differ, both are made again, since that may be noise.
+    Where runs differ, both are made again in turn, since that may be noise or the machine's drift.
     """
     first = next(each for each in clean.passes[0] if each.forwards and not each.trains)
 
-    def output(plan: Plan, purpose: str) -> str:
-        found = again(replace(plan, reads_data=False), purpose)
+    def output(plan: Plan, purpose: str, anew: bool = False) -> str:
+        found = again(replace(plan, reads_data=False), purpose, anew)
         if not found.ran_through:
             raise NoAnswer(f"with spoilt outputs {why_not(found)}")
         if found.of(notes.Weights)[:2] != clean.of(notes.Weights)[:2] and clean.steps_before(first) > 1:
@@ -36,8 +36,8 @@ def effect(clean: Recording, again: Experiments, spoiled: Spoiled, what: str) ->
     for makes_right in (True, False):
         plan = replace(clean.plan, spoiled=spoiled, makes_right=makes_right)
         if difference([clean.output], [spoilt := output(plan, purpose)]):
-            second = output(replace(clean.plan, repeat=1), "running it again, to see what varies by itself")
-            spoilts = [spoilt, output(replace(plan, repeat=1), purpose)]
+            second = output(clean.plan, "running it again, to see what varies by itself", anew=True)
+            spoilts = [spoilt, output(plan, purpose, anew=True)]
             if found := difference([clean.output, second], spoilts):
                 return found
     return None

@@ -13,7 +13,7 @@ import torch.nn.functional
 from distrepro.ranks.worker.watching.import_hooks import when_imported
 from distrepro.ranks.worker.watching.patching import wrap
 from distrepro.vetting.notes import Term
-from distrepro.vetting.observers.hashing import dense, tensors_in, unseen
+from distrepro.vetting.observers.hashing import dense, hash_of, sample, tensors_in, unseen
 from distrepro.vetting.on_ranks.callers import user_line
 from distrepro.vetting.on_ranks.state import RankState
 
@@ -87,6 +87,8 @@ class BackwardPasses:
                 hook.remove()
             self._running = outer
             if not outer:
+                reached = hash_of(sorted(own.gradients))
+                own.terms = [each._replace(reached=reached) for each in own.terms]
                 self.pending.append(own)
 
     def _watch_deepspeed(self, engine: Any) -> None:
@@ -118,7 +120,8 @@ def _marked(name: str, parameters: Any, loss: Any, /, *arguments: Any, **keyword
         if "ignore_index" in call.arguments and not target.is_floating_point():
             counted = int((target != call.arguments["ignore_index"]).sum())
         is_sum = call.arguments["reduction"] == "sum" or call.arguments.get("size_average") is False
-        result.grad_fn.metadata[_MARK] = Term("", 0, user_line(), name, not is_sum, size, counted, 0, 0)
+        term = Term("", 0, user_line(), name, not is_sum, size, counted, 0, 0, hash_of(sample(target)))
+        result.grad_fn.metadata[_MARK] = term
     return result
 
 
