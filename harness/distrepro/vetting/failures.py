@@ -16,6 +16,7 @@ _CAUSES = {
     r"Read-only file system|Value too large for defined|Invalid cross-device link|Device or resource busy": (
         "The sandbox may be the cause: it could not give the script a copy of that file or folder to change."
     ),
+    r"SLURM_|OMPI_|scontrol": "The script may need its cluster, of which we give it only a part.",
     r"(\b|_)(cuda|nccl|gpus?|gloo|cpu|triton|flash.attn|apex|device)(\b|_)": (
         "Our redirection from GPUs to the CPU may be the cause. Try turning off what needs a GPU."
     ),

@@ -81,6 +81,9 @@ class _Runs:
                 ) from None
             self._script = replace(self._script, starts_own_ranks=True)
             return self.first(replace(plan, ranks=own.ranks))
+        if found.ending == "crashed" and "SLURM_" in found.failure and not plan.as_slurm_task:
+            self._runner.progress("it failed, perhaps because it expects Slurm")
+            return self.first(replace(plan, as_slurm_task=True))
         if found.ending == "crashed" and (uncut := _without_cuts(found)):
             self._runner.progress("it failed, perhaps because we cut its passes short")
             return self.first(uncut)
@@ -110,8 +113,10 @@ class _Runs:
 
 def _without_cuts(crashed: Recording) -> Plan | None:
     """A plan must get past the place of the crash, or its success would hide the script's own error."""
-    cut = [each for each in crashed.passes[0] if each.was_cut]
-    epochs = [each.length or _MOST_UNCUT_STEPS for each in crashed.passes[0] if each.trains]
+    # The rank that fails first may end the others before they reach the cut.
+    passes = max(crashed.passes, key=lambda own: sum(each.was_cut for each in own))
+    cut = [each for each in passes if each.was_cut]
+    epochs = [each.length or _MOST_UNCUT_STEPS for each in passes if each.trains]
     plan = replace(crashed.plan, epoch_steps=0, eval_batches=0)
     if any(each.trains for each in cut) and sum(epochs) < _MOST_UNCUT_STEPS:
         return replace(plan, steps=sum(epochs) + crashed.plan.epoch_steps)

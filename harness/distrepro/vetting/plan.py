@@ -20,5 +20,6 @@ class Plan(Message):
     spoiled: Sequence[Sequence[int]] = ()
     makes_right: bool = False  # whether spoilt predictions become right, or wrong
     seeds_alike: bool = False  # each forward pass starts with the same random state on all ranks
+    as_slurm_task: bool = False  # not at first, since libraries act otherwise under Slurm
     fixes: Sequence[str] = ()
     keeps_files: bool = False  # it starts with those that the run just before it has left

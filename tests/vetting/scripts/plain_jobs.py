@@ -476,6 +476,33 @@ class CallingNext(Job):
             self.optimizer.zero_grad()
 
 
+class EndlessRows(Rows):
+    def __iter__(self):
+        order = random.Random(dist.get_rank())
+        while True:
+            yield from map(self.data.__getitem__, order.sample(range(len(self.data)), len(self.data)))
+
+
+class Endless(Job):
+    """Rank 1 is the first to find that we have cut the stream."""
+
+    epochs = 1
+
+    def make_loader(self, data):
+        return DataLoader(EndlessRows(points(30_000)), 64)
+
+    def train(self):
+        batches = iter(self.loader)
+        for _ in range(6):
+            for turn in (1, 0):
+                if self.rank == turn:
+                    batch = next(batches)
+                dist.barrier()
+            self.loss(*batch).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
 class Split(Job):
     held_out = 96
     different = 480
@@ -1070,6 +1097,13 @@ class GivenLocalRank(Job):
         parser.add_argument("--local_rank", type=int, default=0)
         if parser.parse_args([]).local_rank == 0:
             torch.save(self.net.state_dict(), "weights.pt")
+
+
+class UnderSlurm(NoSetEpoch):
+    def join(self):
+        rank, ranks = int(os.getenv("SLURM_PROCID")), int(os.environ["SLURM_NTASKS"])
+        assert int(os.environ["SLURM_GPUS_ON_NODE"]) == torch.cuda.device_count()
+        dist.init_process_group("nccl", rank=rank, world_size=ranks)
 
 
 class Spawning(NoSetEpoch):

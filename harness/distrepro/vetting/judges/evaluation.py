@@ -140,8 +140,7 @@ def _padding(
         yield from passed(_PADDING)
         return
     seen = (
-        f"The ranks evaluate {total:,} samples, of which {total - distinct} are copies that even out their "
-        "shards."
+        f"The ranks evaluate {total:,} samples in place of {distinct:,}, since copies even out their shards."
     )
     remedy = (
         "Drop the copies before you compute the result: use `gather_for_metrics`, or cut what you gather "

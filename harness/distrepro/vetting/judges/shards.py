@@ -63,7 +63,7 @@ def _order(run: Recording, again: Experiments, epochs: Sequence[Pass]) -> Iterat
             kind,
             "mistake",
             first.start.sampler_line,
-            f"All {sum(map(bool, orders))} epochs that were read have the same order, so each rank gets the "
+            f"The {sum(map(bool, orders))} epochs that were read have the same order, so each rank gets the "
             "same batches every time. When we call `set_epoch`, the order changes.",
             "Call `set_epoch(epoch)` on the sampler, or on a streaming dataset, at the start of each epoch.",
         )

@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import Any
 
+from distrepro.ranks.rendezvous import LOOPBACK
 from distrepro.ranks.worker.watching.patching import wrap
 from distrepro.vetting.on_ranks.state import RankState
 
@@ -19,6 +20,23 @@ def as_if_launched(state: RankState, starts_own_ranks: bool) -> None:
         wrap(argparse.ArgumentParser, "parse_known_args", _with_local_rank)
     for name in hidden:
         del os.environ[name]
+    if state.plan.as_slurm_task:
+        os.environ.update(
+            _of_slurm(state.rank, 1 if starts_own_ranks else state.plan.ranks, state.plan.ranks)
+        )
+
+
+def _of_slurm(task: int, tasks: int, gpus: int) -> dict[str, str]:
+    """For a job on one machine."""
+    values = {
+        "PROCID LOCALID": task,
+        "NTASKS NPROCS NTASKS_PER_NODE TASKS_PER_NODE": tasks,
+        "GPUS_ON_NODE GPUS_PER_NODE": gpus,
+        "NODEID": 0,
+        "NNODES JOB_NUM_NODES JOB_ID JOBID CPUS_PER_TASK": 1,
+        "NODELIST JOB_NODELIST STEP_NODELIST": LOOPBACK,
+    }
+    return {f"SLURM_{name}": str(value) for names, value in values.items() for name in names.split()}
 
 
 def _with_local_rank(parse: Any, parser: argparse.ArgumentParser, /, *arguments: Any, **keywords: Any) -> Any:
