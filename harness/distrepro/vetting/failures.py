@@ -55,6 +55,7 @@ def _advice(run: Recording) -> str:
     if notes.OBSERVER_FAILED in run.failure:
         return "The fault is ours, and not the script's: we could not read one of its values."
     last_words = run.failure.strip().partition("\n")[0] + "\n".join(run.failure.strip().splitlines()[-3:])
+    last_words = re.sub(r"'[^'\s]*/[^']*'", "", last_words)  # a folder's name is no sign
     for pattern, advice in _CAUSES.items():
         if re.search(pattern, last_words, re.IGNORECASE):
             return advice

@@ -135,6 +135,7 @@ class Term(NamedTuple):
     weight: float  # the loss's derivative by it
     lowest: float  # the least such derivative on the way down to it
     target: int | None = None  # a hash, where torch's function computes the loss
+    divisor: float = 0  # the constant that it is divided by first, if any
     reached: int = 0  # a hash of which parameters the backward pass reached
 
 

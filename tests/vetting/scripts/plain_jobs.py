@@ -874,6 +874,40 @@ class Masked(Job):
         return cross_entropy(self.model(inputs), labels.masked_fill(inputs[:, 6] > 0.5, -100))  # here
 
 
+class MaskedByHand(Masked):
+    def count(self, mask):
+        return mask.sum() + 1e-8
+
+    def loss(self, inputs, labels):
+        mask = (inputs[:, 6] < 0.5).float()
+        return (cross_entropy(self.model(inputs), labels, reduction="none") * mask).sum() / self.count(mask)
+
+
+class MaskedByHandAndCounted(MaskedByHand):
+    finds = None
+
+    def count(self, mask):
+        dist.all_reduce(tokens := mask.sum())
+        return tokens / self.ranks
+
+
+class Selected(Masked):
+    def loss(self, inputs, labels):
+        kept = inputs[:, 6] < 0.5
+        return cross_entropy(self.model(inputs)[kept], labels[kept])
+
+
+class ShortLastMicroBatch(Accumulating):
+    def make_data(self):
+        return points(self.ranks * (5 * 8 + 3))
+
+
+class Dice(Job):
+    def loss(self, inputs, labels):
+        shares, wanted = self.model(inputs).sigmoid(), one_hot(labels, 5)
+        return 1 - 2 * (shares * wanted).sum() / (shares.sum() + wanted.sum())
+
+
 class MaskedAndCounted(Job):
     def loss(self, inputs, labels):
         labels = labels.masked_fill(inputs[:, 6] > 0.5, -100)

@@ -1,11 +1,12 @@
 """Is the gradient that the optimizer gets the mean over all the step's samples?"""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 
 from distrepro.vetting import notes
-from distrepro.vetting.findings import Check, Finding, Judgement, not_checked, passed
+from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
+from distrepro.vetting.judges import token_weights
 from distrepro.vetting.judges.common import differ, is_near, on_one_rank, why_not
-from distrepro.vetting.judges.losses import Scale, batches_per_step, scales, terms_by_step
+from distrepro.vetting.judges.losses import Scale, batches_per_step, scales
 from distrepro.vetting.notes import Term
 from distrepro.vetting.recording import Experiments, Recording
 
@@ -19,10 +20,10 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
         reason = (
             "the ranks compute parts of one model" if optimizers else "the ranks did not all finish a step"
         )
-        yield from not_checked(reason, KIND, "mean-of-means")
+        yield from not_checked(reason, KIND, token_weights.KIND)
         return
     for trained in optimizers:
-        yield from _mean_of_means(run, trained.optimizer)
+        yield from token_weights.judge(run, trained.optimizer)
         yield from _scale(run, again, trained)
 
 
@@ -149,37 +150,3 @@ def _of_ranks(
     else:
         return Finding(KIND, "mistake", line, detail + effect, remedy)
     return Finding(KIND, "note", line, f"{detail} {doubt}", remedy)
-
-
-def _mean_of_means(run: Recording, optimizer: int) -> Iterator[Judgement]:
-    kind = "mean-of-means"
-    groups = [
-        [term for term in terms if term.counted and term.weight]
-        for step in terms_by_step(run, optimizer)
-        for terms in step.values()
-        if terms[0].function
-    ]
-    if not (groups := [terms for terms in groups if terms]):
-        yield from not_checked("the loss is written by hand", kind)
-        return
-    masked = [terms for terms in groups if any(term.counted < term.size for term in terms)]
-    worst = max(masked, key=_spread, default=None)
-    if worst is None or _spread(worst) < 1.05:
-        yield from passed(kind)
-        return
-    counts = [term.counted for term in worst]
-    yield Check(kind, "failed")
-    yield Finding(
-        kind,
-        "warning",
-        worst[0].line,
-        f"Each batch takes a mean over its own tokens. In one step the batches have from {min(counts)} to "
-        f"{max(counts)}, so one token weighs {_spread(worst):.3g} times as much as another.",
-        "Sum the loss, divide it by the step's count of tokens over all ranks and micro-batches, and "
-        "multiply it by the world size.",
-    )
-
-
-def _spread(terms: Sequence[Term]) -> float:
-    weights = [term.weight / (term.counted if term.is_mean else 1) for term in terms]
-    return max(weights) / min(weights)

@@ -1,6 +1,7 @@
 """Measures a backward pass: the weight that each term of the loss gets, and this rank's own gradients."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -76,9 +77,9 @@ class BackwardPasses:
         if not outer:
             self._state.is_before_backward = self._is_divided = False
             self._on_backward()
-            lowest: dict[Any, float] = {}
+            weights: dict[Any, tuple[float, float]] = {}
             hooks += [
-                each[0].register_prehook(partial(_weigh, own, lowest, *each)) for each in _scalars(nodes)
+                each[0].register_prehook(partial(_weigh, own, weights, *each)) for each in _scalars(nodes)
             ]
         try:
             return run(roots, *arguments, **keywords)
@@ -163,15 +164,27 @@ def _size(node: Any, number: int) -> int:
 
 
 def _weigh(
-    own: BackwardPass, lowest: dict[Any, float], node: Any, above: Any, term: Term | None, gradients: Any
+    own: BackwardPass,
+    weights: dict[Any, tuple[float, float]],  # by node: its own, and the lowest on the way down to it
+    node: Any,
+    above: Any,
+    term: Term | None,
+    gradients: Any,
 ) -> None:
-    if gradients[0] is not None:
-        with unseen():
-            weight = abs(float(dense(gradients[0]).sum().real))
-        if above is not None:  # the root's weight comes before a GradScaler's factor
-            lowest[node] = min(weight, lowest.get(above, weight))
-        if term:
-            own.terms.append(term._replace(weight=weight, lowest=lowest.get(node, weight)))
+    if gradients[0] is None:
+        return
+    with unseen():
+        weight = abs(float(dense(gradients[0]).sum().real))
+    before, lowest = weights.get(above, (weight, weight))
+    # The root's weight comes before a GradScaler's factor.
+    weights[node] = weight, math.inf if above is None else min(weight, lowest)
+    if term:
+        divisor = before / weight if weight and _divides_by_constant(above) else 0
+        own.terms.append(term._replace(weight=weight, lowest=min(weight, lowest), divisor=divisor))
+
+
+def _divides_by_constant(node: Any) -> bool:
+    return type(node).__name__ == "DivBackward0" and node.next_functions[1][0] is None
 
 
 def _add(own: BackwardPass, key: int, gradients: Any) -> None:

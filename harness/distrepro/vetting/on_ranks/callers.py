@@ -11,7 +11,8 @@ LIBRARIES = frozenset(
         *("accelerate", "datasets", "diffusers", "evaluate", "huggingface_hub", "peft", "safetensors"),
         *("transformers", "trl", "sentence_transformers", "timm", "kernels", "bitsandbytes", "deepspeed"),
         *("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torchmetrics"),
-        *("ignite", "webdataset", "einops", "tqdm", "rich", "typing_extensions", "wandb", "fsspec"),
+        *("ignite", "webdataset", "einops", "tqdm", "rich", "typing_extensions", "fsspec"),
+        *("wandb", "mlflow", "comet_ml", "neptune", "clearml", "swanlab", "trackio", "tensorboard"),
         *("distrepro", "distrepro_fixes"),
     }
 )
