@@ -97,6 +97,22 @@ def test_a_script_that_falls_silent_is_no_pass(vet):
     assert "did not finish within 4 s" in vetted.output
 
 
+def test_a_script_that_waits_for_another_machine_is_told_so(vet):
+    source = (
+        "import torch.distributed as dist, torch.multiprocessing as mp\n"
+        "def work(gpu): dist.init_process_group('nccl', rank=gpu, world_size=2)\n"
+        "if __name__ == '__main__': mp.spawn(work)"
+    )
+    vetted = vet("--timeout", "8", "train.py", source=source)
+    assert vetted.status == 2
+    assert "Only 1 of 2 ranks came" in vetted.output
+
+
+def test_a_folder_that_is_named_after_gpus_does_not_put_the_blame_on_us(vet):
+    vetted = vet("train.py", source="open('multi_gpu_runs/missing.txt')")
+    assert "would probably fail on GPUs too" in vetted.output
+
+
 def test_a_script_that_makes_no_group_is_no_pass(vet):
     vetted = vet("train.py", source="print('hello')")
     assert vetted.status == 2

@@ -32,6 +32,12 @@ def explain(run: Recording, settings: Settings) -> Failure | None:
         )
     if run.ending == "crashed":
         return Failure(run.failure, _advice(run))
+    joined = sum(bool(run.of(notes.Joined, rank)) for rank in run.ranks)
+    if run.ending in ("slow", "silent") and 0 < joined < len(run.ranks):
+        return Failure(
+            f"Only {joined} of {len(run.ranks)} ranks came to `init_process_group`.\n\n{run.failure}",
+            "If the script waits for other machines, give it the arguments for several ranks on one.",
+        )
     if run.ending == "silent" or (run.ending == "slow" and not run.step_count):
         return Failure(
             run.failure, "Give the script a smaller model or less data, or allow more time with --timeout."
@@ -70,7 +76,7 @@ def _advice(run: Recording) -> str:
             "We cut its epochs short, which may be the cause. With a small dataset, we can leave them whole."
         )
     if run.of(notes.Changed):
-        return "The smaller model that we built may be the cause."
+        return "Our change to the model may be the cause."
     return (
         "Nothing in the error points to our redirection to the CPU, so the script would probably fail on "
         "GPUs too."

@@ -24,6 +24,7 @@ _INNER_WIDTHS = (
 )
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _FOR_GPUS = ("device_map", "quantization_config", "load_in_4bit", "load_in_8bit", "max_memory")
+_NO_FLASH = "FlashAttention needs a GPU, so the model got transformers' default attention."
 
 
 def install(state: RankState, modeling: Any) -> None:
@@ -37,12 +38,14 @@ def install(state: RankState, modeling: Any) -> None:
                 f"from its configuration with {shrink(config)} and random weights."
             )
         if "flash" in str(getattr(config, "_attn_implementation", None)):
-            config._attn_implementation = "eager"
+            state.say(_NO_FLASH)
+            config._attn_implementation = None
         start(model, config, *arguments, **keywords)
 
     def from_pretrained(kind: Any, /, *arguments: Any, **keywords: Any) -> Any:
         keywords = {name: value for name, value in keywords.items() if name not in _FOR_GPUS}
         if "flash" in str(keywords.get("attn_implementation")):
+            state.say(_NO_FLASH)
             del keywords["attn_implementation"]
         name = arguments[0] if arguments else keywords.get("pretrained_model_name_or_path")
         config = _configuration(kind, name, keywords)
