@@ -45,6 +45,13 @@ class Pass:
         return [known[index] for index in self.order if 0 <= index < len(known)]
 
     @property
+    def samples(self) -> int | None:
+        """If it were not cut."""
+        if self.dataset and self.dataset.is_stream:
+            return self.dataset.size
+        return None if self.indices is None else len(self.order)
+
+    @property
     def length(self) -> int | None:
         """In batches, if it were not cut."""
         if self.end and self.end.how == "exhausted":

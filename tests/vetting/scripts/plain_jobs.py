@@ -977,6 +977,14 @@ class PaddingCountedInLongEvaluation(PaddingCounted):
     held_out = 499
 
 
+class PaddingHiddenByRounding(PaddingCountedInLongEvaluation):
+    finds = "eval-padding: note"
+    epochs = 1
+
+    def report(self, accuracy):
+        print(f"accuracy {accuracy:.1f}")
+
+
 class LongEvaluation(Evaluating):
     held_out = 499
 
@@ -1026,6 +1034,39 @@ class OneShard(Evaluating):
     def put_together(self, hits):
         dist.all_reduce(torch.ones(1))
         return hits
+
+
+class OneShardSplitBeforehand(OneShard):
+    def make_held_out_loader(self):
+        return DataLoader(Subset(points(48, seed=2), range(self.rank, 48, self.ranks)), 8)
+
+
+class OneShardOfStream(OneShard):
+    def make_held_out_loader(self):
+        return DataLoader(Rows(Subset(points(48, seed=2), range(self.rank, 48, self.ranks))), 8)
+
+
+class EachEvaluatesAllShuffled(OneShard):
+    finds = None
+    epochs = 7
+
+    def make_held_out_loader(self):
+        self.kept = getattr(self, "kept", None) or points(43, seed=2)
+        return DataLoader(self.kept, 8, shuffle=True, generator=torch.Generator().manual_seed(self.rank))
+
+
+class EachEvaluatesAllOfStream(EachEvaluatesAllShuffled):
+    epochs = 3
+
+    def make_held_out_loader(self):
+        return DataLoader(Rows(Subset(points(48, seed=2), random.sample(range(48), 48))), 8)
+
+
+class EachEvaluatesRandomSample(OneShard):
+    finds = "eval-one-shard: note"
+
+    def make_held_out_loader(self):
+        return DataLoader(points(48, seed=2), 8, sampler=random.sample(range(48), 24))
 
 
 class ShardOnRankZeroAlone(Evaluating):

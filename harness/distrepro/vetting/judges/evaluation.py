@@ -8,13 +8,17 @@ from distrepro.grouping import grouped
 from distrepro.text import one_line
 from distrepro.vetting import notes
 from distrepro.vetting.findings import Check, Finding, Judgement, not_checked, passed
-from distrepro.vetting.judges.common import differ, is_near, on_one_rank, why_not
+from distrepro.vetting.judges.common import differ, is_near, is_one_dataset, on_one_rank, why_not
 from distrepro.vetting.judges.spoiling import NoAnswer, all_outputs, copies_and_originals, effect
 from distrepro.vetting.recording import Experiments, Pass, Recording
 
 _PADDING, _ONE_SHARD = "eval-padding", "eval-one-shard"
 _KINDS = (_PADDING, _ONE_SHARD)
 _UNCUT_SECONDS = 60.0
+_PUT_TOGETHER = (
+    "Sum the counts over the ranks with `all_reduce`, or gather the predictions, before you report them; or "
+    "give rank 0 all the data. In Lightning, log with `sync_dist=True`."
+)
 
 
 def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
@@ -75,17 +79,30 @@ def _judge_loader(run: Recording, again: Experiments, line: str) -> Iterator[Jud
 
 
 def _sharded(run: Recording, line: str | None = None) -> list[Sequence[Pass]]:
+    """The first pass over a dataset decides, since the indices of late ones are not read."""
     shared = [parts for parts in run.shared_passes(trains=False) if line in (None, parts[0].start.line)]
-    return [
-        parts
-        for parts in shared
-        if differ(each.order[:50] or each.batches[0].content for each in parts) and not _reads_all(parts)
-    ]
+    by_dataset = grouped(shared, lambda parts: (parts[0].start.line, parts[0].start.dataset))
+    return [parts for same in by_dataset.values() if _have_own_samples(same[0]) for parts in same]
 
 
-def _reads_all(parts: Sequence[Pass]) -> bool:
-    """Each rank has the same samples, in an order of its own."""
-    return bool(parts[0].order) and not differ(set(each.order) for each in parts)
+def _have_own_samples(parts: Sequence[Pass]) -> bool:
+    """An order of its own does not make a rank's samples a shard."""
+    if any(each.samples is None for each in parts):
+        return differ(each.batches[0].content for each in parts)
+    if parts[0].indices is None:
+        return differ(set(each.rows) for each in parts)
+    is_split_beforehand = all(each.dataset for each in parts) and not is_one_dataset(parts)
+    return is_split_beforehand or differ(set(each.order) for each in parts)
+
+
+def _is_shard(run: Recording, again: Experiments, parts: Sequence[Pass]) -> bool:
+    """Rank 0 might also draw at random from all the data, as it would alone."""
+    own, total = parts[0], sum(len(each.order) for each in parts)
+    distinct = len({index for each in parts for index in each.order})
+    if own.dataset and own.dataset.size == distinct > total - len(parts):
+        return True
+    alone = _evaluations(on_one_rank(run, again)).get(own.start.line)
+    return bool(alone and own.samples and (alone[0].samples or 0) > 1.3 * own.samples)
 
 
 def _one_shard(run: Recording, again: Experiments, passes: Sequence[Sequence[Pass]]) -> Judgement:
@@ -94,6 +111,12 @@ def _one_shard(run: Recording, again: Experiments, passes: Sequence[Sequence[Pas
         if others and effect(run, again, all_outputs(passes, others), "the other ranks' evaluation"):
             return Check(_ONE_SHARD, "passed")
         if shown := effect(run, again, all_outputs(passes, [0]), "rank 0's evaluation"):
+            if others and not _is_shard(run, again, first):
+                detail = (
+                    f"Rank 0 reports `{one_line(shown.line, 100)}` from its own samples, and not the other "
+                    "ranks'. That is right if they are meant as a random sample of the data."
+                )
+                return Finding(_ONE_SHARD, "note", first[0].forwards[0].line, detail, _PUT_TOGETHER)
             rest = "and not when we spoil all the others'" if others else "and no other rank evaluates"
             return Finding(
                 _ONE_SHARD,
@@ -101,8 +124,7 @@ def _one_shard(run: Recording, again: Experiments, passes: Sequence[Sequence[Pas
                 first[0].forwards[0].line,
                 f"Rank 0 evaluates 1/{len(run.ranks)} of the data, and reports its own result: "
                 f"`{one_line(shown.line, 100)}`. That changes when we spoil rank 0's outputs, {rest}.",
-                "Sum the counts over the ranks with `all_reduce`, or gather the predictions, before you "
-                "report them; or give rank 0 all the data. In Lightning, log with `sync_dist=True`.",
+                _PUT_TOGETHER,
             )
     except NoAnswer as problem:
         return Check(_ONE_SHARD, "not checked", str(problem))
@@ -157,8 +179,10 @@ def _padding(
             raise NoAnswer(f"a whole evaluation was needed, but {why_not(run)}")
         copies, originals = copies_and_originals(_sharded(run, line))
         shown = effect(run, again, copies, "the padded copies")
-        # A script that keeps one result for each id may well keep the copy's.
-        if shown and effect(run, again, originals, "the samples that were copied"):
+        control = effect(run, again, originals, "the samples that were copied")
+        if not (shown or control):
+            raise NoAnswer("so few samples change nothing that is printed, perhaps since it is rounded")
+        if shown and control:  # a script that keeps one result for each id may well keep the copy's
             detail = (
                 f"{seen} They count: when we spoil their outputs alone, `{one_line(shown.line, 100)}` gets "
                 f"{shown.after} in place of {shown.before}."

@@ -7,7 +7,7 @@ from distrepro.grouping import grouped
 from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
 from distrepro.vetting.judges import splits
 from distrepro.vetting.judges.batches import has_same_batches
-from distrepro.vetting.judges.common import differ, is_near, on_one_rank, why_not
+from distrepro.vetting.judges.common import differ, is_near, is_one_dataset, on_one_rank, why_not
 from distrepro.vetting.recording import Experiments, Pass, Recording
 
 _OF_SHARDS = ("sharded-twice", "shards-overlap")
@@ -83,39 +83,27 @@ def _opening(own: Pass) -> object:
     return own.batches[0].content if is_stream else own.order
 
 
-def _samples(own: Pass) -> int | None:
-    if own.dataset and own.dataset.is_stream:
-        return own.dataset.size
-    return None if own.indices is None else len(own.order)
-
-
-def _is_one_dataset(parts: Sequence[Pass]) -> bool:
-    datasets = [each.dataset for each in parts if each.dataset and not each.dataset.is_stream]
-    known = min((len(each.rows) for each in datasets), default=0)
-    return bool(datasets) and not differ((each.size, each.rows[:known]) for each in datasets)
-
-
 def _alone(run: Recording, again: Experiments, like: Pass) -> tuple[Pass | None, str]:
     one = on_one_rank(run, again)
     found = (each for each in one.passes[0] if each.trains and each.start.line == like.start.line)
-    return next((each for each in found if _samples(each)), None), f"on one rank {why_not(one)}"
+    return next((each for each in found if each.samples), None), f"on one rank {why_not(one)}"
 
 
 def _coverage(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Iterator[Judgement]:
     kind, ranks, dataset = "sharded-twice", len(run.ranks), parts[0].dataset
     assert dataset
-    counts = [number for number in map(_samples, parts) if number is not None]
+    counts = [each.samples for each in parts if each.samples is not None]
     if len(counts) < len(parts):
         yield from not_checked("an epoch is too long to read to its end", kind)
         return
-    read = sum(counts) if _is_one_dataset(parts) else counts[0]
+    read = sum(counts) if is_one_dataset(parts) else counts[0]
     if not dataset.is_stream and read > 0.75 * (dataset.size or 0):
         yield from passed(kind)
         return
     alone, problem = _alone(run, again, parts[0])
     if not alone:
         yield from not_checked(problem, kind)
-    elif (whole := _samples(alone) or 0) * 0.75 > sum(counts) and is_near(sum(counts) * ranks, whole, 0.4):
+    elif (whole := alone.samples or 0) * 0.75 > sum(counts) and is_near(sum(counts) * ranks, whole, 0.4):
         yield Finding(
             kind,
             "mistake",
@@ -135,7 +123,7 @@ def _identities(own: Pass, by_index: bool) -> Sequence[int]:
 
 def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Iterator[Judgement]:
     kind, ranks, first = "shards-overlap", len(parts), parts[0]
-    shards = [_identities(each, _is_one_dataset(parts)) for each in parts]
+    shards = [_identities(each, is_one_dataset(parts)) for each in parts]
     if ranks == 1 or has_same_batches(run) or not all(shards):
         yield from not_checked("the ranks have no shards to compare", kind)
         return
@@ -156,7 +144,7 @@ def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Itera
         yield from not_checked("each rank takes its part of a batch after loading it", kind)
         return
     alone, problem = _alone(run, again, first)
-    own = _identities(alone, _is_one_dataset(parts)) if alone and alone.dataset else ()
+    own = _identities(alone, is_one_dataset(parts)) if alone and alone.dataset else ()
     if not own:
         yield from not_checked(f"ranks share samples, and {problem}", kind)
     elif len(set(own)) < 0.95 * len(own):  # drawn with replacement, or repeated on purpose
@@ -177,7 +165,7 @@ def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Itera
 
 
 def _reads_as_much(own: Pass, other: Pass) -> bool:
-    return (_samples(own) or 0) > 0.9 * (_samples(other) or 0)
+    return (own.samples or 0) > 0.9 * (other.samples or 0)
 
 
 def _padding(parts: Sequence[Pass]) -> int:
