@@ -51,7 +51,7 @@ def test_a_job(found, job):
 
 
 def test_a_large_model_is_built_small_and_the_user_is_told(found):
-    attention, size = found["SevenBillion"].changes
+    size, attention = found["SevenBillion"].changes
     assert attention.startswith("FlashAttention")
     assert "about 6,738 million parameters" in size
     assert not found["Trained"].changes

@@ -6,16 +6,15 @@ from distrepro.vetting.findings import Judgement
 from distrepro.vetting.judges import (
     batches,
     checkpoints,
-    clipping,
     evaluation,
     hangs,
     known_bugs,
     replicas,
-    scale,
     schedules,
     shards,
     splits,
 )
+from distrepro.vetting.judges.gradients import clipping, scale
 from distrepro.vetting.recording import Experiments, Recording
 
 # `checkpoints` is first, since it starts the script again among the files that the first run has left.

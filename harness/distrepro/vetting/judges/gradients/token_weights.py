@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from distrepro.grouping import grouped
 from distrepro.vetting.findings import Check, Finding, Judgement, not_checked, passed
 from distrepro.vetting.judges.common import differ
-from distrepro.vetting.judges.losses import terms_by_step
+from distrepro.vetting.judges.gradients.losses import terms_by_step
 from distrepro.vetting.notes import Term
 from distrepro.vetting.recording import Recording
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Iterator
 
 from distrepro.vetting import notes
 from distrepro.vetting.findings import Finding, Judgement, not_checked, passed
-from distrepro.vetting.judges import token_weights
 from distrepro.vetting.judges.common import differ, is_near, on_one_rank, why_not
-from distrepro.vetting.judges.losses import Scale, batches_per_step, scales
+from distrepro.vetting.judges.gradients import token_weights
+from distrepro.vetting.judges.gradients.losses import Scale, batches_per_step, scales
 from distrepro.vetting.notes import Term
 from distrepro.vetting.recording import Experiments, Recording
 
