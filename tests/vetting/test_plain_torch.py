@@ -55,6 +55,8 @@ def test_on_three_ranks(on_three, job):
         ("Scaled", "clip-before-sync", "passed"),
         ("Evaluating", "eval-padding", "passed"),
         ("LongEvaluation", "eval-padding", "passed"),
+        ("SampleOnRankZeroAlone", "eval-one-shard", "passed"),
+        ("ShardOnRankZeroThatNeedsTwoRanks", "eval-one-shard", "not checked"),
         ("Split", "split-leak", "passed"),
         *(("Streaming", kind, "passed") for kind in ("sharded-twice", "shards-overlap", "uneven-batches")),
         ("UnevenWithJoin", "uneven-batches", "passed"),
@@ -70,6 +72,18 @@ def test_on_three_ranks(on_three, job):
 )
 def test_a_pass_means_that_the_check_was_made(on_two, job, kind, outcome):
     assert [each.outcome for each in on_two[job].checks if each.kind == kind] == [outcome]
+
+
+@pytest.mark.xdist_group("vet on two ranks")
+@pytest.mark.parametrize(
+    ("job", "reason"),
+    [
+        ("EachEvaluatesRandomSample", "a random sample"),
+        ("OneShardThatNeedsTwoRanks", "on one rank it failed"),
+    ],
+)
+def test_a_note_on_one_shard_says_why_it_is_no_mistake(on_two, job, reason):
+    assert reason in on_two[job].findings[0].detail
 
 
 def test_every_kind_has_a_job():

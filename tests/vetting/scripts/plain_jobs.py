@@ -1041,6 +1041,14 @@ class OneShardSplitBeforehand(OneShard):
         return DataLoader(Subset(points(48, seed=2), range(self.rank, 48, self.ranks)), 8)
 
 
+class OneShardThatNeedsTwoRanks(OneShardSplitBeforehand):
+    finds = "eval-one-shard: note"
+
+    def seed(self):
+        assert self.ranks > 1
+        Job.seed(self)
+
+
 class OneShardOfStream(OneShard):
     def make_held_out_loader(self):
         return DataLoader(Rows(Subset(points(48, seed=2), range(self.rank, 48, self.ranks))), 8)
@@ -1078,6 +1086,18 @@ class ShardOnRankZeroAlone(Evaluating):
 
     def put_together(self, hits):
         return hits
+
+
+class SampleOnRankZeroAlone(ShardOnRankZeroAlone):
+    finds = None
+
+    def make_held_out_loader(self):
+        return DataLoader(points(48, seed=2), 8, sampler=range(24))
+
+
+class ShardOnRankZeroThatNeedsTwoRanks(ShardOnRankZeroAlone):
+    finds = None
+    seed = OneShardThatNeedsTwoRanks.seed
 
 
 class EvaluatedOnRankZero(Evaluating):

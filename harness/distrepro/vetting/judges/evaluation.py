@@ -8,7 +8,7 @@ from distrepro.grouping import grouped
 from distrepro.text import one_line
 from distrepro.vetting import notes
 from distrepro.vetting.findings import Check, Finding, Judgement, not_checked, passed
-from distrepro.vetting.judges.common import differ, is_near, is_one_dataset, on_one_rank, why_not
+from distrepro.vetting.judges.common import differ, is_one_dataset, on_one_rank, why_not
 from distrepro.vetting.judges.spoiling import NoAnswer, all_outputs, copies_and_originals, effect
 from distrepro.vetting.recording import Experiments, Pass, Recording
 
@@ -43,13 +43,11 @@ def _on_rank_zero_alone(run: Recording, again: Experiments) -> Iterator[Judgemen
     for line, passes in _evaluations(run).items():
         read, dataset = len(passes[0].order), passes[0].dataset
         if line not in shared and dataset and 0 < read < (dataset.size or 0) * 0.75:
-            alone = _evaluations(on_one_rank(run, again)).get(line)
-            if not alone:
-                yield from not_checked(
-                    "rank 0 evaluates only part of a dataset, and we could not see why", _ONE_SHARD
-                )
-            elif is_near(read * len(run.ranks), len(alone[0].order), 0.3):
-                yield _one_shard(run, again, [[each] for each in passes])
+            try:
+                if _reads_more_alone(run, again, passes[0]):
+                    yield _one_shard(run, again, [[each] for each in passes])
+            except NoAnswer as problem:
+                yield from not_checked(f"rank 0 evaluates only part of a dataset, and {problem}", _ONE_SHARD)
 
 
 def _evaluations(run: Recording) -> dict[str, list[Pass]]:
@@ -91,18 +89,39 @@ def _have_own_samples(parts: Sequence[Pass]) -> bool:
         return differ(each.batches[0].content for each in parts)
     if parts[0].indices is None:
         return differ(set(each.rows) for each in parts)
-    is_split_beforehand = all(each.dataset for each in parts) and not is_one_dataset(parts)
-    return is_split_beforehand or differ(set(each.order) for each in parts)
+    return _is_split_beforehand(parts) or differ(set(each.order) for each in parts)
 
 
-def _is_shard(run: Recording, again: Experiments, parts: Sequence[Pass]) -> bool:
-    """Rank 0 might also draw at random from all the data, as it would alone."""
-    own, total = parts[0], sum(len(each.order) for each in parts)
-    distinct = len({index for each in parts for index in each.order})
-    if own.dataset and own.dataset.size == distinct > total - len(parts):
-        return True
-    alone = _evaluations(on_one_rank(run, again)).get(own.start.line)
-    return bool(alone and own.samples and (alone[0].samples or 0) > 1.3 * own.samples)
+def _is_split_beforehand(parts: Sequence[Pass]) -> bool:
+    return all(each.dataset for each in parts) and not is_one_dataset(parts)
+
+
+def _total_and_distinct(parts: Sequence[Pass]) -> tuple[int, int]:
+    indices = [index for each in parts for index in each.order]
+    return len(indices), len(set(indices))
+
+
+def _reads_more_alone(run: Recording, again: Experiments, own: Pass) -> bool:
+    """A shard grows when there are no other ranks. A sample that is drawn from all the data does not."""
+    if not own.samples:
+        raise NoAnswer("the evaluation is too long to read to its end")
+    one = on_one_rank(run, again)
+    alone = _evaluations(one).get(own.start.line)
+    if not alone or alone[0].samples is None:
+        raise NoAnswer(f"on one rank {why_not(one)}")
+    return alone[0].samples > 1.3 * own.samples
+
+
+def _doubt_of_shards(run: Recording, again: Experiments, parts: Sequence[Pass]) -> str:
+    """Empty if the ranks' samples are known to be shards."""
+    own, (total, distinct) = parts[0], _total_and_distinct(parts)
+    divide_one_dataset = own.dataset and own.dataset.size == distinct > total - len(parts)
+    try:
+        if divide_one_dataset or _reads_more_alone(run, again, own):
+            return ""
+    except NoAnswer as problem:
+        return f"That is wrong if they are a shard of the data, which we could not see: {problem}."
+    return "That is right if they are meant as a random sample of the data."
 
 
 def _one_shard(run: Recording, again: Experiments, passes: Sequence[Sequence[Pass]]) -> Judgement:
@@ -111,10 +130,10 @@ def _one_shard(run: Recording, again: Experiments, passes: Sequence[Sequence[Pas
         if others and effect(run, again, all_outputs(passes, others), "the other ranks' evaluation"):
             return Check(_ONE_SHARD, "passed")
         if shown := effect(run, again, all_outputs(passes, [0]), "rank 0's evaluation"):
-            if others and not _is_shard(run, again, first):
+            if others and (doubt := _doubt_of_shards(run, again, first)):
                 detail = (
                     f"Rank 0 reports `{one_line(shown.line, 100)}` from its own samples, and not the other "
-                    "ranks'. That is right if they are meant as a random sample of the data."
+                    f"ranks'. {doubt}"
                 )
                 return Finding(_ONE_SHARD, "note", first[0].forwards[0].line, detail, _PUT_TOGETHER)
             rest = "and not when we spoil all the others'" if others else "and no other rank evaluates"
@@ -153,12 +172,8 @@ def _padding(
     if any(each.indices is None for each in first):
         yield from not_checked("the evaluation's indices could not be read", _PADDING)
         return
-    total, distinct = (
-        sum(len(each.order) for each in first),
-        len({index for each in first for index in each.order}),
-    )
-    datasets = [each.dataset.rows[:3] for each in first if each.dataset]
-    if total == distinct or (datasets and differ(datasets)):
+    total, distinct = _total_and_distinct(first)
+    if total == distinct or _is_split_beforehand(first):
         yield from passed(_PADDING)
         return
     seen = (

@@ -123,7 +123,8 @@ def _identities(own: Pass, by_index: bool) -> Sequence[int]:
 
 def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Iterator[Judgement]:
     kind, ranks, first = "shards-overlap", len(parts), parts[0]
-    shards = [_identities(each, is_one_dataset(parts)) for each in parts]
+    by_index = is_one_dataset(parts)
+    shards = [_identities(each, by_index) for each in parts]
     if ranks == 1 or has_same_batches(run) or not all(shards):
         yield from not_checked("the ranks have no shards to compare", kind)
         return
@@ -144,7 +145,7 @@ def _overlap(run: Recording, again: Experiments, parts: Sequence[Pass]) -> Itera
         yield from not_checked("each rank takes its part of a batch after loading it", kind)
         return
     alone, problem = _alone(run, again, first)
-    own = _identities(alone, is_one_dataset(parts)) if alone and alone.dataset else ()
+    own = _identities(alone, by_index) if alone and alone.dataset else ()
     if not own:
         yield from not_checked(f"ranks share samples, and {problem}", kind)
     elif len(set(own)) < 0.95 * len(own):  # drawn with replacement, or repeated on purpose
