@@ -113,7 +113,7 @@ class Trained(Job):
         )
         transformers.set_seed(0)
         tokens = torch.randint(50, (144, 8))
-        rows = [{"input_ids": row, "labels": row} for row in tokens]
+        rows = [{"input_ids": row, "labels": row.masked_fill(row < 10, -100)} for row in tokens]
         self.trainer(self.make_net(), arguments, train_dataset=self.dataset(rows, arguments)).train()
 
     def dataset(self, rows, arguments):

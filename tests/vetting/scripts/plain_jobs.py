@@ -891,6 +891,28 @@ class MaskedByHandAndCounted(MaskedByHand):
         return tokens / self.ranks
 
 
+class CountedForEachStep(Job):
+    """Its loader is one batch ahead, as accelerate's is. A cut within a step would leave a gradient over."""
+
+    def train(self):
+        batches = (batch for batch, _ in itertools.pairwise(itertools.chain(self.loader, [None])))
+        while parts := list(itertools.islice(batches, 2)):
+            dist.all_reduce(tokens := sum((inputs[:, 6] < 0.5).sum() for inputs, _ in parts))
+            for inputs, labels in parts:
+                labels = labels.masked_fill(inputs[:, 6] >= 0.5, -100)
+                (cross_entropy(self.model(inputs), labels, reduction="sum") * self.ranks / tokens).backward()
+            if len(parts) == 2:
+                self.step()
+                self.optimizer.zero_grad()
+
+
+class CountedInManyShortEpochs(CountedForEachStep):
+    epochs = 20
+
+    def make_data(self):
+        return points(self.ranks * 4 * 8)
+
+
 class Selected(Masked):
     def loss(self, inputs, labels):
         kept = inputs[:, 6] < 0.5

@@ -34,6 +34,8 @@ class Pass:
     batches: int = 0
     forwards: int = 0
     first_step: int = 0
+    at_first_forward: int = 0  # the batches that had been fetched by then
+    at_steps: dict[int, int] = field(default_factory=dict)  # the same for each of its steps
     epoch: int | None = None  # among the passes that train; None for the others
     has_ended: bool = False
 
@@ -61,6 +63,8 @@ class Loaders:
                 self._in_graph |= {
                     each for each in self._fetched if each.iterator() is not None and not each.forwards
                 } | {self.current}
+        for each in self._fetched:
+            each.at_first_forward = each.at_first_forward or each.batches
         self._fetched.clear()
 
     def see_backward(self) -> None:
@@ -128,7 +132,17 @@ class Loaders:
         if own.epoch is None:
             return bool(own.forwards and 0 < plan.eval_batches <= own.batches and not self._in_graph & {own})
         steps = plan.epoch_steps if own.epoch < _LONG_EPOCHS else min(plan.epoch_steps, 1)
-        return 0 < steps <= self._state.steps - own.first_step
+        if made := self._state.steps - own.first_step:
+            own.at_steps.setdefault(made, own.batches)
+        return 0 < steps <= made and self._has_given_whole_steps(own)
+
+    def _has_given_whole_steps(self, own: Pass) -> bool:
+        """A loop that fetches ahead holds part of a step, whose gradient would leak into the next epoch."""
+        if own.at_first_forward <= 1:
+            return True
+        pairs = (pair for each in self._like(own) for pair in itertools.pairwise(each.at_steps.values()))
+        sizes = {later - earlier for earlier, later in pairs if later > earlier}
+        return len(sizes) > 1 or any(own.batches % size == 0 for size in sizes)
 
     def _end(self, own: Pass, how: Literal["exhausted", "cut", "left"]) -> None:
         if not own.has_ended:
