@@ -35,7 +35,8 @@ def judge(run: Recording, optimizer: int) -> Iterator[Judgement]:
             f"Each batch takes a mean over its own tokens. In one step the batches have from {min(counts)} "
             f"to {max(counts)}, so one token weighs {_spread(worst):.3g} times as much as another.",
             "Sum the loss, divide it by the step's count of tokens over all ranks and micro-batches, and "
-            "multiply it by the world size.",
+            "multiply it by the world size. In a Trainer, set `average_tokens_across_devices=True`, and "
+            "divide a summed loss of your own by `num_items_in_batch`.",
         )
     elif any(terms[0].function for _, terms in groups):
         yield from passed(KIND)
