@@ -56,7 +56,7 @@ class Forward(Note):
     trains: bool
     inputs: int | None  # None where they hold no tensor
     rows: Sequence[int]  # of the main input
-    during: int | None  # the pass that gave the latest batch
+    during: int | None  # the pass that feeds it
 
 
 class PassStarted(Note):

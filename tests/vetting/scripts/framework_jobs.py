@@ -114,7 +114,8 @@ class Trained(Job):
         transformers.set_seed(0)
         tokens = torch.randint(50, (144, 8))
         rows = [{"input_ids": row, "labels": row.masked_fill(row < 10, -100)} for row in tokens]
-        self.trainer(self.make_net(), arguments, train_dataset=self.dataset(rows, arguments)).train()
+        data = {"train_dataset": self.dataset(rows[:120], arguments), "eval_dataset": rows[120:]}
+        self.trainer(self.make_net(), arguments, **data).train()
 
     def dataset(self, rows, arguments):
         return rows
@@ -129,6 +130,13 @@ class Streamed(Trained):
 
     def dataset(self, rows, arguments):
         return Stream(rows)
+
+
+class StreamedAndEvaluated(Streamed):
+    """Only rank 0 trains from a loader, but each rank evaluates from one."""
+
+    def options(self):
+        return {"max_steps": 30, "eval_strategy": "steps", "eval_steps": 5}
 
 
 class StreamShardedTwice(Streamed):

@@ -1130,6 +1130,67 @@ class EvaluatedOnRankZero(Evaluating):
         dist.barrier()
 
 
+class EvaluatedWithinStep(Job):
+    """The last batch that was fetched before the forward pass is one that is held out."""
+
+    def make_held_out_loader(self):
+        return DataLoader(data := points(48, seed=2), 8, sampler=DistributedSampler(data))
+
+    def put_together(self, hits):
+        dist.all_reduce(hits, dist.ReduceOp.AVG)
+        return hits
+
+    def held_out_batches(self):
+        return self.make_held_out_loader()
+
+    def loss(self, inputs, labels):
+        if self.index % 3 == 0:
+            with torch.no_grad():
+                self.evaluate(self.held_out_batches())
+        return super().loss(inputs, labels)
+
+
+class OneShardWithinStep(EvaluatedWithinStep):
+    finds = "eval-one-shard"
+    put_together = OneShard.put_together
+
+
+class OneShardOfKeptIterator(OneShardWithinStep):
+    def held_out_batches(self):
+        data = points(480, seed=2)
+        self.kept = getattr(self, "kept", None) or iter(DataLoader(data, 8, sampler=DistributedSampler(data)))
+        return itertools.islice(self.kept, 2)
+
+
+class OnlyEvaluatedFromLoader(EvaluatedWithinStep):
+    def train(self):
+        for self.index in range(4):
+            self.backward(self.loss(*points(8, seed=100 * self.epoch + 10 * self.index + self.rank).tensors))
+            self.step()
+            self.optimizer.zero_grad()
+
+
+class OneShardOnlyEvaluatedFromLoader(OnlyEvaluatedFromLoader):
+    finds = "eval-one-shard"
+    put_together = OneShard.put_together
+
+
+class CachedWithoutGradient(NoSetEpoch):
+    """It looks like an evaluation until its step's last batch, as contrastive training may."""
+
+    def train(self):
+        batches = iter(self.loader)
+        while parts := [(batch, self.predict(batch[0])) for batch in itertools.islice(batches, 3)]:
+            for batch, _ in parts:
+                self.backward(self.loss(*batch) / 3)
+            self.step()
+            self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def predict(self, inputs):
+        return self.net(inputs)
+
+
 # Collectives and checkpoints
 
 

@@ -28,14 +28,14 @@ class ForwardPasses:
     def _call(self, call: Any, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if self._is_inside or not self._is_model(module):
             return call(module, *arguments, **keywords)
-        number, during, state = self._count, self._loaders.current, self._state
+        number, state = self._count, self._state
         self._count += 1
         trains = torch.is_grad_enabled()
+        during = self._loaders.see_forward(trains)
         with unseen():
             inputs = tensors_in((arguments, keywords))
             hashes = hash_of(inputs) if inputs else None, row_hashes(inputs) if inputs else []
         state.tell(Forward(number, user_line(), trains, *hashes, during.number if during else None))
-        self._loaders.see_forward(trains)
         state.is_before_backward |= trains
         if state.plan.seeds_alike:
             self._seed(number)

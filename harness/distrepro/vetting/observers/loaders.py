@@ -39,11 +39,16 @@ class Pass:
     epoch: int | None = None  # among the passes that train; None for the others
     has_ended: bool = False
 
+    @property
+    def is_open(self) -> bool:
+        """Persistent workers keep their iterator for the next pass."""
+        return not self.has_ended and getattr(self.iterator(), "followed", None) is self
+
 
 class Loaders:
     def __init__(self, state: RankState) -> None:
         self._state = state
-        self.current: Pass | None = None  # it gave the latest batch
+        self._current: Pass | None = None  # it gave the latest batch
         self._passes: list[Pass] = []
         self._fetched: set[Pass] = set()  # since the last forward pass
         self._in_graph: set[Pass] = set()  # their batches went into a forward pass that trains
@@ -56,16 +61,29 @@ class Loaders:
         wrap(_BaseDataLoaderIter, "__next__", self._next)
         state.at_end.append(self._leave_all)
 
-    def see_forward(self, trains: bool) -> None:
-        if self.current:
-            self.current.forwards += 1
+    def see_forward(self, trains: bool) -> Pass | None:
+        """Returns the pass that feeds it."""
+        if trains and self._current:
+            self._current = self._source_of_training(self._current)
+        if self._current:
+            self._current.forwards += 1
             if trains:
                 self._in_graph |= {
                     each for each in self._fetched if each.iterator() is not None and not each.forwards
-                } | {self.current}
+                } | {self._current}
         for each in self._fetched:
             each.at_first_forward = each.at_first_forward or each.batches
         self._fetched.clear()
+        return self._current
+
+    def _source_of_training(self, latest: Pass) -> Pass | None:
+        """The latest batch may be an evaluation's, and this one be older, or come from no loader at all."""
+        if latest.epoch is not None or latest in self._in_graph or latest.forwards < latest.batches:
+            return latest
+        others = (each for each in reversed(self._passes) if each is not latest and each.is_open)
+        waiting = next((each for each in others if each.epoch is not None or not each.forwards), None)
+        # An open pass may also have fed a teacher, or a first look at the batches that now train.
+        return waiting if not latest.is_open or (waiting and latest.batches > 1) else latest
 
     def see_backward(self) -> None:
         for each in sorted(self._in_graph, key=lambda each: each.number):
@@ -106,7 +124,7 @@ class Loaders:
                 own.labels[own.batches] = [each for each in tensors_in(batch) if not each.is_floating_point()]
                 own.labels.pop(own.batches - _KEPT_BATCHES, None)
         own.batches += 1
-        self.current, state.is_before_backward = own, False
+        self._current, state.is_before_backward = own, False
         self._fetched.add(own)
         return batch
 
