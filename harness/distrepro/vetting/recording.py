@@ -23,6 +23,7 @@ class Pass:
     start: notes.PassStarted
     dataset: notes.Dataset | None
     trains: bool = False
+    spans_steps: bool = False  # a step comes between two of its forward passes
     end: notes.PassEnded | None = None
     batches: list[notes.Batch] = field(default_factory=list)
     forwards: list[notes.Forward] = field(default_factory=list)
@@ -191,6 +192,7 @@ def _passes(said: Sequence[Note]) -> list[Pass]:
     datasets = {note.number: note for note in said if isinstance(note, notes.Dataset)}
     found: list[Pass] = []
     fetched: set[int] = set()  # since the last step
+    stepped: set[int] = set()  # a step has come after their first forward pass
     for note in said:
         match note:
             case notes.PassStarted():
@@ -199,10 +201,12 @@ def _passes(said: Sequence[Note]) -> list[Pass]:
                 found[note.during].batches.append(note)
                 fetched.add(note.during)
             case notes.Step():
+                stepped |= {number for number in fetched if found[number].forwards}
                 while fetched:
                     found[fetched.pop()].optimizers.add(note.optimizer)
             case notes.Forward(during=int(during)):
                 found[during].forwards.append(note)
+                found[during].spans_steps = during in stepped
             case notes.PassTrains():
                 found[note.number].trains = True
             case notes.PassEnded():

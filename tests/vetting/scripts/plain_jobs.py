@@ -1175,6 +1175,24 @@ class OneShardOnlyEvaluatedFromLoader(OnlyEvaluatedFromLoader):
     put_together = OneShard.put_together
 
 
+class EvaluatedWithGradients(EvaluatedWithinStep):
+    def evaluate(self, loader):
+        with torch.enable_grad():
+            super().evaluate(loader)
+
+
+class EvaluatedUnderAttack(Job):
+    def end_epoch(self):
+        for inputs, labels in EvaluatedWithinStep.make_held_out_loader(self):
+            cross_entropy(self.net(inputs.requires_grad_()), labels).backward()
+        self.optimizer.zero_grad()
+
+
+class NoSetEpochUnderAttack(EvaluatedUnderAttack):
+    finds = "no-set-epoch"
+    begin_epoch = NoSetEpoch.begin_epoch
+
+
 class CachedWithoutGradient(NoSetEpoch):
     """It looks like an evaluation until its step's last batch, as contrastive training may."""
 

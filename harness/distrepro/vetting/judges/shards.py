@@ -18,7 +18,9 @@ def judge(run: Recording, again: Experiments) -> Iterator[Judgement]:
     loaders = grouped(passes, lambda parts: parts[0].start.line)
     if not loaders:
         yield from not_checked("the ranks did not all train from a DataLoader", *_OF_SHARDS, "no-set-epoch")
-    for epochs in loaders.values():
+    # An evaluation that computes gradients seems to train, but all of it lies between two steps.
+    stepping = [epochs for epochs in loaders.values() if any(parts[0].spans_steps for parts in epochs)]
+    for epochs in stepping or loaders.values():
         # Each fold of a cross-validation has an optimizer of its own, and may well have the same order.
         own = next((parts[0].optimizers for parts in epochs if parts[0].optimizers), set())
         whole = [parts[0] for parts in epochs if parts[0].optimizers & own and not parts[0].is_peek]
