@@ -1155,6 +1155,11 @@ class OneShardWithinStep(EvaluatedWithinStep):
     put_together = OneShard.put_together
 
 
+class OneShardOfJoinedBatches(OneShardWithinStep):
+    def held_out_batches(self):
+        return [tuple(map(torch.cat, zip(*self.make_held_out_loader(), strict=True)))]
+
+
 class OneShardOfKeptIterator(OneShardWithinStep):
     def held_out_batches(self):
         data = points(480, seed=2)

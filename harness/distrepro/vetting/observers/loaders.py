@@ -78,12 +78,15 @@ class Loaders:
 
     def _source_of_training(self, latest: Pass) -> Pass | None:
         """The latest batch may be an evaluation's, and this one be older, or come from no loader at all."""
-        if latest.epoch is not None or latest in self._in_graph or latest.forwards < latest.batches:
+        if latest.epoch is not None or latest in self._in_graph or not latest.forwards:
             return latest
         others = (each for each in reversed(self._passes) if each is not latest and each.is_open)
         waiting = next((each for each in others if each.epoch is not None or not each.forwards), None)
-        # An open pass may also have fed a teacher, or a first look at the batches that now train.
-        return waiting if not latest.is_open or (waiting and latest.batches > 1) else latest
+        is_used_up = latest.forwards >= latest.batches
+        if not latest.is_open:
+            return waiting if waiting or is_used_up else latest
+        # It may also have fed a teacher, or a first look at the batches that now train.
+        return waiting if waiting and is_used_up and latest.batches > 1 else latest
 
     def see_backward(self) -> None:
         for each in sorted(self._in_graph, key=lambda each: each.number):
