@@ -999,6 +999,13 @@ class PaddingCountedInLongEvaluation(PaddingCounted):
     held_out = 499
 
 
+class PaddingCountedInOneBatch(PaddingCounted):
+    """accelerate fills each rank's batch by going round the data, so each rank has all of it."""
+
+    def make_held_out_loader(self):
+        return DataLoader(points(7, seed=2), 8, sampler=[(8 * self.rank + at) % 7 for at in range(8)])
+
+
 class PaddingHiddenByRounding(PaddingCountedInLongEvaluation):
     finds = "eval-padding: note"
     epochs = 1
@@ -1196,6 +1203,39 @@ class EvaluatedUnderAttack(Job):
 class NoSetEpochUnderAttack(EvaluatedUnderAttack):
     finds = "no-set-epoch"
     begin_epoch = NoSetEpoch.begin_epoch
+
+
+class OneShardOfOneBatch(OneShardOnlyEvaluatedFromLoader):
+    def held_out_batches(self):
+        return list(itertools.islice(self.make_held_out_loader(), 1))
+
+
+class OneShardOfOneBatchRunTwice(OneShardOfOneBatch):
+    def evaluate(self, loader):
+        self.net.eval()
+        loader = [(inputs + self.net(inputs)[:, :1], labels) for inputs, labels in loader]
+        super().evaluate(loader)
+        self.net.train()
+
+
+class EncodedInEpochsOfOneBatch(Job):
+    """Its loader has ended before the frozen encoder runs, as accelerate's has at its last batch."""
+
+    def make_data(self):
+        self.encoder = nn.Linear(12, 12).eval()
+        return points(8 * self.ranks)
+
+    def make_optimizer(self):
+        return torch.optim.Adam(self.model.parameters(), 1e-6)
+
+    def train(self):
+        for inputs, labels in list(self.loader):
+            with torch.no_grad():
+                encoded = self.encoder(inputs)
+            self.backward(loss := self.loss(encoded, labels))
+            self.step()
+            self.optimizer.zero_grad()
+            print(f"loss {loss:.2f}")
 
 
 class CachedWithoutGradient(NoSetEpoch):

@@ -90,7 +90,7 @@ def _have_own_samples(parts: Sequence[Pass]) -> bool:
         return differ(each.batches[0].content for each in parts)
     if parts[0].indices is None:
         return differ(set(each.rows) for each in parts)
-    return _is_split_beforehand(parts) or differ(set(each.order) for each in parts)
+    return _is_split_beforehand(parts) or differ(sorted(each.order) for each in parts)
 
 
 def _is_split_beforehand(parts: Sequence[Pass]) -> bool:

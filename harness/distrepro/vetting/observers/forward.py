@@ -31,7 +31,7 @@ class ForwardPasses:
         number, state = self._count, self._state
         self._count += 1
         trains = torch.is_grad_enabled()
-        during = self._loaders.see_forward(trains)
+        during = self._loaders.see_forward(module, trains)
         with unseen():
             inputs = tensors_in((arguments, keywords))
             hashes = hash_of(inputs) if inputs else None, row_hashes(inputs) if inputs else []

@@ -33,6 +33,7 @@ class Pass:
     labels: dict[int, list[Any]] = field(default_factory=dict)  # the latest batches' tensors of integers
     batches: int = 0
     forwards: int = 0
+    models: dict[int, bool] = field(default_factory=dict)  # by id: whether it fed them in training mode
     first_step: int = 0
     at_first_forward: int = 0  # the batches that had been fetched by then
     at_steps: dict[int, int] = field(default_factory=dict)  # the same for each of its steps
@@ -43,6 +44,10 @@ class Pass:
     def is_open(self) -> bool:
         """Persistent workers keep their iterator for the next pass."""
         return not self.has_ended and getattr(self.iterator(), "followed", None) is self
+
+    def has_evaluated(self, model: Any) -> bool:
+        """A model that generates what it then trains on runs many times, and in training mode."""
+        return id(model) in self.models and (not self.models[id(model)] or self.forwards == self.batches)
 
 
 class Loaders:
@@ -61,12 +66,13 @@ class Loaders:
         wrap(_BaseDataLoaderIter, "__next__", self._next)
         state.at_end.append(self._leave_all)
 
-    def see_forward(self, trains: bool) -> Pass | None:
+    def see_forward(self, model: Any, trains: bool) -> Pass | None:
         """Returns the pass that feeds it."""
         if trains and self._current:
-            self._current = self._source_of_training(self._current)
+            self._current = self._source_of_training(model, self._current)
         if self._current:
             self._current.forwards += 1
+            self._current.models[id(model)] = model.training
             if trains:
                 self._in_graph |= {
                     each for each in self._fetched if each.iterator() is not None and not each.forwards
@@ -76,17 +82,17 @@ class Loaders:
         self._fetched.clear()
         return self._current
 
-    def _source_of_training(self, latest: Pass) -> Pass | None:
+    def _source_of_training(self, model: Any, latest: Pass) -> Pass | None:
         """The latest batch may be an evaluation's, and this one be older, or come from no loader at all."""
         if latest.epoch is not None or latest in self._in_graph or not latest.forwards:
             return latest
         others = (each for each in reversed(self._passes) if each is not latest and each.is_open)
         waiting = next((each for each in others if each.epoch is not None or not each.forwards), None)
-        is_used_up = latest.forwards >= latest.batches
-        if not latest.is_open:
-            return waiting if waiting or is_used_up else latest
-        # It may also have fed a teacher, or a first look at the batches that now train.
-        return waiting if waiting and is_used_up and latest.batches > 1 else latest
+        # Its first batches may also have fed a teacher, or generation, and now train.
+        went_on = latest.batches > latest.at_first_forward
+        if latest.is_open:
+            return waiting if waiting and went_on else latest
+        return waiting if waiting or went_on or latest.has_evaluated(model) else latest
 
     def see_backward(self) -> None:
         for each in sorted(self._in_graph, key=lambda each: each.number):
