@@ -65,7 +65,7 @@ def test_on_three_ranks(on_three, job):
             for job in ("Fsdp1", "Fsdp2", "Scaled", "HandWritten", "UnusedLayer")
         ),
         ("TensorParallel", "same-batches", "not checked"),
-        ("Unsharded", "not-wrapped", "not checked"),
+        *((job, "not-wrapped", "not checked") for job in ("Unsharded", "UnshardedWithManyLayers")),
         ("WithoutGradient", "ddp-bypassed", "not checked"),
         ("Masked", "mean-of-means", "failed"),
     ],

@@ -206,6 +206,14 @@ class Unsharded(Job):
         return DataLoader(data, 8, shuffle=True)  # here
 
 
+class UnshardedWithManyLayers(Unsharded):
+    """Its parameters lie at other addresses on each rank, which must not change how their sums round."""
+
+    def make_net(self):
+        layers = [nn.Linear(12, 12) for _ in range(40 * self.ranks)]
+        return nn.Sequential(*layers[self.rank :: self.ranks], network())
+
+
 class WholeDataOnEachRank(Unsharded):
     finds = "shards-overlap: warning"
 

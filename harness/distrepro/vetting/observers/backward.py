@@ -53,7 +53,8 @@ class BackwardPasses:
         """The parts of the pending passes that reached these parameters."""
         taken, wanted = [], set(ids)
         for each in self.pending:
-            if own := {key: each.gradients.pop(key) for key in wanted & each.gradients.keys()}:
+            # In the order of the pass. A set's follows addresses, so sums would round otherwise on each rank.
+            if own := {key: each.gradients.pop(key) for key in list(each.gradients) if key in wanted}:
                 taken.append(BackwardPass(each.terms, own, each.is_model_parallel))
         self.pending = [each for each in self.pending if each.gradients]
         return taken
