@@ -1125,6 +1125,16 @@ class ShardOnRankZeroAlone(Evaluating):
         return hits
 
 
+class ShardOnRankZeroBesideTeacher(ShardOnRankZeroAlone):
+    """The other ranks' forward passes without gradients are no evaluation."""
+
+    def loss(self, inputs, labels):
+        self.teacher = getattr(self, "teacher", None) or network()
+        with torch.no_grad():
+            labels = self.teacher(inputs).argmax(1)
+        return super().loss(inputs, labels)
+
+
 class SampleOnRankZeroAlone(ShardOnRankZeroAlone):
     finds = None
 

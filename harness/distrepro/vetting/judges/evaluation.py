@@ -40,7 +40,6 @@ def _on_rank_zero_alone(run: Recording, again: Experiments) -> Iterator[Judgemen
     shared = {parts[0].start.line for parts in run.shared_passes(trains=False)}
     if not shared and any(not each.trains for each in run.of(notes.Forward, 1)):
         yield from not_checked("other ranks evaluate too, but only rank 0 reads a loader", *_KINDS)
-        return
     for line, passes in _evaluations(run).items():
         read, dataset = len(passes[0].order), passes[0].dataset
         if line not in shared and dataset and 0 < read < (dataset.size or 0) * 0.75:
