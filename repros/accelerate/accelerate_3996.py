@@ -78,7 +78,7 @@ def control(rank: int, rank_device: torch.device) -> None:
     check_resumes_after(0, rank, accelerator)
     loader = prepare_loader(accelerator)
     if samples_of(map(accelerator.gather, loader)) == samples_of(map(accelerator.gather, loader)):
-        raise NotOffered("this release's seedable sampler gives every epoch the same order")
+        raise AssertionError("the seedable sampler gives every epoch the same order, even without a restart")
 
 
 def trigger(rank: int, rank_device: torch.device) -> None:

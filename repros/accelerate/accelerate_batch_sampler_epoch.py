@@ -1,16 +1,15 @@
 """A prepared loader's `set_epoch` passes the epoch on to its batch sampler. On several ranks that is the
 wrapper which shards the batches, and it has no `set_epoch`. The loader also tries the sampler inside the
 wrapped batch sampler, but never the wrapped batch sampler itself. A script that is right on one process
-therefore stays in its first epoch on two.
+therefore stays in its first epoch on two. Releases before 1.2 pass it to no batch sampler, even on one.
 """
 
 from collections.abc import Iterator
 
 import torch
-from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader, Sampler
 
-from distrepro.cases import Case, NotOffered
+from distrepro.cases import Case
 from distrepro_repros._accelerate import samples_of, start_accelerator
 
 CASE = Case(
@@ -63,11 +62,6 @@ def check(device: torch.device, *, tell_the_sampler: bool) -> None:
 
 def control(rank_device: torch.device) -> None:
     check(rank_device, tell_the_sampler=True)
-    batches = RotatingBatches()
-    loader = DataLoader(SAMPLES, batch_sampler=batches)
-    prepare_data_loader(loader, num_processes=1, process_index=0).set_epoch(1)
-    if batches.epoch != 1:
-        raise NotOffered("this release passes no epoch to a batch sampler, even on one process")
 
 
 def trigger(rank_device: torch.device) -> None:

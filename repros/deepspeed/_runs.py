@@ -5,6 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from deepspeed.accelerator import get_accelerator
+
+
+def precision_settings(precision: str) -> dict[str, Any]:
+    """For "fp32", "fp16" or "bf16". With "bf16, fp32 sums", gradients are accumulated in fp32."""
+    if precision == "fp16":
+        # Every GPU has fp16. On a CPU torch has it too, but DeepSpeed asks for hardware that does it fast.
+        kind = type(get_accelerator())
+        kind.is_fp16_supported = lambda self: True
+        kind.supported_dtypes = lambda self: [torch.float32, torch.bfloat16, torch.float16]
+        return {"fp16": {"enabled": True, "loss_scale": 1}}
+    sums = {"data_types": {"grad_accum_dtype": "fp32"}} if precision.endswith("sums") else {}
+    return {"bf16": {"enabled": precision != "fp32"}, **sums}
 
 
 def step(engine: Any) -> None:

@@ -1,24 +1,24 @@
-"""Without ZeRO, bf16 goes through the optimizer wrapper that was written for fp16. To make the optimizer
+"""Without ZeRO, fp16 goes through an optimizer wrapper, and from 0.17.6 so does bf16. To make the optimizer
 allocate its state, the wrapper's `initialize_optimizer_states` takes a real step with zero gradients. Adam
 counts that step, so its bias correction is one step ahead, and the first update has 74% of its size. Weight
-decay is applied once more too. The wrapper for FusedAdam has the same code. The verdicts are for bf16
-only. fp16 uses these wrappers too, also in the releases where bf16 does not.
+decay is applied once more too. The wrapper for FusedAdam has the same code.
 """
 
 import torch
 
 from distrepro.cases import Case
 from distrepro_repros._deepspeed import Slope, mean_slope, slope_on, start_engine, weights_of, zero_settings
-from distrepro_repros.deepspeed._runs import train
+from distrepro_repros.deepspeed._runs import precision_settings, train
 
 CASE = Case(
     id="deepspeed-step-at-start",
     package="deepspeed",
-    title="bf16 without ZeRO takes an optimizer step before training starts",
+    title="fp16 or bf16 without ZeRO takes an optimizer step before training starts",
     kind="silent",
-    when="bf16 is enabled with ZeRO stage 0, and the optimizer counts its steps or decays the weights.",
+    when="fp16 or bf16 trains with ZeRO stage 0, and with Adam, AdamW or weight decay.",
     harm="Adam's early updates have the wrong size, and the weights decay once too often.",
     symptom=r"AssertionError: the optimizer first took a step with zero gradients",
+    variants={"precision": ["bf16", "fp16"]},
     workaround="Use ZeRO stage 1, which takes no such step.",
     found_by="deepspeed",
     settings={"zero_optimization.stage": [0]},
@@ -42,9 +42,10 @@ def plain_torch(slopes: list[int]) -> torch.Tensor:
     return next(model.parameters()).detach()
 
 
-def check_first_step(rank: int, bf16: bool, stage: int) -> None:
+def check_first_step(rank: int, precision: str, stage: int) -> None:
     model, optimizer = model_and_optimizer()
-    engine = start_engine(model, optimizer, bf16={"enabled": bf16}, zero_optimization=zero_settings(stage))
+    settings = precision_settings(precision)
+    engine = start_engine(model, optimizer, zero_optimization=zero_settings(stage), **settings)
     train(engine, slope_on(rank))
     weights, expected = torch.tensor(weights_of(model)), plain_torch([mean_slope()])
     found = f"weights {weights.unique().tolist()}, expected {expected.unique().tolist()}"
@@ -54,12 +55,12 @@ def check_first_step(rank: int, bf16: bool, stage: int) -> None:
 
 
 def control(rank: int) -> None:
-    check_first_step(rank, bf16=False, stage=0)
+    check_first_step(rank, "fp32", stage=0)
 
 
-def trigger(rank: int) -> None:
-    check_first_step(rank, bf16=True, stage=0)
+def trigger(rank: int, precision: str) -> None:
+    check_first_step(rank, precision, stage=0)
 
 
-def workaround(rank: int) -> None:
-    check_first_step(rank, bf16=True, stage=1)
+def workaround(rank: int, precision: str) -> None:
+    check_first_step(rank, precision, stage=1)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from distrepro.cases import Case, NotOffered
+from distrepro.cases import Case
 from distrepro_repros._deepspeed import Slope, slope_on, start_engine, zero_settings
 from distrepro_repros.deepspeed._runs import load, train
 from distrepro_repros.deepspeed._universal import save_universal
@@ -64,7 +64,7 @@ def control(rank: int, shared_tmp_path: Path) -> None:
     except RuntimeError as error:
         # Such a converter looks for the second group's weights past the end of the first's.
         if "exceeds dimension size" in str(error):
-            raise NotOffered("this release cannot convert a ZeRO-3 checkpoint of several groups") from error
+            raise AssertionError("it cannot even convert a ZeRO-3 checkpoint of several groups") from error
         raise
     check_groups(optimizer, alike)
 

@@ -1,7 +1,7 @@
 """ZeRO-3 reduces a leaf module's gradients in a full backward hook. If none of the module's inputs requires
 a gradient, as after a frozen embedding, torch fires that hook before the module's backward pass has run.
 The parameters are not gathered yet, so the hook gives them gradients with no elements, to which the real
-ones cannot be added. Earlier releases refuse such a module in the forward pass, and say why.
+ones cannot be added. Releases before 0.18.0 fail already in the forward pass, and say why.
 """
 
 from typing import Any
@@ -9,17 +9,20 @@ from typing import Any
 import deepspeed
 import torch
 
-from distrepro.cases import Case, NotOffered
+from distrepro.cases import Case
 from distrepro_repros._deepspeed import mean_slope, slope_on, start_engine, weights_of, zero_settings
 
 CASE = Case(
     id="deepspeed-zero3-leaf-input-without-grad",
     package="deepspeed",
-    title="A ZeRO-3 leaf module fails in backward if its inputs need no gradient",
+    title="A ZeRO-3 leaf module fails if its inputs need no gradient",
     kind="crash",
     when="No input of a ZeRO-3 leaf module requires a gradient, as after a frozen embedding.",
-    harm="The first backward pass raises an error about tensor sizes that does not name the cause.",
-    symptom=r"RuntimeError: The size of tensor a \(0\) must match .* b \(12\).*\nin .*\bbackward\b",
+    harm="The first step raises an error, which in later releases does not name the cause.",
+    symptom=(
+        r"RuntimeError: The size of tensor a \(0\) must match .* b \(12\).*\nin .*\bbackward\b"
+        r"|RuntimeError: .* cannot be set as a leaf module"
+    ),
     component=["deepspeed.utils:set_z3_leaf_modules"],
     workaround="Call requires_grad_() on the leaf module's input, such as the frozen embedding's output.",
     settings={"zero_optimization.stage": [3]},
@@ -57,12 +60,6 @@ def check_step(inputs: torch.Tensor) -> None:
 
 def control(rank: int, rank_device: torch.device) -> None:
     check_step(batch(rank, rank_device).requires_grad_())
-    try:
-        start()(batch(rank, rank_device))
-    except RuntimeError as error:
-        if "cannot be set as a leaf module" in str(error):
-            raise NotOffered("this release refuses a leaf module whose inputs need no gradient") from error
-        raise
 
 
 def trigger(rank: int, rank_device: torch.device) -> None:

@@ -33,6 +33,8 @@ def check(folder: Path, device: torch.device, accumulation: int, steps: int) -> 
     seen = model.weights_seen
     assert len(seen) == BATCHES, f"the run took {len(seen)} batches"
     assert seen[-1] != seen[-2], "the last batch did not get a step of its own"
+    first = round(seen[0] - seen[accumulation], 4)
+    assert first == 1, f"even a full step's gradient is {first}, and should be 1"
     gradient = round(seen[-1] - model.weight.item(), 4)
     assert gradient == 1, f"the last step's gradient is {gradient}, expected 1"
 

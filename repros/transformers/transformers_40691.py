@@ -1,6 +1,6 @@
 """On a resume, `Trainer` tells the loader its epoch and then replaces it with one from `skip_first_batches`.
 The new loader starts at epoch 0, and shuffles as the first epoch did. Later releases of accelerate pass the
-epoch on themselves, which hides the bug, so the case asks for an earlier one.
+epoch on themselves, so the bug needs an old release of both packages.
 """
 
 from pathlib import Path
@@ -20,7 +20,8 @@ CASE = Case(
     when="A run resumes in the middle of an epoch after the first, with accelerate older than 1.15.",
     harm="That epoch repeats some rows and leaves others out.",
     symptom=r"the resumed epoch has the first epoch's rows",
-    requires=["accelerate<1.15"],
+    requires=["accelerate"],
+    only_with=["accelerate<1.15"],
 )
 
 BATCHES = 6  # in an epoch, on each rank

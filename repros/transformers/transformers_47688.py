@@ -2,7 +2,8 @@
 label count of the whole step. It then multiplies the loss by the number of ranks to undo DDP's averaging, and
 does not divide it by the accumulation steps. Many heads, such as these classifiers, take `**kwargs`, ignore
 the count and return one batch's mean. The report is about accumulation. The verdicts are for ranks alone,
-since some releases also scale accumulated gradients wrongly for another reason.
+since some releases also scale accumulated gradients wrongly for another reason. Which heads take `**kwargs`
+differs by release: XLNet's and ModernBERT's did long before Llama's and BERT's.
 """
 
 from pathlib import Path
@@ -32,18 +33,23 @@ CASE = Case(
     harm="The logged loss and the gradient are several times too large, so clipping sets in too early.",
     symptom=r"the classifier's gradient is \d+ times the right one",
     requires=["accelerate"],
-    variants={"family": ["Bert", "Llama"]},
+    variants={"family": ["Bert", "Llama", "XLNet"]},
     found_by="trainer",
     workaround="For such a head, set trainer.model_accepts_loss_kwargs = False before training.",
 )
+
+WITHOUT_DROPOUT: dict[str, dict[str, float]] = {
+    "Bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    "Llama": {},
+    "XLNet": {"dropout": 0.0, "summary_last_dropout": 0.0, "d_model": 8, "n_head": 2, "d_inner": 8},
+}
 
 
 def check(folder: Path, device: torch.device, family: str, over: str, declines_count: bool = False) -> None:
     settings, factor = loss_scaling(over)
     texts = text_rows(torch.distributed.get_world_size())
     rows = [{**row, "labels": torch.tensor(index % 2)} for index, row in enumerate(texts)]
-    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    classifier = tiny_model(f"{family}ForSequenceClassification", 0, **no_dropout)
+    classifier = tiny_model(f"{family}ForSequenceClassification", 0, **WITHOUT_DROPOUT[family])
     expected = plain_gradient(classifier, rows, lambda model, batch: model(**batch).loss)
     one_step = arguments(folder, device, max_steps=1, **settings)
     trainer = transformers.Trainer(classifier, one_step, train_dataset=rows)

@@ -1,6 +1,6 @@
-"""`GRPOTrainer` averages the entropy over each rank's completion tokens, and logs the mean of those means. A
-token of a rank with short completions then counts for more than the others. The KL term and the clip ratios
-are logged in the same way.
+"""`GRPOTrainer` averages the KL term over each rank's completion tokens, and logs the mean of those means. A
+token of a rank with short completions then counts for more than the others. The clip ratios are logged in the
+same way, and from 0.20 so is the entropy.
 """
 
 import math
@@ -19,22 +19,18 @@ from distrepro_repros.transformers._trainer import arguments, tiny_model
 CASE = Case(
     id="trl-6380",
     package="trl",
-    title="GRPO logs the mean of the ranks' mean entropies, not the mean over tokens",
+    title="GRPO logs the mean of the ranks' means for KL and entropy, not the mean over tokens",
     link="https://github.com/huggingface/trl/pull/6380",
     kind="silent",
     when="GRPOTrainer runs on several ranks whose completions differ in length.",
-    harm="The logged entropy leans towards short completions; the training itself is not changed.",
-    symptom=r"the logged entropy [\d.]+ is the mean of the ranks' means",
+    harm="The logged KL and entropy lean towards short completions; the training itself is not changed.",
+    symptom=r"the logged (kl|entropy) [\d.]+ is the mean of the ranks' means",
     requires=["requests"],  # trl imports it without declaring it
-    component=[  # these came with the logged entropy
-        "trl.trainer.utils:entropy_from_logits",
-        "trl:GRPOTrainer._get_per_token_logps_and_entropies",
-    ],
+    component=["trl:GRPOTrainer"],
 )
 
-TOKENS = {word: index for index, word in enumerate(["pad", "end", "stop", *"abcdefghijklm"])}
-# A completion ends at once after "stop", and otherwise runs to its limit.
-BIASES = [[[TOKENS["stop"], TOKENS["end"]], 200.0], [[TOKENS["end"]], -100.0], [[TOKENS["stop"]], -100.0]]
+TOKENS = {word: index for index, word in enumerate(["pad", "end", *"abcdefghijklmn"])}
+LONGEST = 6
 
 
 def tokenizer() -> Any:
@@ -44,45 +40,60 @@ def tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **names)
 
 
-def check(folder: Path, device: torch.device, first_prompt: str, lengths: set[int]) -> None:
-    """Each rank completes one prompt twice."""
-    world_size = torch.distributed.get_world_size()
-    model, entropies = tiny_model("LlamaForCausalLM"), []
-    model.get_input_embeddings().weight.data[TOKENS["stop"]] = 0  # its entropy is then the largest possible
+def steer(model: Any, first: str, spread: float) -> None:
+    """Each token is a or b, up to the longest completion. The first rank's may end at once instead."""
+    logits = torch.full((len(TOKENS),), -100.0)
+    if first == "end" and torch.distributed.get_rank() == 0:
+        logits[TOKENS["end"]] = 0
+    else:
+        logits[TOKENS["a"]], logits[TOKENS["b"]] = 0, spread
+    model.lm_head.register_forward_hook(lambda head, inputs, output: 0 * output + logits.to(output))
 
-    def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        for prompt, completion in zip(prompts, completion_ids, strict=True):
-            text = torch.tensor([[TOKENS[word] for word in prompt.split()] + completion], device=model.device)
-            with torch.no_grad():
-                logits = model(text).logits[0, -len(completion) - 1 : -1]
-            entropies.extend(torch.distributions.Categorical(logits=logits).entropy().tolist())
-        return [0.0] * len(prompts)
 
-    settings = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 6}
+def check(folder: Path, device: torch.device, first: str) -> None:
+    world_size, tokens = torch.distributed.get_world_size(), []
+
+    def reward(completions: list[str], **_: Any) -> list[float]:
+        tokens.extend(word for text in completions for word in text.split() or ["end"])
+        return [0.0] * len(completions)
+
+    model = tiny_model("LlamaForCausalLM")
+    model.save_pretrained(folder / "model")  # the reference is loaded from there
+    torch.distributed.barrier()
+    settings = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": LONGEST}
     plain = {"max_steps": 1, "logging_steps": 1, "bf16": False, "gradient_checkpointing": False}
-    generation = {"sequence_bias": BIASES}
-    one_step = arguments(folder, device, trl.GRPOConfig, generation_kwargs=generation, **settings, **plain)
-    dataset = datasets.Dataset.from_dict({"prompt": [first_prompt] + ["a b"] * (world_size - 1)})
-    trainer = trl.GRPOTrainer(model, reward, one_step, train_dataset=dataset, processing_class=tokenizer())
+    one_step = arguments(folder, device, trl.GRPOConfig, beta=0.1, temperature=1.0, **settings, **plain)
+    dataset = datasets.Dataset.from_dict({"prompt": ["a b"] * 2 * world_size})
+    trainer = trl.GRPOTrainer(
+        str(folder / "model"), reward, one_step, train_dataset=dataset, processing_class=tokenizer()
+    )
+    steer(trainer.model, first, spread=0)
+    steer(trainer.ref_model, first, spread=1)
     trainer.train()
 
     by_rank: list[Any] = [None] * world_size
-    torch.distributed.all_gather_object(by_rank, entropies)
-    assert {len(each) // 2 for each in by_rank} == lengths, f"the completions' entropies are {by_rank}"
-    expected = sum(map(sum, by_rank)) / sum(map(len, by_rank))
-    mean_of_means = sum(sum(each) / len(each) for each in by_rank) / world_size
-    got = trainer.state.log_history[0]["entropy"]
-    if len(lengths) > 1:
-        assert not math.isclose(mean_of_means, expected, abs_tol=1e-3), "the two means are too close to tell"
-        assert not math.isclose(got, mean_of_means, abs_tol=1e-4), (
-            f"the logged entropy {got:.4f} is the mean of the ranks' means, expected {expected:.4f}"
+    torch.distributed.all_gather_object(by_rank, tokens)
+    is_short = ["end" in each for each in by_rank]
+    assert is_short == [first == "end"] + [False] * (world_size - 1), f"the completions are {by_rank}"
+    gaps = dict(zip("ab", (2 * torch.tensor([0.0, 1.0]).softmax(0)).log().tolist(), strict=True))
+    by_token = {
+        "kl": {"end": 0.0, **{word: math.exp(gap) - gap - 1 for word, gap in gaps.items()}},
+        "entropy": {"end": 0.0, "a": math.log(2), "b": math.log(2)},
+    }
+    logged = trainer.state.log_history[0]
+    for name in ("kl", *{"entropy"} & logged.keys()):
+        values = [[by_token[name][word] for word in each] for each in by_rank]
+        got, expected = logged[name], sum(map(sum, values)) / sum(map(len, values))
+        mean_of_means = sum(sum(each) / len(each) for each in values) / world_size
+        assert first != "end" or not math.isclose(got, mean_of_means, abs_tol=1e-4), (
+            f"the logged {name} {got:.4f} is the mean of the ranks' means, expected {expected:.4f}"
         )
-    assert math.isclose(got, expected, abs_tol=1e-4), f"the entropy is {got:.4f}, expected {expected:.4f}"
+        assert math.isclose(got, expected, abs_tol=1e-4), f"the {name} is {got:.4f}, expected {expected:.4f}"
 
 
 def control(shared_tmp_path: Path, rank_device: torch.device) -> None:
-    check(shared_tmp_path, rank_device, "a c", lengths={6})
+    check(shared_tmp_path, rank_device, first="as the others")
 
 
 def trigger(shared_tmp_path: Path, rank_device: torch.device) -> None:
-    check(shared_tmp_path, rank_device, "stop stop", lengths={1, 6})
+    check(shared_tmp_path, rank_device, first="end")

@@ -13,7 +13,7 @@ from unittest import mock
 import deepspeed
 import torch
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
-from deepspeed.utils import safe_get_full_grad
+from deepspeed.utils import safe_get_full_grad, zero_to_fp32
 
 import distrepro_fixes
 from distrepro.invariants import nan_filled_memory
@@ -411,4 +411,37 @@ def training_after_a_universal_load(folder):
     resumed.load_checkpoint(str(save_universal(unbroken, Path(folder))))
     for engine in (unbroken, resumed):
         train(engine, steps=2)
+    expect(weights_of(resumed.module), weights_of(unbroken.module))
+
+
+def export_of_frozen_weights(folder):
+    for stage, excluded in itertools.product((1, 2, 3), (False, True)):
+        model = filled_with(1.0)
+        frozen, trained = model.parameters()
+        frozen.requires_grad, model.tied = False, torch.nn.ParameterList([frozen])
+        engine = start_engine(
+            model, torch.optim.SGD([trained], lr=1.0), zero_optimization=zero_settings(stage)
+        )
+        engine.save_checkpoint(f"{folder}/{stage}{excluded}", exclude_frozen_parameters=excluded)
+        with distrepro_fixes.apply("deepspeed-5439"):
+            exported = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(f"{folder}/{stage}{excluded}")
+        expect(set(exported), {"weight1"} if excluded else {"weight0", "weight1", "tied.0"})
+        expect({value for weight in exported.values() for value in weight.tolist()}, {1.0})
+
+
+def resume_across_a_fix(folder, fix):
+    def start():
+        model = Stairs([8, 16, 8, 24])
+        zero = zero_settings(1, round_robin_gradients=True, overlap_comm=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.5)
+        return start_engine(model, optimizer, gradient_accumulation_steps=2, zero_optimization=zero)
+
+    unbroken = start()
+    train(unbroken, steps=1)
+    unbroken.save_checkpoint(folder)
+    train(unbroken, steps=2)
+    apply(fix)
+    resumed = start()
+    resumed.load_checkpoint(folder)
+    train(resumed, steps=2)
     expect(weights_of(resumed.module), weights_of(unbroken.module))

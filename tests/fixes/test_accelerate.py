@@ -257,6 +257,19 @@ class TestWhatWasRightStaysTheSame:
         run(f"harmless.check_{check}", OLDER)
 
 
+@pytest.mark.parametrize(
+    "check",
+    [
+        "skips_leave_the_rest_of_the_epoch",
+        "a_batch_sampler_keeps_the_epoch_that_the_script_set",
+        "a_batch_that_is_taken_alone_is_still_cut_to_its_samples",
+        "an_old_iterator_that_is_dropped_does_not_end_a_later_pass",
+    ],
+)
+def test_skipping_and_leaving_a_loop(run, check):
+    run(f"leaving.check_{check}", NEWEST)
+
+
 def test_a_sampler_left_to_the_loader_follows_its_count(run):
     run("harmless.check_a_sampler_left_to_the_loader_follows_its_count", BEFORE_3556)
 

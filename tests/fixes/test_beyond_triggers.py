@@ -1,4 +1,4 @@
-"""The fixes of packages that have few, on more than their cases ask of them."""
+"""Fixes, on more than their cases ask of them."""
 
 import importlib.util
 import shutil
@@ -11,6 +11,7 @@ from tools.releases import interpreter_for
 from distrepro.cases.catalog import load_catalog
 from distrepro.cases.reading import read_case
 from distrepro.cases.runner import CaseRunner
+from distrepro.environments.requirements import TORCH_VERSION
 from distrepro.ranks.interpreter import Interpreter
 from distrepro.ranks.options import RankOptions
 
@@ -31,9 +32,10 @@ CHECKS = [check for name, check in vars(checks).items() if name.startswith("chec
 def control():
     assert CHECKS
 
-def trigger():
+def trigger(shared_tmp_path):
     for check in CHECKS:
-        check()
+        (shared_tmp_path / check.__name__).mkdir(exist_ok=True)
+        check(shared_tmp_path / check.__name__)
 """
 FALSE_FIXES = """
 def refuse(message):
@@ -67,20 +69,28 @@ def run(case, interpreter, world_size=2):
     ("checks", "version", "framework", "world_size"),
     [
         ("datasets", "5.0.1", "torch", 2),
+        ("grain", "0.2.15", "torch", 2),
         ("jax", "0.8.3", "jax", 2),
         ("lightning", "2.6.6", "torch", 2),
         ("maxtext", "0.2.3", "jax", 2),
         ("maxtext_affected", "0.2.2", "jax", 2),
+        ("torch", TORCH_VERSION, "torch", 4),
+        ("torchdata", "0.10.1", "torch", 2),
         ("torchmetrics", "1.9.0", "torch", 3),
         ("torchtitan", "0.3.0", "torch", 2),
+        ("transformers", "4.54.1", "torch", 2),
+        ("transformers", "5.27.1", "torch", 2),
+        ("webdataset", "1.0.2", "torch", 2),
     ],
 )
 def test_the_checks_pass_on_a_real_release(tmp_path, checks, version, framework, world_size):
     package = checks.partition("_")[0]
     shutil.copy(CHECKS / f"{checks}_checks.py", tmp_path / "checks.py")
     (tmp_path / "case.py").write_text(PRIVATE_CASE.format(package=package, framework=framework))
-    result = run(read_case(tmp_path / "case.py"), interpreter_for(package, version), world_size)
-    assert (result.version, result.verdict) == (version, "not-affected"), result.evidence or result.detail
+    interpreter = interpreter_for(package, version, ["accelerate"] if package == "transformers" else [])
+    result = run(read_case(tmp_path / "case.py"), interpreter, world_size)
+    assert result.verdict == "not-affected", result.evidence or result.detail
+    assert result.version.partition("+")[0] == version
 
 
 @pytest.mark.parametrize("case_id", ["maxtext-4122", "torchtitan-4288"])

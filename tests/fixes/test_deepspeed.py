@@ -115,6 +115,15 @@ def test_groups_train_on_with_their_saved_settings_after_a_universal_load(check,
     check("0.20.3", "training_after_a_universal_load", folder=str(tmp_path))
 
 
+def test_frozen_and_tied_weights_are_exported_from_a_checkpoint_of_before_the_fix(check, tmp_path):
+    check("0.20.3", "export_of_frozen_weights", folder=str(tmp_path))
+
+
+@pytest.mark.parametrize("fix", ["round-robin-wrong-parameter", "zero1-overlap-unreduced"])
+def test_a_checkpoint_from_before_the_fix_trains_on_exactly(check, tmp_path, fix):
+    check("0.20.3", "resume_across_a_fix", folder=str(tmp_path), fix=fix)
+
+
 class TestWhatWasRightStaysTheSame:
     def test_a_checkpoint_of_an_fp32_run_loads_in_bf16(self, check, tmp_path):
         check("0.18.4", "fp32_checkpoint_in_bf16", folder=str(tmp_path))

@@ -28,6 +28,7 @@ class Case:
     symptom: str
     link: str = ""
     requires: Sequence[str] = ()
+    only_with: Sequence[str] = ()
     component: Sequence[str] = ()
     variants: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     world_sizes: Sequence[int] = (2, 3, 4)
@@ -39,6 +40,15 @@ class Case:
     workaround: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
     found_by: str = ""
+    features: Sequence[str] = ()
+    at_fault: str = ""
+    intended: str = ""
+    no_patch: str = ""
+
+    @property
+    def installs(self) -> tuple[str, ...]:
+        """What an environment that is built for the case gets beside its package."""
+        return (*self.requires, *self.only_with)
 
 
 @dataclass(frozen=True)

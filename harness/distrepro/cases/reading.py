@@ -133,7 +133,7 @@ def _value_problem(name: str, value: Any) -> str | None:
                 return "must be the name of a package"
         case "title" | "when" | "harm" if not (isinstance(value, str) and value.strip()):
             return "must be a sentence"
-        case "workaround" | "found_by" if not isinstance(value, str):
+        case "workaround" | "found_by" | "at_fault" | "intended" | "no_patch" if not isinstance(value, str):
             return "must be text"
         case "settings":
             return _settings_problem(value)
@@ -145,7 +145,7 @@ def _value_problem(name: str, value: Any) -> str | None:
             return "must be torch or jax"
         case "symptom":
             return _symptom_problem(value)
-        case "requires":
+        case "requires" | "only_with":
             return _requirements_problem(value)
         case "component" if not _is_list(value, lambda v: re.fullmatch(r"[\w.]+:[\w.]+", str(v))):
             return 'must be a list of "module:name"'

@@ -99,7 +99,7 @@ class CaseRunner(Runner):
 def _question(subject: CaseFile | Script, built: Built | None) -> Examine:
     if isinstance(subject, Script):
         return Examine(subject.package, worth_naming(subject.package, [], built), built=built)
-    names = worth_naming(subject.package, [subject.case.framework, *subject.case.requires], built)
+    names = worth_naming(subject.package, [subject.case.framework, *subject.case.installs], built)
     imports = [name for name in subject.imports if _is_third_party(name, subject)]
     return Examine(subject.package, names, subject.case.component, imports, built)
 

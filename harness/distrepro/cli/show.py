@@ -30,7 +30,7 @@ def command(case_id: str, case_folders: Sequence[Path]) -> None:
         "when": case.when,
         "harm": case.harm,
         "symptom": case.symptom,
-        "needs": ", ".join([case.package, *case.requires]),
+        "needs": ", ".join([case.package, *case.installs]),
         "releases": "; ".join(histories) or "none recorded; `distrepro matrix` finds them",
         "our patch": file.fix_line or ("the case's own `fix()`" if file.fix else "none"),
         "workaround": case.workaround,

@@ -16,6 +16,7 @@ _OFFLINE = {
 }
 # Ranks on gloo hold no lease, and accelerate, DeepSpeed and JAX take any GPU that they see.
 WITHOUT_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
+_SMALL_MODELS = ("bert", "clip", "llama", "llava", "mixtral", "xlnet")  # that transformers' cases build
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ PACKAGES = [
             "torch._dynamo",
             "torch.distributed.algorithms.ddp_comm_hooks",
             "transformers.trainer",
-            *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "llama", "mixtral")),
+            *(f"transformers.models.{name}.modeling_{name}" for name in _SMALL_MODELS),
         ],
         repository="https://github.com/huggingface/transformers",
     ),
@@ -151,7 +152,8 @@ PACKAGES = [
             "trl.trainer.grpo_trainer",
             "transformers.models.llama.modeling_llama",
         ],
-        undeclared={"<1": "transformers<5"},  # they use private parts that transformers has changed since
+        # They use private parts that transformers has changed since.
+        undeclared={"<1": "transformers<5", "<0.18": "transformers<4.52"},
         repository="https://github.com/huggingface/trl",
     ),
     Package("webdataset", repository="https://github.com/webdataset/webdataset"),

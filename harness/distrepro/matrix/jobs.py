@@ -66,4 +66,4 @@ def _recipe(target: Target, subject: Subject, chosen: Sequence[str]) -> Recipe:
         # Our short lists hold only what our cases use.
         is_shortened = bool(short_lists(target.package))
         return Recipe(framework_of(target.package), (), tuple(chosen), as_declared=is_shortened)
-    return Recipe(subject.case.framework, tuple(sorted(subject.case.requires)), tuple(chosen))
+    return Recipe(subject.case.framework, tuple(sorted(subject.case.installs)), tuple(chosen))

@@ -91,7 +91,7 @@ def jobs_repeating(runs: Iterable[Run]) -> list[Job]:
         (
             Target(case.package, str(ranges.release_version(result))),
             case,
-            pins_of(result, case.case.requires, _UNPINNED),
+            pins_of(result, case.case.installs, _UNPINNED),
         )
         for case, result in runs
     )

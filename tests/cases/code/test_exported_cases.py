@@ -37,7 +37,7 @@ def last_affected(case_id):
 def run_exported(case_id, version, folder):
     """The exit status and all output."""
     case = CASES[case_id].case
-    interpreter = interpreter_for(case.package, str(version), case.requires)
+    interpreter = interpreter_for(case.package, str(version), case.installs)
     (folder / "report.py").write_text(export_case(CASES[case_id], recorded(case_id)))
     ranks = min(size for size in case.world_sizes if size > 1)
     torchrun = [LOCAL_TORCHRUN, f"--nproc-per-node={ranks}"]

@@ -13,9 +13,13 @@ from distrepro_repros.accelerate import (
     accelerate_3556,
     accelerate_4235,
     accelerate_4245,
+    accelerate_4248,
     accelerate_4359,
+    accelerate_batch_sampler_epoch,
     accelerate_dispatch_dataset_state,
+    accelerate_dispatch_skip_first_batches,
     accelerate_partial_sampler_metrics,
+    accelerate_skip_twice_iterable,
     accelerate_split_dispatch_resume,
 )
 
@@ -46,6 +50,14 @@ def assert_fixed(case_id):
             accelerate_4235.trigger(CPU, world_size)
         case "4245":
             accelerate_4245.trigger(CPU)
+        case "4248":
+            accelerate_4248.trigger(CPU, dispatch_batches=False)
+        case "batch-sampler-epoch":
+            accelerate_batch_sampler_epoch.trigger(CPU)
+        case "dispatch-skip-first-batches":
+            accelerate_dispatch_skip_first_batches.trigger(CPU)
+        case "skip-twice-iterable":
+            accelerate_skip_twice_iterable.trigger(CPU, dispatch_batches=False)
         case "4359":
             accelerate_4359.trigger(CPU, split_batches=False)
         case "3996":

@@ -19,13 +19,13 @@ def total_and_rows():
     return total, jax.make_array_from_callback(ROWS.shape, sharding, ROWS.__getitem__)
 
 
-def check_nested_vmap_under_jit():
+def check_nested_vmap_under_jit(folder):
     total, rows = total_and_rows()
     with distrepro_fixes.apply("jax-34249"):
         numpy.testing.assert_array_equal(jax.jit(jax.vmap(jax.vmap(total)))(rows), ROWS.sum(axis=-1))
 
 
-def check_gradients_for_each_example():
+def check_gradients_for_each_example(folder):
     total, rows = total_and_rows()
     with distrepro_fixes.apply("jax-34249"):
         gradients = jax.vmap(jax.vmap(jax.grad(lambda row: total(row**2))))(rows)
@@ -33,7 +33,7 @@ def check_gradients_for_each_example():
         numpy.testing.assert_array_equal(shard.data, 2 * ROWS[shard.index])
 
 
-def check_the_error_returns_once_the_fix_is_undone():
+def check_the_error_returns_once_the_fix_is_undone(folder):
     total, rows = total_and_rows()
     with numpy.testing.assert_raises_regex(TypeError, "axis_index_groups"):
         jax.vmap(jax.vmap(total))(rows)

@@ -32,7 +32,7 @@ def logged():
     return trainer.validate(Logging(), DataLoader(torch.tensor(samples), batch_size=2), verbose=False)[0]
 
 
-def check_only_synced_means_change_until_the_fix_is_undone():
+def check_only_synced_means_change_until_the_fix_is_undone(folder):
     before = logged()
     with distrepro_fixes.apply("pytorch-lightning-21838"):
         fixed = logged()

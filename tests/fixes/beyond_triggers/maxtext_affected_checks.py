@@ -19,7 +19,7 @@ class OwnTokens(SyntheticDataIterator):
         self.data = (tokens % 7, *others)
 
 
-def check_a_subclass_keeps_its_own_tokens():
+def check_a_subclass_keeps_its_own_tokens(folder):
     def tokens():
         with tempfile.TemporaryDirectory() as folder:
             batch = first_batch(OwnTokens, {"fsdp": jax.device_count()}, "auto", Path(folder))

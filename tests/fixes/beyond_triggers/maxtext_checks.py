@@ -20,7 +20,7 @@ def config_and_mesh(axes):
     return config, Mesh(devices, config.mesh_axes)
 
 
-def check_the_replacement_gives_upstreams_batch_on_other_meshes():
+def check_the_replacement_gives_upstreams_batch_on_other_meshes(folder):
     for axes in [{"fsdp": 4, "tensor": 2}, {"data": 2, "fsdp": 2, "context": 2}]:
         config, mesh = config_and_mesh(axes)
         ours, theirs = next(REPLACEMENT(config, mesh)), next(SyntheticDataIterator(config, mesh))
@@ -36,7 +36,7 @@ def check_the_replacement_gives_upstreams_batch_on_other_meshes():
                 numpy.testing.assert_array_equal(mine.data, other.data)
 
 
-def check_a_sound_iterator_keeps_its_own_batches():
+def check_a_sound_iterator_keeps_its_own_batches(folder):
     iterator = SyntheticDataIterator(*config_and_mesh({"fsdp": 8}))
     batch = next(iterator)
     iterator.data_generator = lambda *_: batch

@@ -43,7 +43,7 @@ def expected_of(updates_by_rank):
     return len(kept), kept, max(kept, key=len)
 
 
-def check_any_lengths_merge_in_the_order_that_equal_lengths_have():
+def check_any_lengths_merge_in_the_order_that_equal_lengths_have(folder):
     rank = torch.distributed.get_rank()
     with distrepro_fixes.apply("torchmetrics-3336"):
         for updates in filter(any, itertools.product(range(3), repeat=3)):
@@ -54,7 +54,7 @@ def check_any_lengths_merge_in_the_order_that_equal_lengths_have():
             assert len(metric.kept) == updates[rank], "the rank's own state did not come back"
 
 
-def check_a_metric_of_some_ranks_leaves_the_others_out():
+def check_a_metric_of_some_ranks_leaves_the_others_out(folder):
     rank, group = torch.distributed.get_rank(), torch.distributed.new_group([1, 2])
     if rank:
         metric = Keeper(process_group=group)
@@ -64,7 +64,7 @@ def check_a_metric_of_some_ranks_leaves_the_others_out():
             assert metric.compute() == expected_of({1: 1, 2: 2})
 
 
-def check_a_retrieval_metric_equals_that_of_one_process():
+def check_a_retrieval_metric_equals_that_of_one_process(folder):
     shared, alone = RetrievalMAP(), RetrievalMAP(sync_on_compute=False)
     generator = torch.Generator().manual_seed(0)
     for owner in [0, 0, 0, 2]:
@@ -77,7 +77,7 @@ def check_a_retrieval_metric_equals_that_of_one_process():
         torch.testing.assert_close(shared.compute(), alone.compute())
 
 
-def check_uneven_lists_of_other_things_are_refused_on_every_rank():
+def check_uneven_lists_of_other_things_are_refused_on_every_rank(folder):
     metric = Keeper()
     for _ in range(torch.distributed.get_rank()):
         metric.update({"boxes": torch.ones(2)})
@@ -86,7 +86,7 @@ def check_uneven_lists_of_other_things_are_refused_on_every_rank():
         metric.compute()
 
 
-def check_a_metric_need_not_be_on_its_inputs_device():
+def check_a_metric_need_not_be_on_its_inputs_device(folder):
     def compute():
         metric = Keeper()
         metric.update(element(torch.distributed.get_rank(), 0))

@@ -22,7 +22,7 @@ def routed(style, rows):
     return parallelize_module(gate, init_device_mesh("cpu", (2,)), style)(rows)
 
 
-def check_a_sharded_input_is_gathered_and_a_named_tuple_stays_one():
+def check_a_sharded_input_is_gathered_and_a_named_tuple_stays_one(folder):
     mine = ROWS.chunk(2)[torch.distributed.get_rank()]
     with distrepro_fixes.apply("torchtitan-4288"):
         for style in (NoParallel, REPLACEMENT):
@@ -31,6 +31,6 @@ def check_a_sharded_input_is_gathered_and_a_named_tuple_stays_one():
             torch.testing.assert_close(output.scores.to_local(), Gate(lambda scores: scores)(ROWS))
 
 
-def check_the_error_returns_once_the_fix_is_undone():
+def check_the_error_returns_once_the_fix_is_undone(folder):
     with numpy.testing.assert_raises_regex(AttributeError, "'Routed' object has no attribute 'placements'"):
         routed(NoParallel(), ROWS)

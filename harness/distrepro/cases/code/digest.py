@@ -16,7 +16,10 @@ from distrepro.cases.model import Case
 
 LENGTH = 20
 
-_PROSE = ("title", "when", "harm", "link", "workaround", "settings", "found_by")
+_PROSE = (
+    *("title", "when", "harm", "link", "workaround", "settings", "found_by"),
+    *("features", "at_fault", "intended", "no_patch"),
+)
 _CASE_MODULE = "<case>"
 _parsing = threading.Lock()  # before Python 3.13, two threads in `ast.parse` can raise SystemError
 

@@ -135,7 +135,7 @@ def _settings(case: Case) -> Iterator[str]:
 
 def _docstring(file: CaseFile, results: Sequence[Result], file_name: str) -> str:
     case = file.case
-    needs = ", ".join(dict.fromkeys([case.package, case.framework, *case.requires]))
+    needs = ", ".join(dict.fromkeys([case.package, case.framework, *case.installs]))
     paragraphs = [
         "\n".join(filter(None, [_wrapped(f"{case.package}: {case.title}"), case.link])),
         file.description,
