@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distrepro.cases.catalog import load_catalog
-from distrepro.cases.model import CaseFile
+from distrepro.cases.model import CaseFile, is_intended
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.grouping import grouped
@@ -84,8 +84,8 @@ def entries() -> list[Entry]:
     found = []
     for file in sorted(catalog.select(), key=lambda file: (file.package, file.id)):
         results, published = groups.get((file.package, file.id), []), known[file.package]
-        history = ranges.describe(results, published)
-        found.append(Entry(file, history, ranges.is_open(results, published), results))
+        history = ranges.describe(results, published, is_intended(file))
+        found.append(Entry(file, history, ranges.is_open(results, published, is_intended(file)), results))
     return found
 
 
@@ -132,9 +132,12 @@ def section(entry: Entry) -> Iterator[str]:
     facts = {
         "Trigger": prose(case.when),
         "Harm": prose(case.harm),
+        "Features": ", ".join(map(code, case.features)),
         "Releases": text(entry.history),
         "Seen": code(affected[-1].results[0].detail) if affected else "",
-        "Our patch": f"{code(file.fix_line)} ({text(patch)})" if file.fix_line else "",
+        "Our patch": f"{code(file.fix_line)} ({text(patch)})"
+        if file.fix_line
+        else case.no_patch and f"none. {prose(case.no_patch)}",
         "Workaround": case.workaround and f"{prose(case.workaround)} ({tried})",
         "Source": "; ".join(filter(None, [source, entry.report])),
     }
@@ -172,7 +175,8 @@ def overview(found: Sequence[Entry]) -> str:
     ]
     blocks = [
         f"The [catalogue](docs/cases.md) has {count(len({entry.file.id for entry in found}), 'case')}. "
-        "A bug is *open* if the newest release that was run has it.",
+        "A bug is *open* if the newest release that was run has it, "
+        "unless upstream calls it intended.",
         table(["package", "cases", "open", "run on"], rows),
     ]
     if worst := [entry for entry in found if entry.file.id in WORST and entry.is_open]:

@@ -24,6 +24,9 @@ CASE = Case(
     component=["accelerate.logging:get_logger"],
     timeout=3,
     settings={},
+    features=["accelerate", "trainer", "collectives"],
+    signs=["in_order"],
+    at_fault="accelerate.logging:MultiProcessAdapter.log",
 )
 
 

@@ -24,6 +24,9 @@ CASE = Case(
     symptom=r"epoch 1 gave \[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11\], expected \[1, ",
     component=["accelerate.data_loader:DataLoaderShard.set_epoch"],
     settings={},
+    features=["accelerate", "trainer", "custom-sampler"],
+    signs=["set_epoch"],
+    at_fault="accelerate.data_loader:DataLoaderShard.set_epoch",
 )
 
 SAMPLES = 12  # no padding at 2, 3 or 4 ranks

@@ -19,12 +19,15 @@ CASE = Case(
     title="A stateful loader resumes too early and repeats batches",
     link="https://github.com/huggingface/accelerate/pull/3952",
     kind="silent",
-    when="A sharded loader with use_stateful_dataloader is restored from a state taken during an epoch.",
+    when="A run with use_stateful_dataloader resumes from a checkpoint that was saved during an epoch.",
     harm="Each rank trains again on its last batches, one fewer than there are ranks.",
     # Rank 0 starts again at its second sample, which equals the number of ranks, and ends as it should.
     symptom=r"rank 0: got \[[234], (?:\d+, )*(\d+, \d+)\], expected \[\1\]",
     requires=["torchdata>=0.8"],
     settings={},
+    features=["accelerate", "stateful-loader", "resume"],
+    signs=["use_stateful_dataloader"],
+    at_fault="accelerate.data_loader:DataLoaderAdapter.adjust_state_dict_for_prefetch",
 )
 
 

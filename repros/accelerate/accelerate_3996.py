@@ -24,6 +24,9 @@ CASE = Case(
     symptom=r"after load_state, epoch 2 has the order \[[\d, ]+\] of epoch 0",
     component=["accelerate.data_loader:SeedableRandomSampler"],
     settings={},
+    features=["accelerate", "resume"],
+    signs=["load_state"],
+    at_fault="accelerate.checkpointing:save_accelerator_state",
 )
 
 

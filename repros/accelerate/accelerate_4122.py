@@ -23,6 +23,11 @@ CASE = Case(
     symptom=r"len\(loader\) is 3, but only 2 batches came",
     workaround="Pass drop_last=True to the DataLoader, if the samples of the short batch can be spared.",
     settings={},
+    features=["accelerate", "trainer", "unusual-calls"],
+    signs=["even_batches"],
+    at_fault="accelerate.data_loader:BatchSamplerShard.__len__",
+    intended="https://github.com/huggingface/accelerate/pull/4194",
+    no_patch="Upstream calls it intended, and a script may count on that length.",
 )
 
 

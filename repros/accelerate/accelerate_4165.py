@@ -19,12 +19,16 @@ CASE = Case(
     title="save_state keeps only one rank's loader state",
     link="https://github.com/huggingface/accelerate/pull/4165",
     kind="silent",
-    when="A loader with use_stateful_dataloader has state that differs by rank, and goes through save_state.",
+    when="A run with use_stateful_dataloader resumes through save_state and load_state, and its dataset's "
+    "state differs by rank, as a stream's does.",
     harm="After load_state, all ranks continue from one rank's dataset state.",
     # Which rank wins varies. Some rank counts on correctly, but in another rank's thousands.
     symptom=r"got \[(\d)005, (?:\1)006\], expected \[(?!\1)\d005, \d006\]",
     requires=["torchdata>=0.8"],
     settings={},
+    features=["accelerate", "stateful-loader", "resume"],
+    signs=["use_stateful_dataloader"],
+    at_fault="accelerate.checkpointing:save_accelerator_state",
 )
 
 STEPS_BEFORE, STEPS_AFTER = 4, 2

@@ -19,11 +19,15 @@ CASE = Case(
     title="A shuffled stateful loader resumes a later epoch in the first epoch's order",
     link="https://github.com/huggingface/accelerate/issues/4195",
     kind="silent",
-    when="A shuffled loader with use_stateful_dataloader is restored partway through a later epoch.",
+    when="A run with use_stateful_dataloader and shuffle=True resumes in the middle of an epoch after the "
+    "first.",
     harm="In the resumed epoch some samples are trained on twice and others never.",
     symptom=r"resumed in epoch 1, it ends on \[[\d, ]+\] as epoch 0 did",
     requires=["torchdata>=0.8"],
     settings={},
+    features=["accelerate", "stateful-loader", "resume"],
+    signs=["use_stateful_dataloader"],
+    at_fault="accelerate.data_loader:DataLoaderAdapter.state_dict",
 )
 
 STEPS_BEFORE, STEPS_AFTER = 4, 4

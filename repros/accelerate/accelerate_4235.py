@@ -17,11 +17,15 @@ CASE = Case(
     title="gather_for_metrics keeps the padding after skip_first_batches",
     link="https://github.com/huggingface/accelerate/pull/4235",
     kind="silent",
-    when="A loader from skip_first_batches ends in a padded batch.",
+    when="A resumed epoch, made with skip_first_batches, is scored with gather_for_metrics, and its last "
+    "batch is short.",
     harm="Metrics of a resumed epoch include samples from its skipped start.",
     symptom=r"gathered \[([\d, ]+), 0, 1, 2, 3[\d, ]*\], expected \[\1\]",
     component=["accelerate:Accelerator.skip_first_batches"],
     settings={},
+    features=["accelerate", "resume", "metrics"],
+    signs=["skip_first_batches"],
+    at_fault="accelerate.data_loader:DataLoaderShard.total_batch_size",
 )
 
 BATCH_SIZE = 3

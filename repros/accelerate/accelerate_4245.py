@@ -21,6 +21,9 @@ CASE = Case(
     symptom=r"(TypeError: zeros\(\).*\bTensor\b.*|KeyError: -?\d+)\s+in copy_tensor_to_devices\b",
     component=["accelerate.utils:copy_tensor_to_devices"],
     settings={},
+    features=["accelerate", "pipeline"],
+    signs=["copy_tensor_to_devices", "prepare_pippy"],
+    at_fault="accelerate.utils.operations:gather_tensor_shape",
 )
 
 

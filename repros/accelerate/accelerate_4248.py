@@ -15,7 +15,8 @@ CASE = Case(
     title="After a break out of another loader, accumulate misses the end of the epoch",
     link="https://github.com/huggingface/accelerate/pull/4248",
     kind="silent",
-    when="Under gradient accumulation, a loop over another prepared loader is left early during an epoch.",
+    when="Under gradient accumulation, a loop over another prepared loader, such as an evaluation's, is "
+    "left with break during an epoch.",
     harm="The epoch's last batches get no optimizer step: their gradients join the next epoch or are lost.",
     symptom=r"gradients were synchronized after batches \[2, 4\], expected \[2, 4, 5\]",
     component=["accelerate.data_loader:DataLoaderStateMixin.end"],
@@ -23,6 +24,9 @@ CASE = Case(
     workaround="Call `end()` on the loader whose loop you left.",
     found_by="accelerate",
     settings={},
+    features=["accelerate", "accumulation"],
+    signs=["accumulate"],
+    at_fault="accelerate.data_loader:DataLoaderShard.__iter__",
 )
 
 

@@ -19,12 +19,16 @@ CASE = Case(
     title="gather_for_metrics keeps the padding of a sized IterableDataset",
     link="https://github.com/huggingface/accelerate/issues/4359",
     kind="silent",
-    when="An IterableDataset with a length that the global batch does not divide has dispatch_batches=False.",
+    when="gather_for_metrics evaluates an IterableDataset that has a length, with dispatch_batches=False, "
+    "and the last batch is short.",
     harm="Metrics count the first samples twice.",
     symptom=r"gathered \[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 1[\d, ]*\] from the stream",
     component=["accelerate:Accelerator.gather_for_metrics"],
     variants={"split_batches": [False, True]},
     settings={},
+    features=["accelerate", "trainer", "streaming", "metrics"],
+    signs=["dispatch_batches"],
+    at_fault="accelerate.data_loader:DataLoaderShard.total_batch_size",
 )
 
 SAMPLES = list(range(10))

@@ -24,6 +24,9 @@ CASE = Case(
     workaround="Keep a reference to the batch sampler, and call its `set_epoch` yourself before each epoch.",
     found_by="accelerate",
     settings={},
+    features=["accelerate", "trainer", "custom-sampler"],
+    signs=["batch_sampler"],
+    at_fault="accelerate.data_loader:DataLoaderShard.set_epoch",
 )
 
 SAMPLES = list(range(24))  # no padding at 2, 3 or 4 ranks

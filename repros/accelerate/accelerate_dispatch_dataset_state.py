@@ -26,6 +26,9 @@ CASE = Case(
     workaround="Turn use_stateful_dataloader off, save the number of steps, and use skip_first_batches.",
     found_by="accelerate",
     settings={},
+    features=["accelerate", "stateful-loader", "streaming", "resume"],
+    signs=["use_stateful_dataloader"],
+    at_fault="accelerate.data_loader:DataLoaderDispatcher._fetch_batches",
 )
 
 STEPS, DONE = 5, 2

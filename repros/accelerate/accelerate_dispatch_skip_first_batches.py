@@ -23,6 +23,9 @@ CASE = Case(
     component=["accelerate:Accelerator.skip_first_batches"],
     workaround="Leave dispatch_batches off for a map-style dataset.",
     settings={},
+    features=["accelerate", "trainer", "resume"],
+    signs=["dispatch_batches"],
+    at_fault="accelerate.data_loader:skip_first_batches",
 )
 
 BATCH_SIZE, STEPS = 2, 6

@@ -23,6 +23,8 @@ CASE = Case(
     workaround="Choose the samples with `torch.utils.data.Subset`, not with a sampler.",
     found_by="accelerate",
     settings={},
+    features=["accelerate", "trainer", "custom-sampler", "metrics"],
+    at_fault="accelerate.data_loader:DataLoaderStateMixin.begin",
 )
 
 BATCH_SIZE = 2

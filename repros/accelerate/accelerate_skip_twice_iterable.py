@@ -24,6 +24,9 @@ CASE = Case(
     variants={"dispatch_batches": [False, True]},
     workaround="Call skip_first_batches once, on the original loader, with the sum of the counts.",
     settings={},
+    features=["accelerate", "streaming", "resume", "unusual-calls"],
+    signs=["skip_first_batches"],
+    at_fault="accelerate.data_loader:skip_first_batches",
 )
 
 STEPS, FIRST, SECOND = 5, 2, 1

@@ -24,6 +24,9 @@ CASE = Case(
     requires=["torchdata>=0.8"],
     workaround="Turn use_stateful_dataloader off, save the number of steps, and use skip_first_batches.",
     settings={},
+    features=["accelerate", "stateful-loader", "resume"],
+    signs=["split_batches"],
+    at_fault="accelerate.data_loader:DataLoaderAdapter.adjust_state_dict_for_prefetch",
 )
 
 STEPS, DONE = 6, 4

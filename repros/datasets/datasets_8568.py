@@ -17,9 +17,13 @@ CASE = Case(
     title="skip after split_dataset_by_node gives every rank the whole stream",
     link="https://github.com/huggingface/datasets/issues/8568",
     kind="silent",
-    when="skip is called on a stream that split_dataset_by_node has divided by shards.",
+    when="A streaming dataset is divided with split_dataset_by_node, and then skip is called on it, as to "
+    "resume.",
     harm="All ranks train on the same samples, so each is seen once for every rank.",
     symptom=r"not seen exactly once: repeated .*\n  rank 0 saw (\[1, 2, 3, 4, 5, 6, 7.*)\n  rank 1 saw \1",
+    features=["streaming", "resume"],
+    signs=["split_dataset_by_node"],
+    at_fault="datasets.iterable_dataset:SkipExamplesIterable.shard_data_sources",
 )
 
 SHARD_SIZE = 4

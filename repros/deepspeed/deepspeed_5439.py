@@ -26,6 +26,8 @@ CASE = Case(
     workaround='Take the missing entries from "module" in the checkpoint\'s mp_rank_00_model_states.pt.',
     found_by="deepspeed",
     settings={"zero_optimization.stage": [1]},
+    features=["zero1", "weight-export", "frozen-weights"],
+    at_fault="deepspeed.runtime.engine:DeepSpeedEngine._save_checkpoint",
 )
 
 FROZEN, TRAINED = {"weight0": [1.0, 2.0]}, {"weight1": [3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0]}

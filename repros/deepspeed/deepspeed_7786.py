@@ -27,6 +27,8 @@ CASE = Case(
         r"|'FP16_UnfusedOptimizer' object has no attribute 'dp_process_group'\nin _get_all_zero_checkpoint"
     ),
     settings={"zero_optimization.stage": [0], "bf16.enabled": [True]},
+    features=["zero0", "zero1", "mixed-precision", "resume"],
+    at_fault="deepspeed.runtime.engine:DeepSpeedEngine._save_checkpoint",
 )
 
 

@@ -15,10 +15,12 @@ CASE = Case(
     title="bf16 without ZeRO never clears its gradients",
     link="https://github.com/deepspeedai/DeepSpeed/issues/7837",
     kind="silent",
-    when="bf16 is enabled with ZeRO stage 0.",
+    when="bf16 is enabled, with ZeRO stage 0 or no zero_optimization at all.",
     harm="Every step applies all earlier gradients again, on some releases at 1/65536 of their size.",
     symptom=r"AssertionError: gradients pile up from step to step",
     settings={"zero_optimization.stage": [0], "bf16.enabled": [True]},
+    features=["zero0", "zero1", "mixed-precision"],
+    at_fault="deepspeed.runtime.engine:DeepSpeedEngine._take_model_step",
 )
 
 STEPS = (1, 2, 3)

@@ -23,6 +23,8 @@ CASE = Case(
         "zero_optimization.stage": [1, 2],
         "zero_optimization.offload_optimizer.device": ["cpu", "nvme"],
     },
+    features=["zero2", "offload", "accumulation"],
+    at_fault="deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer.copy_grads_in_partition",
 )
 
 SIZE = 24

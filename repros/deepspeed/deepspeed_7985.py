@@ -12,7 +12,8 @@ CASE = Case(
     title="The bf16 optimizer leaves the last micro-batch out of the all-reduce",
     link="https://github.com/deepspeedai/DeepSpeed/pull/7985",
     kind="silent",
-    when="bf16 with ZeRO-1, grad_accum_dtype fp32 and immediate_grad_update off.",
+    when="bf16 trains with ZeRO-1, grad_accum_dtype fp32 and immediate_grad_update off, with or without "
+    "gradient accumulation.",
     harm="Each partition is updated with only its own rank's last micro-batch, so the gradients are wrong.",
     symptom=r"AssertionError: each partition got only its own rank's last micro-batch",
     settings={
@@ -21,6 +22,9 @@ CASE = Case(
         "bf16.immediate_grad_update": [False],
         "data_types.grad_accum_dtype": ["fp32"],
     },
+    features=["zero1", "zero0", "mixed-precision"],
+    signs=["grad_accum_dtype"],
+    at_fault="deepspeed.runtime.engine:DeepSpeedEngine._backward_epilogue",
 )
 
 PARTITION = 4

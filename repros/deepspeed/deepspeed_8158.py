@@ -24,6 +24,9 @@ CASE = Case(
     harm="The model computes with weights to which uninitialised memory has been added.",
     symptom=r"AssertionError: the weight's padding was added to the bias",
     settings={"zero_optimization.use_all_reduce_for_fetch_params": [True]},
+    features=["zero3"],
+    signs=["stage3_use_all_reduce_for_fetch_params", "use_all_reduce_for_fetch_params"],
+    at_fault="deepspeed.runtime.zero.partition_parameters:all_gather_coalesced",
 )
 
 

@@ -19,6 +19,8 @@ CASE = Case(
     symptom=r"KeyError: 2\nin average_tensor\b",
     variants={"stage": [1, 2]},
     settings={"zero_optimization.stage": [1, 2]},
+    features=["zero1", "zero2", "unusual-model"],
+    at_fault="deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer.average_tensor",
 )
 
 

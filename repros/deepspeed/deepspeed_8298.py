@@ -16,11 +16,14 @@ CASE = Case(
     title="ZeRO-1 and ZeRO-2 cannot start with an empty parameter inside a partition",
     link="https://github.com/deepspeedai/DeepSpeed/pull/8298",
     kind="crash",
-    when="A trainable parameter with no elements lies strictly inside a ZeRO-1 or ZeRO-2 partition.",
+    when="With ZeRO-1 or ZeRO-2, the model has a trainable parameter with no elements, such as an adapter "
+    "of rank 0.",
     harm="deepspeed.initialize fails on that partition's rank, so training never starts.",
     symptom=r"AssertionError: fragment start (\d+) should be < fragment_end \1\b",
     variants={"stage": [1, 2]},
     settings={"zero_optimization.stage": [0, 1, 2]},  # without ZeRO, the bf16 optimizer maps them too
+    features=["zero1", "zero2", "zero0", "unusual-model"],
+    at_fault="deepspeed.utils.tensor_fragment:get_hp_fragment_mapping",
 )
 
 

@@ -26,6 +26,9 @@ CASE = Case(
     ),
     # Without ZeRO the engine can choose this optimizer too, whether or not grad_accum_dtype is set.
     settings={"zero_optimization.stage": [0, 1], "bf16.enabled": [True]},
+    features=["zero1", "zero0", "weight-export", "mixed-precision"],
+    signs=["grad_accum_dtype"],
+    at_fault="deepspeed.runtime.bf16_optimizer:BF16_Optimizer.state_dict",
 )
 
 WEIGHTS = {"weight0": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0], "weight1": [8.0, 9.0, 10.0, 11.0, 12.0, 13.0]}

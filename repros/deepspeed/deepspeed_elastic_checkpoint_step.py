@@ -22,6 +22,10 @@ CASE = Case(
     symptom=r"AssertionError.*\nin _restore_step_from_elastic_checkpoint\b",
     workaround="Set elastic_checkpoint to false before saving.",
     settings={"zero_optimization.stage": [1, 2], "zero_optimization.elastic_checkpoint": [True]},
+    features=["zero1", "zero2", "resume"],
+    signs=["elastic_checkpoint"],
+    at_fault="deepspeed.runtime.zero.stage_1_and_2:"
+    "DeepSpeedZeroOptimizer._restore_step_from_elastic_checkpoint",
 )
 
 

@@ -19,6 +19,9 @@ CASE = Case(
     symptom=r"RuntimeError: self\.stride\(-1\) must be 1 to view Float as Byte.*\nin .*\b_broadcast_model\b",
     workaround="Make every parameter contiguous before deepspeed.initialize: p.data = p.data.contiguous().",
     settings={},
+    features=["zero0", "zero1", "zero2", "zero3", "pipeline"],
+    signs=["channels_last"],
+    at_fault="deepspeed.runtime.engine:DeepSpeedEngine._broadcast_model",
 )
 
 

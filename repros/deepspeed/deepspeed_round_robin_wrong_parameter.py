@@ -21,6 +21,15 @@ CASE = Case(
     variants={"stage": [1, 2]},
     workaround="Set round_robin_gradients to false.",
     settings={"zero_optimization.stage": [1, 2], "zero_optimization.round_robin_gradients": [True]},
+    features=["zero1", "zero2"],
+    signs=[
+        "safe_get_full_fp32_param",
+        "safe_get_full_grad",
+        "safe_get_full_optimizer_state",
+        "safe_set_full_fp32_param",
+        "ds_to_universal",
+    ],
+    at_fault="deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer._link_all_hp_params",
 )
 
 SIZE = 8

@@ -22,6 +22,8 @@ CASE = Case(
     workaround="Use ZeRO stage 1, which takes no such step.",
     found_by="deepspeed",
     settings={"zero_optimization.stage": [0]},
+    features=["zero0", "zero1", "mixed-precision"],
+    at_fault="deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer.initialize_optimizer_states",
 )
 
 SIZE = 24

@@ -26,6 +26,10 @@ CASE = Case(
     workaround="After load_checkpoint, set each parameter group's lr, weight_decay and other settings again.",
     found_by="deepspeed",
     settings={"zero_optimization.stage": [3]},
+    features=["zero3", "resume"],
+    signs=["load_universal", "ds_to_universal"],
+    at_fault="deepspeed.runtime.zero.stage3:"
+    "DeepSpeedZeroOptimizer_Stage3.load_hp_checkpoint_state_from_checkpoint_dir_stage3",
 )
 
 Groups = list[dict[str, float]]

@@ -30,6 +30,11 @@ CASE = Case(
     ),
     found_by="deepspeed",
     settings={},
+    features=["zero1", "zero2", "zero3", "resume", "frozen-weights"],
+    signs=["load_universal", "ds_to_universal"],
+    at_fault="deepspeed.runtime.engine:DeepSpeedEngine._load_checkpoint",
+    no_patch="The frozen weights lie in files that are split by the saved run's stage and parallelism, so "
+    "a patch would be a second converter.",
 )
 
 SIZE = 24

@@ -25,6 +25,9 @@ CASE = Case(
     workaround="Also pass load_module_only=True, which leaves out the scheduler and the step count too.",
     found_by="deepspeed",
     settings={"zero_optimization.stage": [0]},
+    features=["zero0", "zero1", "mixed-precision", "resume"],
+    signs=["load_optimizer_states"],
+    at_fault="deepspeed.runtime.engine:DeepSpeedEngine._load_checkpoint",
 )
 
 SIZE = 24

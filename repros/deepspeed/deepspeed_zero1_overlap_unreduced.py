@@ -15,11 +15,15 @@ CASE = Case(
     package="deepspeed",
     title="ZeRO-1 with overlap_comm does not average a gradient that the last micro-batch lacks",
     kind="silent",
-    when="With ZeRO-1 and overlap_comm, a step's last micro-batch skips a parameter that others used.",
+    when="With ZeRO-1, overlap_comm and gradient accumulation, a step's last micro-batch skips a parameter "
+    "that others used, as it may an expert.",
     harm="That parameter learns from one rank's data only.",
     symptom=r"AssertionError: the branch got only the last rank's gradient",
     workaround="Set overlap_comm to false.",
     settings={"zero_optimization.stage": [1], "zero_optimization.overlap_comm": [True]},
+    features=["zero1", "accumulation", "unusual-model"],
+    signs=["overlap_comm"],
+    at_fault="deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer.reduce_gradients",
 )
 
 

@@ -15,6 +15,8 @@ CASE = Case(
     harm="The first training step raises an error from torch.cat.",
     symptom=r"(Value|Runtime)Error: torch\.cat\(\): expected a non-empty list of Tensors\nin .*\bwait\b",
     settings={"zero_optimization.stage": [3]},
+    features=["zero3", "unusual-model"],
+    at_fault="deepspeed.runtime.zero.partition_parameters:AllGatherCoalescedHandle.wait",
 )
 
 

@@ -17,7 +17,8 @@ CASE = Case(
     package="deepspeed",
     title="A ZeRO-3 leaf module fails if its inputs need no gradient",
     kind="crash",
-    when="No input of a ZeRO-3 leaf module requires a gradient, as after a frozen embedding.",
+    when="Under ZeRO-3, no input of a module from set_z3_leaf_modules requires a gradient, as with LoRA "
+    "and a frozen embedding.",
     harm="The first step raises an error, which in later releases does not name the cause.",
     symptom=(
         r"RuntimeError: The size of tensor a \(0\) must match .* b \(12\).*\nin .*\bbackward\b"
@@ -26,6 +27,8 @@ CASE = Case(
     component=["deepspeed.utils:set_z3_leaf_modules"],
     workaround="Call requires_grad_() on the leaf module's input, such as the frozen embedding's output.",
     settings={"zero_optimization.stage": [3]},
+    features=["zero3", "frozen-weights"],
+    signs=["set_z3_leaf_modules", "leaf_module"],
 )
 
 SIZE = 12

@@ -16,13 +16,16 @@ CASE = Case(
     title="A window shuffle that is restored into a new iterator goes on in another order",
     link="https://github.com/google/grain/issues/1178",
     kind="silent",
-    when="The state of a WindowShuffleIterDataset is set on an iterator that has not been read yet.",
+    when="A run whose data goes through a WindowShuffleIterDataset resumes from a checkpoint.",
     harm="A resumed run sees its samples in another order than an unbroken one, and cannot be reproduced.",
     symptom=r"each later window is shuffled as the one before it",
     component=[
         "grain.experimental:WindowShuffleIterDataset",
         "grain.python_experimental:WindowShuffleIterDataset",
     ],
+    features=["stateful-loader", "resume"],
+    signs=["WindowShuffleIterDataset"],
+    at_fault="grain._src.python.dataset.transformations.shuffle:_WindowShuffleDatasetIterator.set_state",
 )
 
 WINDOW, WINDOWS, DONE = 8, 3, 3

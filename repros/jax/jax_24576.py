@@ -23,6 +23,9 @@ CASE = Case(
     symptom=r"AssertionError: concatenate doubled every value",
     framework="jax",
     devices=4,
+    features=["jax"],
+    signs=["concatenate", "concat"],
+    no_patch="The fault is in the compiler, which Python cannot patch.",
 )
 
 

@@ -23,6 +23,8 @@ CASE = Case(
     component=["jax:shard_map", "jax.experimental.shard_map:shard_map"],
     framework="jax",
     devices=2,
+    features=["jax", "collectives"],
+    signs=["shard_map"],
 )
 
 

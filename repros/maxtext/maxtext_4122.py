@@ -33,6 +33,9 @@ CASE = Case(
     framework="jax",
     devices=4,
     timeout=180,
+    features=["jax"],
+    signs=["synthetic"],
+    at_fault="maxtext.input_pipeline.synthetic_data_processing:SyntheticDataIterator.__init__",
 )
 
 LENGTH = 16

@@ -19,6 +19,10 @@ CASE = Case(
     when="A metric is computed, updated and computed again with no reset in between.",
     harm="The result leans towards the earlier samples, the more so the more ranks there are.",
     symptom=r"the first batch counts \d+ times",
+    features=["metrics"],
+    signs=["ignite"],
+    at_fault="ignite.metrics.metric:sync_all_reduce",
+    no_patch="The faulty decorator is built into each metric's class as that is defined, your own too.",
 )
 
 

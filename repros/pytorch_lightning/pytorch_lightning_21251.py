@@ -23,6 +23,8 @@ CASE = Case(
     symptom=r"AssertionError: the gradients are this rank's own",
     component=["pytorch_lightning:Trainer", "lightning.pytorch:Trainer"],
     workaround="Leave `static_graph` off.",
+    features=["lightning", "ddp"],
+    signs=["static_graph"],
 )
 
 STEPS = 3

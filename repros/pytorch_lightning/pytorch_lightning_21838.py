@@ -25,6 +25,9 @@ CASE = Case(
     symptom=r"AssertionError: the number of samples was rounded down",
     component=["pytorch_lightning:Trainer", "lightning.pytorch:Trainer"],
     workaround="Log a torchmetrics `MeanMetric`, updated with the batch's size as its weight.",
+    features=["lightning", "metrics"],
+    signs=["sync_dist"],
+    at_fault="pytorch_lightning.trainer.connectors.logger_connector.result:_ResultMetric.compute",
 )
 
 SCORE = 0.5

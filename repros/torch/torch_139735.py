@@ -18,11 +18,16 @@ CASE = Case(
     title="A write to a slice of a DTensor's sharded dimension is lost",
     link="https://github.com/pytorch/pytorch/issues/139735",
     kind="silent",
-    when="A DTensor is sliced or indexed along its sharded dimension, and the slice is changed in place.",
+    when="A slice or a row of a DTensor, such as a weight under FSDP2 or tensor parallelism, is changed in "
+    "place along the sharded dimension.",
     harm="The tensor keeps its old values, so an initialisation such as weight[:2].zero_() does nothing.",
     symptom=r"AssertionError: the write was lost",
     workaround="Write to the result of full_tensor(), distribute that again, and copy_ it into the DTensor.",
     found_by="dtensor",
+    features=["fsdp2", "tensor-parallel", "dtensor"],
+    signs=["to_empty", "reset_parameters", "init_weights"],
+    no_patch="A slice is made before anything says that it will be written to, so a patch would have to "
+    "refuse slices that are only read.",
 )
 
 

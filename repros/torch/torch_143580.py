@@ -16,10 +16,13 @@ CASE = Case(
     title="DDP with static_graph fails when its first backward pass is under no_sync",
     link="https://github.com/pytorch/pytorch/issues/143580",
     kind="crash",
-    when="DistributedDataParallel has static_graph=True, and gradients are accumulated under no_sync().",
+    when="DistributedDataParallel has static_graph=True, and gradient accumulation under no_sync().",
     harm="The first backward pass fails an internal assertion.",
     symptom=r"RuntimeError: expect_autograd_hooks_ INTERNAL ASSERT FAILED",
     workaround="Accumulate without no_sync(), at the cost of an all-reduce in each micro-batch.",
+    features=["ddp", "accumulation"],
+    signs=["static_graph"],
+    at_fault="torch.nn.parallel.distributed:_DDPSink.backward",
 )
 
 

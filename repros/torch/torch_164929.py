@@ -19,11 +19,15 @@ CASE = Case(
     title="get_optimizer_state_dict before the first step changes Adam's updates",
     link="https://github.com/pytorch/pytorch/issues/164929",
     kind="silent",
-    when="The optimizer's distributed state dict is taken before its first step, as for a first checkpoint.",
+    when="get_optimizer_state_dict or get_state_dict is called before the first step, as for a first "
+    "checkpoint.",
     harm="The run differs from one that took no state dict.",
     symptom=r"AssertionError: Adam took its first step for its second",
     workaround="Call optimizer.state.clear() afterwards, unless you are about to load a checkpoint. Do not "
     "resume from an optimizer's state that was saved before the first step.",
+    features=["ddp", "fsdp2", "tensor-parallel", "pipeline", "resume"],
+    signs=["get_optimizer_state_dict", "get_state_dict"],
+    at_fault="torch.distributed.checkpoint.state_dict:_init_optim_state",
 )
 RATE = 0.5
 

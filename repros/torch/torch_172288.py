@@ -21,6 +21,9 @@ CASE = Case(
     harm="The sum is too small, so a penalty such as a group lasso is wrong.",
     symptom=r"AssertionError: this is the norm of the ranks' sums",
     workaround="Redistribute the norms to Replicate before you sum them.",
+    features=["dtensor", "tensor-parallel", "fsdp2", "unusual-calls"],
+    signs=["vector_norm", "norm"],
+    at_fault="torch.distributed.tensor._ops._math_ops:common_reduction_strategy",
 )
 
 

@@ -22,6 +22,9 @@ CASE = Case(
     symptom=r"AssertionError: the loss is the mean of the ranks' means",
     variants={"uneven_by": ["weight", "ignore_index"]},
     workaround='Pass reduction="sum", and divide by the total weight of the targets that are not ignored.',
+    features=["dtensor", "tensor-parallel", "metrics"],
+    signs=["nll_loss", "cross_entropy", "CrossEntropyLoss"],
+    at_fault="torch.distributed.tensor._ops._math_ops:nll_loss_forward_strategy",
 )
 
 

@@ -20,11 +20,17 @@ CASE = Case(
     title="FSDP2 sums tensor-parallel gradients in bfloat16 although reduce_dtype is float32",
     link="https://github.com/pytorch/pytorch/issues/190626",
     kind="silent",
-    when="FSDP2 with mixed precision holds a parameter that is replicated over a sequence-parallel group.",
+    when="FSDP2 with mixed precision is combined with SequenceParallel, which replicates parameters such "
+    "as a norm's.",
     harm="That parameter's gradient is rounded to param_dtype, so small shares of it are lost.",
     symptom=r"AssertionError: the ranks' gradients were summed in bfloat16",
     workaround="Give such modules, usually the norms, a fully_shard call of their own with "
     "MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype=torch.bfloat16).",
+    features=["fsdp2", "tensor-parallel", "mixed-precision"],
+    signs=["SequenceParallel"],
+    at_fault="torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam._get_grad_inner_tensor",
+    no_patch="The sum is taken deep inside FSDP2's backward pass, in code that differs by release, and no "
+    "patch there could be tried on a GPU's streams.",
 )
 MIXED = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 

@@ -18,10 +18,14 @@ CASE = Case(
     title="set_optimizer_state_dict drops the state of a frozen parameter",
     link="https://github.com/pytorch/pytorch/issues/192202",
     kind="silent",
-    when="A checkpoint is loaded while a parameter that was trained earlier is frozen.",
+    when="set_optimizer_state_dict resumes from a checkpoint while a parameter that was trained earlier is "
+    "frozen.",
     harm="Once it is unfrozen, the parameter is trained without its moments and its count of steps.",
     symptom=r"AssertionError: the frozen bias has lost its state",
     workaround="Load the checkpoint while the parameter requires a gradient, and freeze it afterwards.",
+    features=["ddp", "fsdp2", "tensor-parallel", "pipeline", "resume", "frozen-weights"],
+    signs=["set_optimizer_state_dict", "set_state_dict"],
+    at_fault="torch.distributed.checkpoint.state_dict:_split_optim_state_dict",
 )
 
 

@@ -22,6 +22,8 @@ CASE = Case(
     harm="Most of the view keeps its old values, and elements outside it are overwritten.",
     symptom=r"AssertionError: the broadcast overwrote a contiguous run of memory",
     workaround="Broadcast a contiguous copy, and copy that back into the view.",
+    features=["collectives", "unusual-calls"],
+    signs=["gloo"],
 )
 ROW, COLUMN = (1, slice(None)), (slice(None), 1)
 

@@ -18,11 +18,13 @@ CASE = Case(
     title="FSDP2 mixed precision fails on a parameter that only the last micro-batch uses",
     link="https://github.com/pytorch/pytorch/issues/196996",
     kind="crash",
-    when="Gradients are accumulated without syncing, reduce_dtype differs from param_dtype, and a parameter "
-    "is first used in the last micro-batch.",
+    when="FSDP2 has gradient accumulation without syncing, its reduce_dtype differs from param_dtype, and "
+    "a parameter is first used in the last micro-batch.",
     harm="The backward pass raises AssertionError.",
     symptom=r"AssertionError: FSDP reduce-scatter expects uniform gradient dtype",
     workaround="Sync in every micro-batch: do not call set_requires_gradient_sync(False).",
+    features=["fsdp2", "accumulation", "mixed-precision", "unusual-model"],
+    at_fault="torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.post_backward",
 )
 
 

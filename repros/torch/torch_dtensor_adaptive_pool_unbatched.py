@@ -20,6 +20,9 @@ CASE = Case(
     harm="The output is right, and the input's gradient is spread over the wrong rows.",
     symptom=r"AssertionError: the gradient is that of pooling each shard alone",
     workaround="Add a batch dimension with unsqueeze(0) before pooling.",
+    features=["dtensor", "tensor-parallel", "unusual-calls"],
+    signs=["adaptive_avg_pool2d", "AdaptiveAvgPool2d"],
+    at_fault="torch.distributed.tensor._ops._math_ops:interp_pool_1out_2in_strategy",
 )
 
 

@@ -19,6 +19,8 @@ CASE = Case(
     harm="Counts and masks are too large, by up to the number of ranks.",
     symptom=r"AssertionError: each column is counted once for every rank",
     workaround="Redistribute the mask to Replicate before you call any.",
+    features=["dtensor", "tensor-parallel", "fsdp2", "unusual-calls"],
+    at_fault="torch.distributed.tensor._ops._math_ops:LINEAR_REDUCTION_OP_MAP",
 )
 
 

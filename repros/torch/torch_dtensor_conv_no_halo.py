@@ -30,6 +30,11 @@ CASE = Case(
     symptom=r"AssertionError: each rank convolved its own shard alone",
     variants={"along": ["width", "height"]},
     workaround="Redistribute the input to Replicate, or shard it by batch, before the convolution.",
+    features=["dtensor", "tensor-parallel", "unusual-calls"],
+    signs=["conv1d", "conv2d", "conv3d"],
+    at_fault="torch.distributed.tensor._tp_conv:convolution_handler",
+    no_patch="A right result needs an exchange of edges in both passes, or a gather that takes the memory "
+    "that sharding was to save.",
 )
 
 

@@ -20,6 +20,9 @@ CASE = Case(
     symptom=r"AssertionError: the sum starts again at each shard",
     workaround="Give the dimension as a positive number, such as x.ndim - 1.",
     found_by="dtensor",
+    features=["dtensor", "tensor-parallel", "unusual-calls"],
+    signs=["cumsum", "cumprod", "logcumsumexp"],
+    at_fault="torch.distributed.tensor._ops._math_ops:scan_strategy",
 )
 
 

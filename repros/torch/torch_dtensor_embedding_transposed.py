@@ -21,6 +21,9 @@ CASE = Case(
     symptom=r"AssertionError: some tokens got the first row of another shard",
     workaround="Redistribute the embeddings to Replicate before you transpose them.",
     found_by="dtensor",
+    features=["dtensor", "tensor-parallel", "unusual-calls"],
+    signs=["RowwiseParallel"],
+    at_fault="torch.distributed.tensor._ops._mask_buffer:MaskBuffer.apply_mask",
 )
 
 

@@ -20,6 +20,7 @@ CASE = Case(
     symptom=r"AssertionError: each rank read from the start of its own shard",
     workaround="Slice the input to the index's size in the other dimensions first.",
     found_by="dtensor",
+    features=["dtensor", "tensor-parallel", "fsdp2", "unusual-calls"],
 )
 
 

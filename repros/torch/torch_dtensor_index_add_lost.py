@@ -28,6 +28,9 @@ CASE = Case(
     symptom=r"AssertionError: the write was lost, and this rank's shard passes for the whole",
     workaround="Call index_add, without the underscore, and use the tensor that it returns.",
     found_by="dtensor",
+    features=["dtensor", "tensor-parallel", "fsdp2", "unusual-calls"],
+    signs=["index_add_"],
+    at_fault="torch.distributed.tensor._dispatch:OpDispatcher._dispatch_fast_path_python_tail",
 )
 
 

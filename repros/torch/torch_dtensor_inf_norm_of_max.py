@@ -19,6 +19,9 @@ CASE = Case(
     harm="The norm is the size of a value that the tensor does not hold.",
     symptom=r"AssertionError: the norm is that of a part which is not the maximum",
     workaround="Redistribute the tensor to Replicate before you take its norm.",
+    features=["dtensor", "tensor-parallel", "fsdp2", "unusual-calls"],
+    signs=["amax"],
+    at_fault="torch.distributed.tensor._ops._math_ops:common_reduction_strategy",
 )
 
 

@@ -21,6 +21,17 @@ CASE = Case(
     symptom=r"AssertionError: the gradient is multiplied by the number of shards",
     variants={"loss": ["mse_loss", "binary_cross_entropy"]},
     workaround='Pass reduction="sum", and divide the loss by the number of elements yourself.',
+    features=["dtensor", "tensor-parallel", "unusual-calls"],
+    signs=[
+        "mse_loss",
+        "MSELoss",
+        "smooth_l1_loss",
+        "SmoothL1Loss",
+        "huber_loss",
+        "HuberLoss",
+        "binary_cross_entropy",
+        "BCELoss",
+    ],
 )
 
 

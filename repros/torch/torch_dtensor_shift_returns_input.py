@@ -21,6 +21,7 @@ CASE = Case(
     variants={"direction": ["left", "right"]},
     workaround="Call torch.bitwise_left_shift or torch.bitwise_right_shift in place of the operator.",
     found_by="dtensor",
+    features=["dtensor", "tensor-parallel", "fsdp2", "unusual-calls"],
 )
 
 

@@ -20,6 +20,8 @@ CASE = Case(
     harm="Elements above the threshold come out as the replacement value.",
     symptom=r"AssertionError: a maximum above the threshold was replaced",
     workaround="Redistribute the tensor to Replicate before you call threshold.",
+    features=["dtensor", "tensor-parallel", "unusual-calls"],
+    signs=["threshold"],
 )
 
 

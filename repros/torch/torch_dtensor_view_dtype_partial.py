@@ -27,6 +27,7 @@ CASE = Case(
     harm="The result has nothing to do with the bits of the tensor's values.",
     symptom=r"AssertionError: the bit patterns of the ranks' parts were added",
     workaround="Redistribute the tensor to Replicate before you view it as another dtype.",
+    features=["dtensor", "tensor-parallel", "fsdp2", "unusual-calls"],
 )
 
 

@@ -18,12 +18,16 @@ CASE = Case(
     package="torch",
     title="FSDP2 applies the gradient divide factor twice when a shard group has one rank",
     kind="silent",
-    when="A module has a gradient divide factor and forced sum reductions, and its shard group has one rank.",
+    when="FSDP2 has set_gradient_divide_factor and set_force_sum_reduction_for_comms, on a mesh whose "
+    "shard dimension has one rank.",
     harm="Its gradients are too small by that factor.",
     symptom=r"AssertionError: the gradient was divided by 2 twice",
     component=["torch.distributed.fsdp:FSDPModule.set_force_sum_reduction_for_comms"],
     workaround="Set the divide factor to 1, and divide the loss or that module's gradients yourself.",
     found_by="fsdp",
+    features=["fsdp2"],
+    signs=["set_force_sum_reduction_for_comms"],
+    at_fault="torch.distributed.fsdp._fully_shard._fsdp_collectives:foreach_reduce",
 )
 FACTOR = 2
 

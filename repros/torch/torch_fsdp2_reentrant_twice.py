@@ -20,10 +20,15 @@ CASE = Case(
     package="torch",
     title="FSDP2 loses a gradient of a block that runs twice under reentrant checkpointing",
     kind="silent",
-    when="A fully_shard module is called twice before a backward pass, in checkpoint(use_reentrant=True).",
+    when="Under FSDP2 and activation checkpointing with use_reentrant=True, a block runs twice in a "
+    "forward pass, as with shared weights.",
     harm="The block is trained on the gradient of only one of its calls.",
     symptom=r"AssertionError: only one of the block's 2 calls is in its gradient",
     workaround="Checkpoint with use_reentrant=False.",
+    features=["fsdp2", "unusual-calls"],
+    signs=["use_reentrant"],
+    at_fault="torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._pre_forward",
+    no_patch="It needs a change to the states of FSDP2's hooks, where a mistake would hang a job that works.",
 )
 
 

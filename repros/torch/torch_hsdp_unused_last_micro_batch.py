@@ -19,12 +19,17 @@ CASE = Case(
     package="torch",
     title="HSDP drops the gradient of a layer that the last micro-batch does not use",
     kind="silent",
-    when="HSDP accumulates with set_requires_all_reduce(False), and the last micro-batch skips a fully_shard "
-    "module that an earlier one used.",
+    when="HSDP has gradient accumulation with set_requires_all_reduce(False), and the last micro-batch "
+    "skips a fully_shard module that an earlier one used.",
     harm="The optimizer's step leaves that module out.",
     symptom=r"AssertionError: the layer that the first micro-batch used has no gradient",
     workaround="All-reduce in every micro-batch: do not call set_requires_all_reduce(False).",
     found_by="fsdp",
+    features=["fsdp2", "accumulation", "unusual-model"],
+    signs=["set_requires_all_reduce"],
+    at_fault="torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.post_backward",
+    no_patch="It needs an all-reduce that FSDP2 does not make, in an order that all ranks must share, on "
+    "streams that only a GPU has.",
 )
 
 

@@ -24,6 +24,9 @@ CASE = Case(
     timeout=5,
     workaround="Call set_model_state_dict and then set_optimizer_state_dict, with the same options.",
     found_by="fsdp",
+    features=["ddp", "fsdp2", "tensor-parallel", "pipeline", "resume"],
+    signs=["set_state_dict"],
+    at_fault="torch.distributed.checkpoint.state_dict:set_state_dict",
 )
 OPTIONS = state_dicts.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
 

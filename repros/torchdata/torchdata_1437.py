@@ -14,11 +14,15 @@ CASE = Case(
     title="A loader restored at the end of an epoch yields an empty epoch",
     link="https://github.com/meta-pytorch/data/issues/1437",
     kind="silent",
-    when="A StatefulDataLoader over a map-style dataset loads a state that was taken after an epoch's loop.",
+    when="A StatefulDataLoader over a map-style dataset resumes from a checkpoint that was saved after an "
+    "epoch's loop.",
     harm="The first epoch after the resume trains on nothing.",
     symptom=r"the epoch after the resume is empty",
     component=["torchdata.stateful_dataloader:StatefulDataLoader"],
     variants={"shuffle": [False, True]},
+    features=["stateful-loader", "resume"],
+    signs=["StatefulDataLoader", "use_stateful_dataloader"],
+    at_fault="torchdata.stateful_dataloader.sampler:BatchSampler.__iter__",
 )
 
 BATCHES, BATCH_SIZE = 4, 2

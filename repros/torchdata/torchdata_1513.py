@@ -21,6 +21,9 @@ CASE = Case(
     symptom=r"resumed in epoch 1, it ends on \[[\d, ]+\] as epoch 0 did",
     component=["torchdata.nodes:SamplerWrapper"],
     workaround="Wrap torch's own DistributedSampler, which the wrapper restores by itself.",
+    features=["stateful-loader", "resume"],
+    signs=["SamplerWrapper"],
+    at_fault="torchdata.nodes.adapters:SamplerWrapper.reset",
 )
 
 SAMPLES, SEED, DONE = range(48), 3, 4

@@ -21,10 +21,14 @@ CASE = Case(
     title="compute hangs when ranks' list states differ in length",
     link="https://github.com/Lightning-AI/torchmetrics/issues/3336",
     kind="hang",
-    when="A metric has a list state with dist_reduce_fx=None, and ranks update it unequally often.",
+    when="Ranks have different numbers of batches, and a metric keeps lists with dist_reduce_fx=None, as "
+    "those for retrieval and detection do.",
     harm="compute never returns on some ranks, and leaves out updates on the others.",
     symptom=r"(?s)(hang|mismatch): .*in _sync_dist",
     timeout=3,
+    features=["metrics"],
+    signs=["torchmetrics"],
+    at_fault="torchmetrics.metric:Metric._sync_dist",
 )
 
 # A refusal counts only if it names the state, and what is wrong with it.

@@ -31,6 +31,9 @@ CASE = Case(
         "torchtitan.experiments.llama4.infra.expert_parallel:NoParallel",
     ],
     variants={"container": ["tuple", "list", "dict"]},
+    features=["tensor-parallel"],
+    signs=["NoParallel"],
+    at_fault="torchtitan.distributed.tensor_parallel:NoParallel._prepare_output_fn",
 )
 
 

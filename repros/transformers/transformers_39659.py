@@ -16,10 +16,13 @@ CASE = Case(
     title="An epoch's last, short accumulation window is divided by the full number of steps",
     link="https://github.com/huggingface/transformers/pull/39659",
     kind="silent",
-    when="The model's loss is a batch's mean, and the accumulation steps do not divide an epoch's batches.",
+    when="Gradient accumulation steps do not divide an epoch's batches, and the model's loss is a batch's "
+    "mean.",
     harm="Each epoch's last step has too small a gradient and logs too small a loss.",
     symptom=r"the last step's gradient is 0\.5, expected 1",
     requires=["accelerate"],
+    features=["trainer", "accumulation"],
+    at_fault="transformers.trainer:Trainer.training_step",
 )
 
 BATCHES = 3

@@ -17,11 +17,14 @@ CASE = Case(
     title="A run that resumes inside a later epoch gets the first epoch's order",
     link="https://github.com/huggingface/transformers/pull/40691",
     kind="silent",
-    when="A run resumes in the middle of an epoch after the first, with accelerate older than 1.15.",
+    when="resume_from_checkpoint goes on in the middle of an epoch after the first, with accelerate older "
+    "than 1.15.",
     harm="That epoch repeats some rows and leaves others out.",
     symptom=r"the resumed epoch has the first epoch's rows",
     requires=["accelerate"],
     only_with=["accelerate<1.15"],
+    features=["trainer", "resume"],
+    at_fault="transformers.trainer:Trainer._inner_training_loop",
 )
 
 BATCHES = 6  # in an epoch, on each rank

@@ -28,11 +28,15 @@ CASE = Case(
     title="Label smoothing multiplies the loss by the ranks and the accumulation steps",
     link="https://github.com/huggingface/transformers/issues/46731",
     kind="silent",
-    when="A language model trains with label_smoothing_factor, on several ranks or with accumulation.",
+    when="A language model trains with label_smoothing_factor, on several ranks or with gradient "
+    "accumulation.",
     harm="The logged loss and the gradient are several times too large.",
     symptom=r"the smoothed loss's gradient is \d+ times the right one",
     requires=["accelerate"],
     variants={"over": ["ranks", "accumulation"]},
+    features=["trainer"],
+    signs=["label_smoothing_factor"],
+    at_fault="transformers.trainer:Trainer.compute_loss",
 )
 
 SMOOTHING = 0.1

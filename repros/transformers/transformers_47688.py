@@ -28,14 +28,24 @@ CASE = Case(
     title="Trainer multiplies a classifier's gradient by the number of ranks",
     link="https://github.com/huggingface/transformers/issues/47688",
     kind="silent",
-    when="A head that ignores num_items_in_batch, such as a classifier, trains on several ranks with "
-    "average_tokens_across_devices.",
+    when="A classifier or a reward model, whose head ignores num_items_in_batch, trains on several ranks "
+    "with average_tokens_across_devices, or with gradient accumulation.",
     harm="The logged loss and the gradient are several times too large, so clipping sets in too early.",
     symptom=r"the classifier's gradient is \d+ times the right one",
     requires=["accelerate"],
     variants={"family": ["Bert", "Llama", "XLNet"]},
     found_by="trainer",
     workaround="For such a head, set trainer.model_accepts_loss_kwargs = False before training.",
+    features=["trainer"],
+    signs=[
+        "AutoModelForSequenceClassification",
+        "AutoModelForTokenClassification",
+        "AutoModelForMultipleChoice",
+        "AutoModelForImageClassification",
+        "RewardTrainer",
+        "num_labels",
+    ],
+    at_fault="transformers.trainer:Trainer.compute_loss",
 )
 
 WITHOUT_DROPOUT: dict[str, dict[str, float]] = {

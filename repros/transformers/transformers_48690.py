@@ -26,13 +26,19 @@ CASE = Case(
     title="Trainer multiplies the experts' balancing loss by the ranks and the accumulation steps",
     link="https://github.com/huggingface/transformers/issues/48690",
     kind="silent",
-    when="A mixture of experts with output_router_logits trains on several ranks, or accumulates gradients.",
+    when="A mixture of experts with output_router_logits trains on several ranks, or with gradient "
+    "accumulation.",
     harm="The balancing loss outweighs router_aux_loss_coef, the more so the larger the job.",
     symptom=r"the balancing loss's gradient is \d+ times the right one",
     requires=["accelerate"],
     variants={"over": ["ranks", "accumulation"]},
     workaround="Divide router_aux_loss_coef by gradient_accumulation_steps, and also by the number of ranks "
     "if average_tokens_across_devices is on.",
+    features=["trainer", "moe"],
+    signs=["output_router_logits", "router_aux_loss_coef"],
+    at_fault="transformers.trainer:Trainer.compute_loss",
+    no_patch="Each model adds its balancing loss itself, so a patch could not tell one that has been "
+    "mended, and would divide its loss twice.",
 )
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}

@@ -27,6 +27,9 @@ CASE = Case(
     variants={"family": ["Mixtral", "Llava"]},
     found_by="trainer",
     workaround="Build the model with from_pretrained(checkpoint), and then resume from the same checkpoint.",
+    features=["trainer", "resume"],
+    signs=["mixtral", "moe", "llava", "AutoModelForImageTextToText", "AutoModelForVision2Seq"],
+    at_fault="transformers.trainer:Trainer._load_from_checkpoint",
 )
 
 

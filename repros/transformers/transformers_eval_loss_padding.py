@@ -23,6 +23,9 @@ CASE = Case(
     requires=["accelerate"],
     found_by="trainer",
     workaround="Set per_device_eval_batch_size=1.",
+    features=["trainer", "metrics"],
+    at_fault="transformers.trainer:Trainer.evaluation_loop",
+    no_patch="The model returns only its batch's mean, from which the padding cannot be taken out again.",
 )
 
 

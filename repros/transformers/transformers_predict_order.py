@@ -24,6 +24,9 @@ CASE = Case(
     requires=["accelerate"],
     found_by="trainer",
     workaround="Predict with a second Trainer for the same model, whose arguments do not group by length.",
+    features=["trainer", "metrics"],
+    signs=["group_by_length"],
+    at_fault="transformers.trainer:Trainer.get_test_dataloader",
 )
 
 

@@ -27,6 +27,11 @@ CASE = Case(
     symptom=r"the logged (kl|entropy) [\d.]+ is the mean of the ranks' means",
     requires=["requests"],  # trl imports it without declaring it
     component=["trl:GRPOTrainer"],
+    features=["trainer", "metrics"],
+    signs=["GRPOTrainer"],
+    at_fault="trl.trainer.grpo_trainer:GRPOTrainer._compute_loss",
+    no_patch="The numbers are made and logged in the middle of the loss function, which a patch would have "
+    "to replace whole.",
 )
 
 TOKENS = {word: index for index, word in enumerate(["pad", "end", *"abcdefghijklmn"])}

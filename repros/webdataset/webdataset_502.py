@@ -20,6 +20,9 @@ CASE = Case(
     harm="Every epoch reads the shards in one order, so epochs that are cut short miss the same ones.",
     symptom=r"all 3 epochs read the shards in the shuffled order",
     workaround="Build the WebDataset anew for each epoch.",
+    features=["streaming"],
+    signs=["shardshuffle"],
+    at_fault="webdataset.compat:WebDataset.__init__",
 )
 
 EPOCHS, SHARDS_PER_RANK = 3, 16  # too many for the orders to agree by chance

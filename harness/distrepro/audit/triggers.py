@@ -1,7 +1,7 @@
 """Holds a case's `settings` against configurations. Only a value that is certain rules a bug out."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from distrepro.cases.model import Case
@@ -36,6 +36,14 @@ def certain_values(configuration: Configuration) -> dict[str, Value]:
     return dict(_certain(configuration)) if _sets_up_deepspeed(configuration) else {}
 
 
+def ruled_out_by(case: Case, values: Mapping[str, Value]) -> str:
+    """Why the bug cannot occur with these certain values. Empty if it can."""
+    for key, needed in case.settings.items():
+        if key in values and not set(_as_run(key, values)) & set(needed):
+            return f"{key} is {shown(values[key])}, and the bug needs {' or '.join(map(shown, needed))}"
+    return ""
+
+
 def _relevance(case: Case | None, configuration: Configuration) -> Relevance:
     uses_deepspeed = _sets_up_deepspeed(configuration)
     if not (case and case.settings and uses_deepspeed):
@@ -44,15 +52,19 @@ def _relevance(case: Case | None, configuration: Configuration) -> Relevance:
             True, "no setting of the file rules it out" if case and case.package in packages else ""
         )
     values = certain_values(configuration)
-    for key, needed in case.settings.items():
-        if key in values and values[key] not in needed:
-            wanted = " or ".join(map(shown, needed))
-            return Relevance(False, f"{key} is {shown(values[key])}, and the bug needs {wanted}")
+    if reason := ruled_out_by(case, values):
+        return Relevance(False, reason)
     facts = (
         f"{key} is {shown(values[key])}" if key in values else f"the file does not settle {key}"
         for key in case.settings
     )
     return Relevance(True, "; ".join(facts))
+
+
+def _as_run(key: str, values: Mapping[str, Value]) -> list[Value]:
+    """With gradients summed in fp32, ZeRO-1 gives bf16 the optimizer that it has without ZeRO."""
+    sums_in_fp32 = values.get("data_types.grad_accum_dtype") == "fp32" and values.get("bf16.enabled", True)
+    return [1, 0] if key == ZERO + "stage" and values[key] == 1 and sums_in_fp32 else [values[key]]
 
 
 def _sets_up_deepspeed(configuration: Configuration) -> bool:

@@ -1,7 +1,7 @@
 """What a case file declares."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +41,7 @@ class Case:
     settings: Mapping[str, Any] = field(default_factory=dict)
     found_by: str = ""
     features: Sequence[str] = ()
+    signs: Sequence[str] = ()
     at_fault: str = ""
     intended: str = ""
     no_patch: str = ""
@@ -49,6 +50,10 @@ class Case:
     def installs(self) -> tuple[str, ...]:
         """What an environment that is built for the case gets beside its package."""
         return (*self.requires, *self.only_with)
+
+    def has_any(self, features: Collection[str]) -> bool:
+        """With none to look for, or none declared, nothing says that it is out of place."""
+        return not (features and self.features) or any(name in features for name in self.features)
 
 
 @dataclass(frozen=True)
@@ -61,8 +66,7 @@ class CaseFile:
     imports: tuple[str, ...]  # modules that the file imports at its top
     fix: Literal["bundled", "own"] | None  # "own": the file defines `fix()`
     find_digest: Callable[[], str] = field(compare=False, repr=False)
-    control_arguments: tuple[str, ...] = ()
-    trigger_arguments: tuple[str, ...] = ()
+    arguments: Mapping[str, Sequence[str]] = field(default_factory=dict, compare=False)  # by step
     has_replacement: bool = False  # the bundled fix can stand in for the whole component
     runs_workaround: bool = False  # the file has a step that tries it
     is_bundled: bool = False
@@ -109,3 +113,7 @@ def case_file(cases: Mapping[str, CaseFile], package: str, case_id: str) -> Case
     """A script may have the name of another package's case."""
     files = cases[case_id].on_each_package() if case_id in cases else []
     return next((file for file in files if file.package == package), None)
+
+
+def is_intended(file: CaseFile | None) -> bool:
+    return bool(file and file.case.intended)

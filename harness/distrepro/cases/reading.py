@@ -16,6 +16,7 @@ import distrepro_fixes
 import distrepro_repros
 from distrepro import frameworks
 from distrepro.cases.code.digest import digest_of
+from distrepro.cases.features import FEATURES
 from distrepro.cases.model import STEP_ARGUMENTS, Case, CaseFile
 from distrepro.configurations.deepspeed_file import DECIDABLE, values_of
 from distrepro.errors import UserError, suggestion
@@ -28,6 +29,7 @@ MAX_CASE_BYTES = 2**20
 ID_PATTERN = re.compile(r"[a-z0-9][a-z0-9_.]*(-[a-z0-9_.]+)+")
 PLACEHOLDER = "TODO"
 
+_PLACE = re.compile(r"[\w.]+:[\w.]+")
 _ids_with_fixes = functools.cache(distrepro_fixes.available)  # it lists a folder
 
 
@@ -62,8 +64,7 @@ def read_case(path: Path) -> CaseFile:
         imports=tuple(_imports(tree)),
         fix="own" if "fix" in functions else "bundled" if bundled else None,
         find_digest=functools.partial(digest_of, case, source, path.absolute().parent, fix_module),
-        control_arguments=tuple(_parameters(functions["control"])),
-        trigger_arguments=tuple(_parameters(functions["trigger"])),
+        arguments={name: _parameters(function) for name, function in functions.items()},
         has_replacement=fix_module is not None and _defines_replacement(fix_module),
         runs_workaround=bool(case.workaround) and "workaround" in functions,
         is_bundled=path.resolve().is_relative_to(BUNDLED),
@@ -133,11 +134,19 @@ def _value_problem(name: str, value: Any) -> str | None:
                 return "must be the name of a package"
         case "title" | "when" | "harm" if not (isinstance(value, str) and value.strip()):
             return "must be a sentence"
-        case "workaround" | "found_by" | "at_fault" | "intended" | "no_patch" if not isinstance(value, str):
+        case "workaround" | "found_by" | "no_patch" if not isinstance(value, str):
             return "must be text"
         case "settings":
             return _settings_problem(value)
-        case "link" if value != "" and not (isinstance(value, str) and re.fullmatch(r"https?://\S+", value)):
+        case "features":
+            return _features_problem(value)
+        case "signs" if not _is_list(value, lambda v: isinstance(v, str) and re.fullmatch(r"\w+", v, re.A)):
+            return 'must be a list of single words, such as ["static_graph"]'
+        case "at_fault" if value != "" and not _PLACE.fullmatch(str(value)):
+            return 'must be "module:name"'
+        case "link" | "intended" if value != "" and not (
+            isinstance(value, str) and re.fullmatch(r"https?://\S+", value)
+        ):
             return "must be an http or https address"
         case "kind" if value not in ("silent", "crash", "hang"):
             return "must be silent, crash or hang"
@@ -147,7 +156,7 @@ def _value_problem(name: str, value: Any) -> str | None:
             return _symptom_problem(value)
         case "requires" | "only_with":
             return _requirements_problem(value)
-        case "component" if not _is_list(value, lambda v: re.fullmatch(r"[\w.]+:[\w.]+", str(v))):
+        case "component" if not _is_list(value, lambda v: _PLACE.fullmatch(str(v))):
             return 'must be a list of "module:name"'
         case "variants" if not _are_variants(value):
             return "must map each new parameter name to a list of strings, numbers or booleans"
@@ -180,6 +189,14 @@ def _are_variants(value: Any) -> bool:
         and _is_list(options, lambda option: isinstance(option, str | int | float | None))
         for name, options in value.items()
     )
+
+
+def _features_problem(features: Any) -> str | None:
+    if not _is_list(features, lambda value: isinstance(value, str)):
+        return 'must be a list such as ["fsdp2", "resume"]'
+    if (unknown := next((name for name in features if name not in FEATURES), None)) is not None:
+        return f"has {one_line(repr(unknown), 100)}, which is none of {', '.join(FEATURES)}"
+    return None
 
 
 def _settings_problem(settings: Any) -> str | None:

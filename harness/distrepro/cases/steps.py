@@ -84,7 +84,7 @@ class CaseSteps:
         return range(self.options.repeat or self.file.case.repeat)
 
     def _seen_by_control(self, variant: Variant) -> str:
-        return repr([variant[name] for name in variant if name in self.file.control_arguments])
+        return repr([variant[name] for name in variant if name in self.file.arguments["control"]])
 
     def _rules_to_pass(self) -> Rules:
         """A hang case's short limit is for its trigger on upstream alone."""

@@ -13,16 +13,17 @@ from distrepro.results.storage import load_recorded
 
 
 @click.command("audit")
-@click.argument("files", nargs=-1, required=True, type=options.PATH)
+@click.argument("files", metavar="PATH...", nargs=-1, required=True, type=options.PATH)
 @click.option(
     "--config",
     "config_paths",
     multiple=True,
     type=options.PATH,
-    help="A DeepSpeed or accelerate file. Bugs that it cannot trigger do not set the exit status.",
+    help="A DeepSpeed, accelerate or TrainingArguments file. Bugs that it cannot trigger do not count.",
 )
+@options.features
 @click.option("--ignore", multiple=True, metavar="ID", help="Accept this case's bug.")
-@click.option("-v", "--verbose", is_flag=True, help="Show each finding in full.")
+@click.option("-v", "--verbose", is_flag=True, help="List every bug, in full.")
 @click.option(
     "--results",
     "results_paths",
@@ -35,6 +36,7 @@ from distrepro.results.storage import load_recorded
 def command(
     files: Sequence[Path],
     config_paths: Sequence[Path],
+    features: Sequence[str],
     ignore: Sequence[str],
     verbose: bool,
     results_paths: Sequence[Path],
@@ -43,8 +45,8 @@ def command(
 ) -> None:
     """Look a project's pins up in the recorded results. Runs nothing, and needs no network.
 
-    FILES are requirements files, the output of pip freeze, pip list or conda list, uv.lock, poetry.lock,
-    pdm.lock, pylock.toml, pyproject.toml or environment.yml; - is standard input.
+    A PATH is a project's folder, or a file of pins: a requirements or lock file, pyproject.toml, setup.py,
+    setup.cfg, environment.yml, or the output of pip freeze, pip list or conda list; - is standard input.
     """
     # Imported here, so that the other commands start without them.
     from distrepro.audit.findings import audit as look_up_files
@@ -54,9 +56,13 @@ def command(
     configurations = [read_configuration(path) for path in dict.fromkeys(config_paths)]
     nested = [each.nested for each in configurations if each.nested]
     refuse_overwriting(json_path, [*files, *results_paths, *config_paths, *nested])
-    known = merge([*load_recorded(), *merge_files(results_paths, lambda _: None)[0]])
+    known = load_recorded()
+    if results_paths:
+        known = merge([*known, *merge_files(results_paths, lambda _: None)[0]])
     paths = [Path("/dev/stdin") if path == options.STANDARD_STREAM else path for path in files]
-    outcome = look_up_files(paths, known, options.open_catalog(case_folders).cases, configurations, ignore)
+    cases = options.open_catalog(case_folders).cases
+    outcome = look_up_files(paths, known, cases, configurations, ignore, features)
+    refuse_overwriting(json_path, outcome.files_read)
     print_audit(outcome, verbose)
     if json_path:
         storage.save(json_path, [finding.to_result() for finding in outcome.findings])

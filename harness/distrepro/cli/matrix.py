@@ -66,7 +66,11 @@ def command(
             found = search(scheduler, targets, selection)
         else:
             found = scheduler.run([job for target in targets[part] for job in selection.jobs(target)])
-    _show(found, published)
+    _show(
+        found,
+        published,
+        {each.id for each in selection.subjects if isinstance(each, CaseFile) and each.case.intended},
+    )
     if json_path:
         storage.save(json_path, found)
     if errors := list(_errors_in_components(selection, found, published)):
@@ -108,10 +112,10 @@ def _check_recordable(selection: Selection, location: str | None, folder: Path |
     load_recorded(folder)  # a damaged file is refused before the run
 
 
-def _show(found: Sequence[Result], published: Sequence[Version]) -> None:
+def _show(found: Sequence[Result], published: Sequence[Version], intended: set[str]) -> None:
     """Every result where they are few; else the ones that need a look."""
     few = len({(result.version, result.commit) for result in found}) <= 3
     if rows := [r for r in found if few or r.verdict == "inconclusive" or "broken" in (r.fix, r.workaround)]:
         terminal.print_results(rows)
         click.echo()
-    terminal.print_ranges(found, published)
+    terminal.print_ranges(found, published, intended)

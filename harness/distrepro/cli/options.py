@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from distrepro.cases.catalog import Catalog, load_catalog
+from distrepro.cases.features import FEATURES
 from distrepro.cases.script import Script
 from distrepro.cli.status import note
 from distrepro.environments.requirements import checked_additions, package_name
@@ -27,6 +28,14 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 STANDARD_STREAM = Path("-")
 
 case = click.option("--case", "case_ids", multiple=True, metavar="ID", help="Only this case.")
+features = click.option(
+    "--feature",
+    "features",
+    multiple=True,
+    type=click.Choice(list(FEATURES), case_sensitive=False),
+    metavar="NAME",
+    help=f"Only the cases with one of these features: {', '.join(FEATURES)}.",
+)
 cases = click.option(
     "--cases",
     "case_folders",

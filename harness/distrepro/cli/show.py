@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from distrepro.cases.model import is_intended
 from distrepro.cli import options
 from distrepro.results import ranges
 from distrepro.results.storage import load_recorded
@@ -21,7 +22,8 @@ def command(case_id: str, case_folders: Sequence[Path]) -> None:
     by_case, published = ranges.by_case(recorded), ranges.versions_by_package(recorded)
     own = {each.package: by_case.get((each.package, case_id), []) for each in file.on_each_package()}
     histories = [
-        (f"{package}: " if file.twins else "") + ranges.describe(results, published[package])
+        (f"{package}: " if file.twins else "")
+        + ranges.describe(results, published[package], is_intended(file))
         for package, results in own.items()
         if results
     ]
@@ -29,13 +31,17 @@ def command(case_id: str, case_folders: Sequence[Path]) -> None:
         "kind": case.kind,
         "when": case.when,
         "harm": case.harm,
+        "features": ", ".join(case.features),
+        "at fault": case.at_fault,
         "symptom": case.symptom,
         "needs": ", ".join([case.package, *case.installs]),
         "releases": "; ".join(histories) or "none recorded; `distrepro matrix` finds them",
-        "our patch": file.fix_line or ("the case's own `fix()`" if file.fix else "none"),
+        "our patch": file.fix_line
+        or ("the case's own `fix()`" if file.fix else f"none. {case.no_patch}".strip(". ")),
         "workaround": case.workaround,
         "found by": case.found_by and f"distrepro hunt {case.found_by}",
         "report": case.link or file.report_note,
+        "intended": case.intended,
         "file": str(file.path),
     }
     width = min(shutil.get_terminal_size().columns, 100)

@@ -10,9 +10,11 @@ from packaging.version import Version
 
 from distrepro.audit.findings import STATUSES, Bug, Finding, Status, bugs_by_package, look_up
 from distrepro.audit.pins.model import Pin
+from distrepro.audit.ranking import upgrade_for
 from distrepro.cases.model import CaseFile
 from distrepro.errors import UserError
-from distrepro.reports.audit import common_upgrade, upgrade_advice
+from distrepro.reports.advice import upgrade_line
+from distrepro.reports.audit import upgrade_advice
 from distrepro.reports.grid import Grid
 from distrepro.results import ranges
 from distrepro.results.model import Result
@@ -55,12 +57,13 @@ def _package(name: str, bugs: Sequence[Bug], versions: Iterable[Version]) -> dic
         pin = Pin(name, f"=={version}", "", rules=((SpecifierSet(f"=={version}"),),))
         findings = [look_up(pin, bug) for bug in bugs]
         worst_first = sorted(enumerate(findings), key=lambda item: STATUSES.index(item[1].status))
+        upgrade = upgrade_for([each for each in findings if each.needs_action and each.counts], findings)
         counts = Counter(finding.status for _, finding in worst_first)
         return {
             "version": str(version),
             "status": next(iter(counts)),
             "totals": ", ".join(f"{number} {status}" for status, number in counts.items()),
-            "upgrade": common_upgrade(findings),
+            "upgrade": upgrade_line(upgrade) if upgrade else "",
             "findings": [(bug, told.setdefault(_tell(finding), len(told))) for bug, finding in worst_first],
         }
 

@@ -1,22 +1,24 @@
-"""An audit's findings for a terminal: first the bugs, the worst first, and then each package."""
+"""An audit's findings for a terminal: what to do, and with `-v` every bug and every package."""
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rich.text import Text
 
 from distrepro.audit.findings import STATUSES, Audit, Finding
 from distrepro.audit.pins.model import Pin
+from distrepro.audit.ranking import ranked
+from distrepro.audit.signs import Signs
 from distrepro.grouping import grouped
+from distrepro.reports.advice import advice, bug_lines, named
 from distrepro.reports.terminal import print_lines, styled
 from distrepro.text import count, one_line
 
-MOST_NAMED = 50  # of the packages without cases, unless all are asked for
+MOST_NAMED = 6  # of the packages without cases, unless all are asked for
 
-_KINDS = ("silent", "", "hang", "crash")  # a bug of unknown kind may be silent
-_WIDTH = 100
+_WIDTH = 110
 
 
 @dataclass(frozen=True)
@@ -25,100 +27,83 @@ class _Row:
 
     finding: Finding  # the worst pin's, with the affected releases of all
     by_pin: Sequence[Finding]
-    names_pins: bool  # the id alone would not say which of the pins is meant
-
-    @property
-    def kind(self) -> str:
-        return self.finding.bug.file.case.kind if self.finding.bug.file else ""
-
-    @property
-    def title(self) -> str:
-        return self.finding.bug.file.case.title if self.finding.bug.file else ""
-
-    @property
-    def is_configured(self) -> bool:
-        return bool(self.finding.relevance and self.finding.relevance.reason)
 
 
 def print_audit(audit: Audit, verbose: bool = False) -> None:
     rows = _rows(audit.findings)
-    bugs = sorted(
-        (row for row in rows if row.finding.needs_action),
-        key=lambda row: (_KINDS.index(row.kind), STATUSES.index(row.finding.status)),
-    )
-    blocks = [list(block) for block in _bug_blocks(audit, bugs, verbose)]
-    for package, own in grouped(rows, lambda row: row.finding.pin.package).items():
-        pins = dict.fromkeys(each.pin for each in audit.findings if each.pin.package == package)
-        blocks.append([*map(_heading, pins), *_package_lines([row.finding for row in own], verbose)])
-    lines = [line for block in blocks if block for line in (*block, Text())]
-    print_lines([*lines, *map(Text, _summary(audit, rows, verbose))])
+    findings = [row.finding for row in rows]
+    lines = [Text(f"Not audited: {one_line(reason, 600)}", "yellow") for reason in audit.unread]
+    lines += advice(findings, audit.signs, hint="" if verbose else "-v lists them")
+    if verbose:
+        blocks = [*_bug_blocks(audit, rows), *_package_blocks(audit, findings)]
+        lines += [line for block in blocks if block for line in (*block, Text())]
+    else:
+        lines += map(Text, _brief(audit, findings))
+    print_lines([*lines, *map(Text, _summary(audit, findings, verbose))])
 
 
 def _rows(findings: Sequence[Finding]) -> list[_Row]:
-    pins_by_id = grouped(findings, lambda finding: finding.bug.id)
     rows = []
     for group in grouped(findings, lambda each: (each.pin.package, each.bug.id, each.counts)).values():
         worst = min(group, key=lambda finding: STATUSES.index(finding.status))
         affected = {release.version: release for finding in group for release in finding.affected}
         joined = replace(worst, affected=[affected[version] for version in sorted(affected)])
-        names_pins = sum(each.status == worst.status for each in group) < len(pins_by_id[worst.bug.id])
-        rows.append(_Row(joined, group, names_pins))
+        rows.append(_Row(joined, group))
     return rows
 
 
-def _bug_blocks(audit: Audit, bugs: Sequence[_Row], verbose: bool) -> Iterator[Iterable[Text]]:
-    counted = [row for row in bugs if row.finding.counts]
-    ignored = [row for row in bugs if row.finding.ignored_by]
-    ruled_out = [row for row in bugs if not row.finding.counts and not row.finding.ignored_by]
-    files = one_line(" or ".join(str(each.path) for each in audit.configurations), 1000)
-    if files:
-        configured = [row for row in counted if row.is_configured]
-        others = [row for row in counted if not row.is_configured]
-        yield _block(f"{files} can trigger these:", _listed(configured, in_full=True))
-        yield _block(f"{files} says nothing of these, so they count too:", _listed(others, verbose))
-    else:
-        yield _listed(counted, verbose)
-    reasons = [_aside(row, row.finding.relevance.reason) for row in ruled_out if row.finding.relevance]
-    yield _block(f"{files} cannot trigger these:", reasons)
-    yield _block("Ignored:", [_aside(row, f"by {row.finding.ignored_by}") for row in ignored])
+def _set_aside(audit: Audit, findings: Sequence[Finding]) -> dict[str, list[Finding]]:
+    """The bugs that do not count, by the reason."""
+    files = one_line(" and ".join(str(each.path) for each in audit.configurations), 1000)
+
+    def reason(finding: Finding) -> str:
+        if finding.ignored_by:
+            return f"Ignored by {one_line(finding.ignored_by, 1000)}"
+        return "Intended by upstream" if finding.bug.is_intended else f"Ruled out by {files}"
+
+    return grouped((each for each in findings if each.needs_action and not each.counts), reason)
 
 
-def _block(heading: str, lines: Iterable[Text]) -> list[Text]:
-    indented = [Text("  ") + line for line in lines]
-    return [Text(heading, "bold"), *indented] if indented else []
+def _brief(audit: Audit, findings: Sequence[Finding]) -> Iterator[str]:
+    for reason, group in _set_aside(audit, findings).items():
+        ids = ", ".join(dict.fromkeys(one_line(each.bug.id) for each in group))
+        yield f"{reason}: {count(len(group), 'bug') if reason.startswith('Ruled') else ids}"
+    if untested := [each for each in findings if each.status == "not tested" and each.counts]:
+        first = untested[0]
+        example = f"{one_line(first.bug.id)} on {_written(first.pin)}: {one_line(first.reason, 200)}"
+        yield f"Not tested: {count(len(untested), 'case')}, such as {example}"
 
 
-def _listed(rows: Sequence[_Row], in_full: bool) -> Iterator[Text]:
-    cells = [(row.finding.status, row.kind, _upstream(row.finding)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row, words in zip(rows, cells, strict=True):
-        padded = [styled(w) + " " * (width - len(w)) for w, width in zip(words, widths, strict=True) if width]
-        yield Text("  ").join([*padded, _named(row)])
-        if in_full:
-            yield from (Text(f"    {name:<10}  {one_line(text, 1000)}") for name, text in _facts(row) if text)
+def _bug_blocks(audit: Audit, rows: Sequence[_Row]) -> Iterator[list[Text]]:
+    counted = [row.finding for row in rows if row.finding.needs_action and row.finding.counts]
+    order = [each for part in ranked(counted, audit.signs) for each in part]
+    full = []
+    for finding, line in zip(order, bug_lines(order), strict=True):
+        facts = _facts(next(row for row in rows if row.finding is finding), audit.signs)
+        full += [line, *(Text(f"    {name:<10}  {one_line(text, 1000)}") for name, text in facts if text)]
+    yield full
+    for reason, group in _set_aside(audit, [row.finding for row in rows]).items():
+        yield [Text(f"{reason}:", "bold"), *map(_aside, group)]
 
 
-def _aside(row: _Row, reason: str) -> Text:
-    kind = f" ({row.kind})" if row.kind else ""
-    return _named(row) + f"{kind}; {one_line(reason, 1000)}"
+def _aside(finding: Finding) -> Text:
+    kind = f" ({finding.bug.kind})" if finding.bug.kind else ""
+    is_ruled_out = finding.relevance and not finding.relevance.can_trigger
+    why = f"; {one_line(finding.relevance.reason, 1000)}" if finding.relevance and is_ruled_out else ""
+    return Text("  ") + named(finding) + kind + why
 
 
-def _named(row: _Row) -> Text:
-    pins = dict.fromkeys(_written(each.pin) for each in row.by_pin if each.status == row.finding.status)
-    return Text.assemble(
-        (one_line(row.finding.bug.id), "bold"),
-        f": {one_line(row.title)}" if row.title else "",
-        f" [{one_line(', '.join(pins))}]" if row.names_pins else "",
-    )
-
-
-def _facts(row: _Row) -> Iterator[tuple[str, str]]:
+def _facts(row: _Row, signs: Signs) -> Iterator[tuple[str, str]]:
     finding, file = row.finding, row.finding.bug.file
     reasons = {_written(each.pin): each.reason for each in row.by_pin if each.needs_action}
+    yield "pinned", ", ".join(reasons)
     yield from (("why", f"{pin}: {why}" if len(reasons) > 1 else why) for pin, why in reasons.items() if why)
     if file:
+        found, missing = signs.weigh(file.case)
         yield "trigger", file.case.when
         yield "settings", finding.relevance.reason if finding.relevance else ""
+        yield "signs", "; ".join(found)
+        yield "no sign of", "; ".join(missing) if signs.has_source else ""
         yield "harm", file.case.harm
     else:
         yield "seen", finding.affected[-1].results[0].detail
@@ -129,18 +114,10 @@ def _facts(row: _Row) -> Iterator[tuple[str, str]]:
         yield "report", file.case.link or file.report_note
 
 
-def _upstream(finding: Finding) -> str:
-    """It says "fixed by" where the release before the clear one is undecided, as the ranges do."""
-    if not (release := finding.upgrade):
-        return "open" if finding.bug.is_open else "no known fix"
-    if release.verdict == "absent":
-        return f"gone in {release.version}"
-    before = finding.bug.releases[finding.bug.releases.index(release) - 1]
-    return f"fixed {'in' if before.affected else 'by'} {release.version}"
-
-
 def upgrade_advice(finding: Finding) -> str:
     newest = finding.bug.releases[-1].version
+    if finding.bug.is_intended:
+        return "it calls this intended"
     if not (release := finding.upgrade):
         if finding.bug.is_open:
             return f"open as of {newest}"
@@ -151,11 +128,10 @@ def upgrade_advice(finding: Finding) -> str:
 
 
 def _patch(finding: Finding) -> str:
-    if finding.runs.fix == "broken":
-        broken = ", ".join(str(release.version) for release in finding.affected if release.fix == "broken")
+    if broken := ", ".join(str(release.version) for release in finding.affected if release.fix == "broken"):
         return f"it is broken on {broken}"
     if not finding.fix_line:
-        return "none is bundled"
+        return f"none is bundled. {finding.bug.file.case.no_patch if finding.bug.file else ''}".strip(". ")
     return finding.fix_line + ("" if finding.runs.fix == "holds" else " # not proven on what you pin")
 
 
@@ -163,7 +139,7 @@ def _workaround_run(finding: Finding) -> str:
     def where(outcome: str) -> list[str]:
         return [
             str(release.version)
-            for release in finding.affected
+            for release in (() if finding.is_guess else finding.affected)
             if any(result.workaround == outcome and not result.inferred for result in release.results)
         ]
 
@@ -184,76 +160,44 @@ def _heading(pin: Pin) -> Text:
     return Text.assemble((_written(pin), "bold"), f"  ({one_line(place, 1000)})")
 
 
-def _package_lines(findings: Sequence[Finding], verbose: bool) -> Iterator[Text]:
-    yield Text(f"  {_totals(findings)}")
-    quiet = sorted((each for each in findings if not each.needs_action), key=lambda each: each.status)
-    groups = grouped(quiet, lambda finding: (finding.status, finding.reason))
-    untested = [reason for status, reason in groups if status == "not tested"]
-    if verbose:
-        for (status, reason), group in sorted(groups.items(), key=lambda item: STATUSES.index(item[0][0])):
-            yield Text.assemble("  ", styled(status), ": " + one_line(reason, 600) if reason else ":")
-            yield from map(Text, _wrapped("", [finding.bug.id for finding in group], "      "))
-    elif untested:
-        cases = count(len(groups["not tested", untested[0]]), "case")
-        others = "; -v gives the others' reasons" if len(untested) > 1 else ""
-        yield Text.assemble("  ", styled("not tested"), f": {one_line(untested[0], 600)} ({cases}){others}")
-    if advice := common_upgrade(findings):
-        yield Text(f"  {advice}")
-
-
-def common_upgrade(findings: Sequence[Finding]) -> str:
-    """The lowest release that is clear of every bug that an upgrade can cure, where there are several."""
-    counted = [finding for finding in findings if finding.counts]
-    curable = [(finding, finding.upgrade.version) for finding in counted if finding.upgrade]
-    if len(curable) < 2:
-        return ""
-    clear = [
-        {release.version for release in finding.bug.releases if release.clear and release.version >= lowest}
-        for finding, lowest in curable
-    ]
-    if not (common := set.intersection(*clear)):
-        return ""
-    target = min(common)
-    left = [
-        finding
-        for finding in counted
-        if any(release.affected and release.version == target for release in finding.bug.releases)
-    ]
-    added = [one_line(finding.bug.id) for finding in left if not finding.needs_action]
-    kept = len(left) - len(added)
-    parts = [f"keeps {kept}"] if kept else []
-    parts += [f"also has {', '.join(added)}"] if added else []
-    return f"{target} is clear of {len(curable)} of these" + (f"; it {' and '.join(parts)}" if parts else "")
+def _package_blocks(audit: Audit, findings: Sequence[Finding]) -> Iterator[list[Text]]:
+    for package, own in grouped(findings, lambda finding: finding.pin.package).items():
+        pins = dict.fromkeys(each.pin for each in audit.findings if each.pin.package == package)
+        lines = [*map(_heading, pins), Text(f"  {_totals(own)}")]
+        quiet = sorted(
+            (each for each in own if not each.needs_action), key=lambda each: STATUSES.index(each.status)
+        )
+        for (status, reason), group in grouped(quiet, lambda each: (each.status, each.reason)).items():
+            lines.append(Text.assemble("  ", styled(status), ": " + one_line(reason, 600) if reason else ":"))
+            lines += map(Text, _wrapped("", [finding.bug.id for finding in group], "      "))
+        yield lines
 
 
 def _totals(findings: Sequence[Finding]) -> str:
     def label(finding: Finding) -> str:
         if finding.counts or not finding.needs_action:
             return finding.status
-        return "ignored" if finding.ignored_by else "cannot be triggered"
+        return "ignored" if finding.ignored_by else "intended" if finding.bug.is_intended else "ruled out"
 
     totals = Counter(map(label, findings))
-    order = (*STATUSES[:2], "cannot be triggered", "ignored", *STATUSES[2:])
+    order = (*STATUSES[:2], "ruled out", "ignored", "intended", *STATUSES[2:])
     return ", ".join(f"{totals[name]} {name}" for name in order if totals[name])
 
 
-def _summary(audit: Audit, rows: Sequence[_Row], verbose: bool) -> Iterator[str]:
-    findings = [row.finding for row in rows]
-    with_cases = {finding.pin.package for finding in findings}
-    if without := [name for name in audit.packages_read if name not in with_cases]:
-        named = without if verbose else without[:MOST_NAMED]
-        more = [f"and {len(without) - len(named)} more (-v names them)"] if named != without else []
-        yield from _wrapped("No cases, so nothing is known of: ", [*named, *more])
-    read = f"{count(len(audit.packages_read), 'package')} read"
-    if not findings:
-        yield f"{read}, none with cases. The cases cover {one_line(', '.join(audit.packages_covered), 1000)}."
+def _summary(audit: Audit, findings: Sequence[Finding], verbose: bool) -> Iterator[str]:
+    without = [name for name in audit.packages_read if name not in audit.packages_covered]
+    if without and verbose:
+        yield from _wrapped("No cases, so nothing is known of: ", without)
+    elif without:
+        more = f" and {len(without) - MOST_NAMED} more" if without[MOST_NAMED:] else ""
+        yield f"No cases, so nothing is known of: {one_line(', '.join(without[:MOST_NAMED]))}{more}"
+    read, with_cases = count(len(audit.packages_read), "package"), len(audit.packages_read) - len(without)
+    if not with_cases:
+        covered = one_line(", ".join(audit.packages_covered), 1000)
+        yield f"{read} read, none with cases. The cases cover {covered}."
         return
-    yield f"{read}, {len(with_cases)} with cases: {_totals(findings)}"
-    yield '"Clear" means clear of the known cases, not free of bugs.'
-    if any(finding.status == "not tested" for finding in findings):
-        yield "Not tested is not clear: `distrepro check` runs the cases on what you have installed."
-    if not verbose and any(r.finding.needs_action and r.finding.counts and not r.is_configured for r in rows):
-        yield "-v adds each bug's trigger, harm, workaround and our patch. `distrepro show ID` describes one."
+    yield f"{read} read, {with_cases} with cases: {_totals(findings) or 'no case has those features'}"
+    yield '"Clear" means clear of the known cases. `distrepro check` runs them on what you have installed.'
 
 
 def _wrapped(opening: str, names: Sequence[str], indent: str = "") -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from distrepro.cases.model import Case, CaseFile, case_file
+from distrepro.cases.model import Case, CaseFile, case_file, is_intended
 from distrepro.errors import UserError
 from distrepro.grouping import grouped
 from distrepro.reports import terminal
@@ -109,7 +109,8 @@ def _grid(
         places = grouped(group, _place)
         cells = [Cell(ranges.deciding_first(places.get(place, ())), label) for place, label in labels.items()]
         file = case_file(cases, package, case_id)
-        history, is_open = ranges.describe(group, known), ranges.is_open(group, known)
+        history = ranges.describe(group, known, is_intended(file))
+        is_open = ranges.is_open(group, known, is_intended(file))
         rows.append(Row(case_id, file, history, is_open, terminal.remedies_summary(group), cells))
     return Grid(package, list(labels.values()), rows)
 

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from distrepro.cases.model import CaseFile, case_file
+from distrepro.cases.model import CaseFile, case_file, is_intended
 from distrepro.errors import UserError
 from distrepro.files import write_atomically
 from distrepro.reports import markdown
@@ -45,7 +45,10 @@ def records(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> Iterato
         by_id[case_id][package] = group
     for case_id, packages in by_id.items():
         file = next(filter(None, (case_file(cases, package, case_id) for package in packages)), None)
-        histories = [_history(name, group, known[name] | later[name]) for name, group in packages.items()]
+        histories = [
+            _history(name, group, known[name] | later[name], is_intended(file))
+            for name, group in packages.items()
+        ]
         record = {
             "schema_version": SCHEMA_VERSION,
             "id": _record_id(case_id),
@@ -86,13 +89,14 @@ def _description(file: CaseFile | None) -> list[str]:
         "Harm": markdown.text(file.case.harm),
         "Our patch": markdown.code(file.fix_line or ""),
         "Workaround": markdown.text(file.case.workaround),
+        "Only with": markdown.code(", ".join(file.case.only_with)),
         "Upstream": file.report_note,
     }
     return [f"{name}: {fact}" for name, fact in facts.items() if fact]
 
 
-def _history(package: str, results: Sequence[Result], known: Iterable[Version]) -> str:
-    parts = [ranges.describe(results, known), remedies_summary(results)]
+def _history(package: str, results: Sequence[Result], known: Iterable[Version], intended: bool) -> str:
+    parts = [ranges.describe(results, known, intended), remedies_summary(results)]
     return f"{package}: {'; '.join(filter(None, parts))}."
 
 
@@ -117,10 +121,10 @@ def _affected(package: str, results: Sequence[Result], known: Iterable[Version])
 
 
 def _ranges(releases: Sequence[Release]) -> Iterator[dict[str, Any]]:
-    """Only what was run: a range ends in `fixed` only where the very next release ran clear."""
-    spans = [list(members) for _, members in itertools.groupby(releases, lambda release: release.affected)]
-    for span, following in itertools.zip_longest(spans, spans[1:]):
-        if span[0].affected:
-            fixed = following and following[0].clear
-            end = {"fixed": str(following[0].version)} if fixed else {"last_affected": str(span[-1].version)}
-            yield {"type": "ECOSYSTEM", "events": [{"introduced": str(span[0].version)}, end]}
+    """A range lasts until a release has run clear. `last_affected` 2.16.0 would leave out 2.16.0+cu130."""
+    decided = [release for release in releases if release.affected or release.clear]
+    spans = [next(members) for _, members in itertools.groupby(decided, lambda release: release.affected)]
+    for first, following in itertools.zip_longest(spans, spans[1:]):
+        if first.affected:
+            end = [{"fixed": str(following.version)}] if following else []
+            yield {"type": "ECOSYSTEM", "events": [{"introduced": str(first.version)}, *end]}

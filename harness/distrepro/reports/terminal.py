@@ -6,7 +6,7 @@ import shutil
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import get_args
 
 from packaging.version import Version
@@ -49,7 +49,9 @@ def results_table(results: Iterable[Result], width: int, colour: bool) -> str:
     return text.getvalue().rstrip("\n")
 
 
-def print_ranges(results: Iterable[Result], published: Iterable[Version] = ()) -> None:
+def print_ranges(
+    results: Iterable[Result], published: Iterable[Version] = (), intended: Container[str] = ()
+) -> None:
     """Each case's history on one line, never wrapped. `published` lists the package's releases, if known."""
     given, listed = list(results), set(published)
     known = ranges.versions_by_package(given)
@@ -57,7 +59,7 @@ def print_ranges(results: Iterable[Result], published: Iterable[Version] = ()) -
     width = max((cell_len(one_line(case)) for _, case in groups), default=0)
     lines = []
     for (package, case), group in groups.items():
-        history = ranges.describe(group, known[package] | listed)
+        history = ranges.describe(group, known[package] | listed, case in intended)
         lines.append(Text.assemble((set_cell_size(one_line(case), width), "bold"), _GAP, history))
         run = sum(not release.inferred for release in ranges.releases(group))
         facts = [f"{count(run, 'release')} of {one_line(package)} run"] if run else []

@@ -111,14 +111,17 @@ def span_text(neighbours: Sequence[Release]) -> str:
     return str(first) if first == last else f"{first} to {last}"
 
 
-def is_open(results: Iterable[Result], published: Iterable[Version] = ()) -> bool:
-    """A run showed the bug on the case's newest release, and `published` has no later one."""
-    if not (found := releases(results)):
+def is_open(results: Iterable[Result], published: Iterable[Version] = (), intended: bool = False) -> bool:
+    """A run showed the bug on the case's newest release, and `published` has no later one.
+
+    What upstream has called `intended` is not open.
+    """
+    if intended or not (found := releases(results)):
         return False
     return found[-1].affected and all(each <= found[-1].version for each in _final_releases(published))
 
 
-def describe(results: Iterable[Result], published: Iterable[Version] = ()) -> str:
+def describe(results: Iterable[Result], published: Iterable[Version] = (), intended: bool = False) -> str:
     """One case's history, such as "affected 0.14.4 to 0.19.5, fixed in 0.19.6".
 
     Where the releases just before the first good one are undecided, it is "fixed by" that one.
@@ -129,9 +132,8 @@ def describe(results: Iterable[Result], published: Iterable[Version] = ()) -> st
     found = releases(given, listed)
     history = _history(found)
     if found and found[-1].verdict == "affected":
-        history.append(
-            f"open as of {found[-1].version}" if is_open(given, listed) else "later releases not run"
-        )
+        state = f"open as of {found[-1].version}" if is_open(given, listed) else "later releases not run"
+        history.append("upstream calls it intended" if intended else state)
     return "; ".join(filter(None, [", ".join(history), *_beside_releases(others)])) or "not run"
 
 

@@ -17,6 +17,8 @@ def known_bugs(catalog: Catalog) -> list[KnownBug]:
                 for name in file.imports
                 if file.package == "torch" and name.startswith("torch.distributed.")
             ]
+            if file.package == "torch" and not modules:  # gloo's own, which a run on GPUs does not meet
+                continue
             clear = {str(each.version): each.clear for each in releases}
             found.append(KnownBug(file.id, file.package, file.case.title, file.fix_line, modules, clear))
     return found

@@ -6,10 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import yaml
-from packaging.utils import canonicalize_name
 
 from distrepro.audit.pins.dialects import conda_versions, without_spaces_after_operators
-from distrepro.audit.pins.model import NO_VERSION, Pin
+from distrepro.audit.pins.model import NO_VERSION, Pin, name_on_index
 from distrepro.audit.pins.parsing import check_length, unreadable
 from distrepro.audit.pins.requirements import Reader
 from distrepro.configurations.syntax import compose_yaml
@@ -21,18 +20,12 @@ _SPEC = re.compile(r"([\w.+-]+)([ <>=!~].*)?")
 _BRACKET_VERSION = re.compile(r"""\bversion *= *(?:["']([^"']*)|([^,\] ]*))""")
 _BUILD = re.compile(r"(?<=[\w*])[ =][\w*.+]+$")
 _SELECTOR = re.compile(r"sel\(\w+\)")
-_ON_INDEX = {"pytorch": "torch", "pytorch-cpu": "torch", "pytorch-gpu": "torch", "ignite": "pytorch-ignite"}
 
 
 def pins(path: Path, text: str) -> list[Pin]:
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{path} is larger than the limit of {MAX_CHARACTERS // 2**20} MiB for YAML")
     return without_bare_repeats(list(_environment_pins(path, text)))
-
-
-def name_on_index(name: str) -> str:
-    canonical = canonicalize_name(name)
-    return _ON_INDEX.get(canonical, canonical)
 
 
 def without_bare_repeats(found: Sequence[Pin]) -> list[Pin]:

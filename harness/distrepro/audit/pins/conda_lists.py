@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from distrepro.audit.pins.conda import conda_pin, name_on_index, without_bare_repeats
+from distrepro.audit.pins.conda import conda_pin, without_bare_repeats
 from distrepro.audit.pins.model import FROM_SOURCE, Pin, installed
 from distrepro.audit.pins.parsing import COMMENT, check_length, unreadable
 
@@ -28,19 +28,19 @@ def pins(path: Path, text: str) -> list[Pin]:
         line, where = COMMENT.split(whole, maxsplit=1)[0].strip(), f"{path}:{number}"
         if line and line != "@EXPLICIT":
             check_length(line, where)
-            pin = _pin(line, where)
+            pin = listed_pin(line, where)
             found.append(replace(pin, rules=(), unreleased=FROM_SOURCE) if _DEVELOP.search(line) else pin)
     return without_bare_repeats(found)
 
 
-def _pin(line: str, where: str) -> Pin:
+def listed_pin(line: str, where: str) -> Pin:
     if line.startswith("-"):  # pip's `-r FILE` would pass for a package
         raise unreadable(where, line, "a conda package, as in the rest of this file")
     if "/" in line.split()[0] and "::" not in line:
         filename = unquote(line.partition("#")[0].rpartition("/")[2])
         if not (archive := _ARCHIVE.fullmatch(filename)):
             raise unreadable(where, line, "the address of a conda package")
-        return installed(name_on_index(archive[1]), archive[2], where)
+        return installed(archive[1], archive[2], where)
     words = line.split()
     if len(words) > 2 and words[1][0].isalnum() and words[0][-1].isalnum():  # name, version, build, channel
         return conda_pin(" ".join(words[:3]).removesuffix(" <pip>"), where)

@@ -22,6 +22,7 @@ class Pin:
     unreleased: str = ""  # why this is no release, such as "it is built from source"
     condition: str = ""  # the marker, extra or group under which it applies
     standalone: bool = False  # the file's other pins of the package do not bear on it
+    near: Version | None = None  # of a build from source: the version that it claims, or its tag
 
     def allows(self, version: Version) -> bool:
         return all(any(option.contains(version, prereleases=True) for option in rule) for rule in self.rules)
@@ -36,7 +37,23 @@ class Pin:
 
 
 FROM_SOURCE = "it is built from a repository, a folder or an archive"
+SOURCE_KEYS = {"git", "url", "path", "file", "workspace"}  # of a table that describes a dependency
 NO_VERSION = "its version is not one that PEP 440 knows"
+
+
+# conda's names, and those of repositories.
+_ON_INDEX = {
+    **dict.fromkeys(["pytorch", "pytorch-cpu", "pytorch-gpu"], "torch"),
+    **dict.fromkeys(["pytorch/data", "meta-pytorch/data"], "torchdata"),
+    **dict.fromkeys(["lightning-ai/metrics", "pytorchlightning/metrics"], "torchmetrics"),
+    "ignite": "pytorch-ignite",
+}
+
+
+def name_on_index(name: str, owner: str = "") -> str:
+    """`owner` is that of the repository, where the name is a repository's."""
+    canonical = canonicalize_name(name)
+    return _ON_INDEX.get(f"{owner.lower()}/{canonical}") or _ON_INDEX.get(canonical, canonical)
 
 
 def installed(name: str, version: str, where: str, *, from_source: bool = False, condition: str = "") -> Pin:
@@ -46,11 +63,12 @@ def installed(name: str, version: str, where: str, *, from_source: bool = False,
     parsed = parse_version(version)
     unreleased = FROM_SOURCE if from_source else "" if parsed else NO_VERSION
     return Pin(
-        canonicalize_name(name),
+        name_on_index(name),
         f"=={version}" if version else "",
         where,
         rules=() if unreleased else ((SpecifierSet(f"=={parsed}"),),),
         unreleased=unreleased,
         condition=condition,
         standalone=True,
+        near=parsed if unreleased else None,
     )

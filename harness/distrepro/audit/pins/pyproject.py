@@ -1,38 +1,47 @@
-"""pyproject.toml: the standard tables, and those of setuptools, uv, Poetry and PDM."""
+"""pyproject.toml: the standard tables, and those of setuptools, uv, Poetry, PDM, Hatch, Rye and pixi."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
+from distrepro.audit.pins import pixi
 from distrepro.audit.pins.dialects import poetry_versions
-from distrepro.audit.pins.model import FROM_SOURCE, Pin
+from distrepro.audit.pins.model import FROM_SOURCE, SOURCE_KEYS, Pin, name_on_index
 from distrepro.audit.pins.parsing import Table, check_length, field, shaped, unreadable
 from distrepro.audit.pins.requirements import Reader, parse_requirement
+from distrepro.audit.pins.setup_files import setuptools_pins
 from distrepro.errors import UserError
-
-_SOURCE_KEYS = {"git", "url", "path", "file", "workspace"}
+from distrepro.files import read_text
 
 
 def pins(path: Path, document: Table) -> Iterator[Pin]:
     yield from _listed(path, field(document, "project.dependencies", list, path))
     for extra, entries in field(document, "project.optional-dependencies", dict, path).items():
         yield from _under(f"extra {extra}", _listed(path, entries))
-    yield from _dynamic(path, document)
     yield from _listed(path, field(document, "tool.uv.constraint-dependencies", list, path))
     yield from _uv_sources(path, field(document, "tool.uv.sources", dict, path))
     yield from _poetry(path, field(document, "tool.poetry.dependencies", dict, path))
+    yield from pixi.pins(path, field(document, "tool.pixi", dict, path))
+    yield from hatch_pins(path, field(document, "tool.hatch", dict, path))
     # A group can be installed without the project, and an override ignores it.
     for label, found in _groups(path, document):
         yield from (replace(pin, standalone=True) for pin in _under(label, found))
+    yield from _dynamic(path, document)
+
+
+def hatch_pins(path: Path, hatch: Table) -> Iterator[Pin]:
+    for name, settings in field(hatch, "envs", dict, path).items():
+        for key in ("dependencies", "extra-dependencies"):
+            found = _listed(path, field(shaped(settings, dict, path, name), key, list, path))
+            yield from (replace(pin, standalone=True) for pin in _under(f"environment {name}", found))
 
 
 def _groups(path: Path, document: Table) -> Iterator[tuple[str, Iterable[Pin]]]:
     for keys in ("dependency-groups", "tool.pdm.dev-dependencies"):
         for name, entries in field(document, keys, dict, path).items():
             yield f"group {name}", _listed(path, entries)
-    yield "group dev", _listed(path, field(document, "tool.uv.dev-dependencies", list, path))
+    for tool in ("uv", "rye"):
+        yield "group dev", _listed(path, field(document, f"tool.{tool}.dev-dependencies", list, path))
     yield "override", _listed(path, field(document, "tool.uv.override-dependencies", list, path))
     yield "group dev", _poetry(path, field(document, "tool.poetry.dev-dependencies", dict, path))
     for name, group in field(document, "tool.poetry.group", dict, path).items():
@@ -61,9 +70,13 @@ def _dynamic(path: Path, document: Table) -> Iterator[Pin]:
     dynamic = field(document, "project.dynamic", list, path)
     for key in ("dependencies", "optional-dependencies"):
         if key in dynamic and key not in tool and not field(document, "tool.poetry", dict, path):
-            raise UserError(
-                f"{path} leaves its {key} to the build; audit a lock file or `pip freeze` instead"
-            )
+            builds = [each for each in map(path.with_name, ("setup.py", "setup.cfg")) if each.is_file()]
+            if not (found := [pin for each in builds for pin in setuptools_pins(each, read_text(each))]):
+                raise UserError(
+                    f"{path} leaves its {key} to the build; audit a lock file or `pip freeze` instead"
+                )
+            yield from found
+            return
 
 
 def _files(path: Path, entry: object) -> Iterator[Pin]:
@@ -77,10 +90,10 @@ def _uv_sources(path: Path, sources: Table) -> Iterator[Pin]:
     for name, value in sources.items():
         for entry in value if isinstance(value, list) else [value]:
             source = shaped(entry, dict, path, f"the source of {name}")
-            if source.keys() & _SOURCE_KEYS:
+            if source.keys() & SOURCE_KEYS:
                 limits = [f"{key} {source[key]}" for key in ("extra", "group") if key in source]
                 condition = ", ".join(filter(None, [*limits, field(source, "marker", str, path)]))
-                yield Pin(canonicalize_name(name), "", str(path), unreleased=FROM_SOURCE, condition=condition)
+                yield Pin(name_on_index(name), "", str(path), unreleased=FROM_SOURCE, condition=condition)
 
 
 def _poetry(path: Path, dependencies: Table) -> Iterator[Pin]:
@@ -96,8 +109,8 @@ def _poetry_pin(path: Path, name: str, table: Table) -> Pin:
     limits = [f"{key} {table[key]}" for key in ("python", "platform") if key in table]
     optional = "optional" if table.get("optional") else ""
     condition = ", ".join(filter(None, [optional, *limits, field(table, "markers", str, path)]))
-    pin = Pin(canonicalize_name(name), "", str(path), condition=condition)
-    if table.keys() & _SOURCE_KEYS:
+    pin = Pin(name_on_index(name), "", str(path), condition=condition)
+    if table.keys() & SOURCE_KEYS:
         return replace(pin, unreleased=FROM_SOURCE)
     versions = field(table, "version", str, path)
     check_length(versions, str(path))

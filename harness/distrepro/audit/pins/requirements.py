@@ -9,14 +9,13 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
-from distrepro.audit.pins.model import FROM_SOURCE, Pin, installed
+from distrepro.audit.pins.model import FROM_SOURCE, Pin, installed, name_on_index
 from distrepro.audit.pins.parsing import CHATTER, COMMENT, check_length, unreadable
 from distrepro.errors import UserError
 from distrepro.files import read_text
 from distrepro.text import one_line
-from distrepro.versions import parse_filename
+from distrepro.versions import parse_filename, parse_version
 
 MAX_DEPTH = 50
 
@@ -24,10 +23,11 @@ _EXPECTED = "a requirement such as name==1.2.3"
 _TRAILING_OPTIONS = re.compile(r"\s(?:--[a-z]|-C)")
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 # `pip freeze` names an editable install that has no remote only in a comment above it.
-_EDITABLE_COMMENT = re.compile(r"# Editable .*\(([\w.-]+)==[^()]*\)$")
+_EDITABLE_COMMENT = re.compile(r"# Editable .*\(([\w.-]+)==([^()]*)\)$")
 # Linux distributions ship versions such as 0.23ubuntu1, and `pip freeze` prints them.
 _LEGACY_VERSION = re.compile(r"([\w.-]+)===?(\d[\w.+!~-]*)")
 _LOCATION = re.compile(r"[./~]|[\w+.-]+(:[/\\]|[/\\])|git\+|file:|\S+\.(whl|zip|tar\.gz)($|[\[;\s])")
+_TAG = re.compile(r"(?:@|/archive/(?:refs/tags/)?)(?:[a-z]+-)?v?(\d+(?:\.\d+)+(?:(?:a|b|rc)\d+)?)(?![\w-])")
 _SHORT_OPTIONS = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable"}
 _MISPLACED = re.compile(r"-|[\w.\[\]-]+[<>=~!]=")  # no value of an option: a list's bullet, or a pin
 _IGNORED_OPTION = re.compile(r"--[a-z]|-[ifC]")
@@ -50,7 +50,7 @@ class Reader:
 
     def line_pins(self, line: str, path: Path, where: str) -> Iterator[Pin]:
         if editable := _EDITABLE_COMMENT.match(line[:300]):
-            yield Pin(canonicalize_name(editable[1]), "", where, unreleased=FROM_SOURCE)
+            yield installed(editable[1], editable[2], where, from_source=True)
         line = COMMENT.split(line, maxsplit=1)[0].strip()
         if line.startswith("-"):
             for option, value in _options(line, where):
@@ -95,7 +95,7 @@ def parse_requirement(written: str, where: str) -> Pin:
             return installed(legacy[1], legacy[2], where)
         unset = _VARIABLE.search(text)
         raise unreadable(where, written, f"{unset[1]} to be set" if unset else _EXPECTED) from None
-    name, condition = canonicalize_name(requirement.name), str(requirement.marker or "")
+    name, condition = name_on_index(requirement.name), str(requirement.marker or "")
     if requirement.url:
         return replace(_located(requirement.url, where, name), condition=condition)
     return Pin(name, str(requirement.specifier), where, ((requirement.specifier,),), condition=condition)
@@ -112,9 +112,11 @@ def _located(location: str, where: str, name: str = "") -> Pin:
         return replace(pin, standalone=False)
     without_host = re.sub(r"^[\w+.-]+://[^/]*", "", address)
     without_ref = without_host.partition("@")[0] if "://" in address else without_host
-    folder = without_ref.rstrip("/").rpartition("/")[2].removesuffix(".git")
-    name = canonicalize_name(name or (named[1] if named else folder))
-    return Pin(name, "", where, unreleased=FROM_SOURCE, condition=marker.strip())
+    *parents, folder = without_ref.rstrip("/").removesuffix(".git").split("/")
+    name = name_on_index(name or (named[1] if named else folder), parents[-1] if parents else "")
+    tag = _TAG.search(location)
+    near = parse_version(tag[1]) if tag else None
+    return Pin(name, "", where, unreleased=FROM_SOURCE, condition=marker.strip(), near=near)
 
 
 def _expanded(text: str) -> str:

@@ -18,7 +18,7 @@ LENGTH = 20
 
 _PROSE = (
     *("title", "when", "harm", "link", "workaround", "settings", "found_by"),
-    *("features", "at_fault", "intended", "no_patch"),
+    *("features", "signs", "at_fault", "intended", "no_patch"),
 )
 _CASE_MODULE = "<case>"
 _parsing = threading.Lock()  # before Python 3.13, two threads in `ast.parse` can raise SystemError

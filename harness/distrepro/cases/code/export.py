@@ -1,40 +1,51 @@
-"""Turns a case into a stand-alone script for an upstream report."""
+"""Turns a case into a stand-alone script or test, for an upstream report."""
 
 import importlib.util
+import json
 import math
+import re
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
-from packaging.version import Version
 
 from distrepro import frameworks
 from distrepro.cases.code.inlining import Inliner
+from distrepro.cases.code.trimming import call_in_place
 from distrepro.cases.model import Case, CaseFile
 from distrepro.cases.reading import MAX_CASE_BYTES
 from distrepro.errors import UserError
 from distrepro.files import read_bounded
-from distrepro.grouping import grouped
 from distrepro.ranks.worker import current_task
+from distrepro.results import ranges
 from distrepro.results.model import Result
-from distrepro.results.ranges import deciding_first, release_version
 from distrepro.text import one_line, printable
 
-_WIDTH = 110
+Form = Literal["script", "test"]
+
+_WIDTH = 120
 _CASE_MODULE = "distrepro_repros.exported_case"
+_MAIN_MODULE = "distrepro.exported_main"
 _CONTEXT_MODULE = current_task.__name__
-# A script cannot time its control and stretch its limits, so they leave room for a slow machine.
-_LEAST_SECONDS, _LEAST_HANG_SECONDS, _MOST_SECONDS = 120, 20, 86_400
+# A script has no control to time, so its limits leave room for a slow machine.
+_LEAST_SECONDS, _LEAST_HANG_SECONDS, _MOST_SECONDS = 300, 30, 86_400
 _ONLY_FOR_JAX = ("JAX_PLATFORMS", "DECOUPLE_GCLOUD", "TPU_SKIP_MDS_QUERY", "NO_GCE_CHECK")
+_ONLY_FOR_HUBS = ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY")
+_HUB_CLIENTS = {"datasets", "transformers", "trl"}
 _ARGUMENTS = {
-    "rank": "rank",
-    "world_size": "world_size",
-    "rank_device": 'torch.device("cpu")',
-    "shared_tmp_path": "folder.parent",
-    "component": "find_component()",
+    "torch": {
+        "rank": "torch.distributed.get_rank()",
+        "world_size": "torch.distributed.get_world_size()",
+        "rank_device": 'torch.device("cpu")',
+    },
+    "jax": {
+        "rank": "jax.process_index()",
+        "world_size": "jax.process_count()",
+        "rank_device": "jax.local_devices()[0]",
+    },
 }
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -44,138 +55,151 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def export_case(case: CaseFile, versions_run: Sequence[Result], file_name: str | None = None) -> str:
-    """A script that fails where the case is affected, and imports nothing of distrepro."""
-    if case.case.check_races:
+def export_case(
+    file: CaseFile,
+    results: Sequence[Result],
+    form: Form = "script",
+    file_name: str | None = None,
+    step: Literal["trigger", "workaround"] = "trigger",
+) -> str:
+    """A file that fails where the case is affected, and imports nothing of distrepro."""
+    case = file.case
+    if case.check_races:
         raise UserError(f"{case.id} cannot be exported: it needs the check of races, which a script lacks")
-    source = importlib.util.decode_source(read_bounded(case.path, MAX_CASE_BYTES))
-    inliner = Inliner({_CONTEXT_MODULE: _render("exported_context")}, case.path.parent)
-    if case.case.framework == "torch":  # without the half that serves JAX
+    launches = _launches(case, form)
+    source = importlib.util.decode_source(read_bounded(file.path, MAX_CASE_BYTES))
+    inliner = Inliner({_CONTEXT_MODULE: _render("exported_context")}, file.path.parent)
+    if case.framework == "torch":  # without the half that serves JAX
         inliner.replace("distrepro.invariants.exchange", "_gather_with_jax", by=f"{_CONTEXT_MODULE}.no_group")
+    test_name = f"test_{_stem(case)}"
     try:
-        inliner.add_whole(_CASE_MODULE, source, unless_used=("CASE", "fix", "workaround"))
-        main = inliner.add("distrepro.exported_main", _main_source(case, inliner), "main")
+        entries = call_in_place(source, step, dict.fromkeys(file.arguments[step], "None"))[1]
+        inliner.add_reached(_CASE_MODULE, source, entries)
+        main = _main_source(file, source, inliner, form, step).replace(
+            "def launch(tmp", f"def {test_name}(tmp"
+        )
+        ending = f"{inliner.add(_MAIN_MODULE, main, 'run_rank')}()"
+        if form == "test":
+            inliner.add(_MAIN_MODULE, main, test_name)
+        elif launches:
+            ending += f' if "COORDINATOR" in os.environ else {inliner.add(_MAIN_MODULE, main, "launch")}()'
     except (UserError, SyntaxError) as error:
         raise UserError(f"{case.id} cannot be exported: {error}") from error
     parts = inliner.parts()
-    head = [
-        _docstring(case, versions_run, file_name or f"{case.id.replace('-', '_').replace('.', '_')}.py"),
-        "\n".join(parts.standard_imports),
-        "\n".join(_settings(case.case)),
-        "\n".join(parts.other_imports),
+    # They are set before the frameworks are imported, which read some of them then.
+    variables = [] if launches else [f"os.environ.update({line})" for line in _variables(case)]
+    standard = dict.fromkeys([*parts.standard_imports, *(["import os"] if variables else [])])
+    head = [_docstring(file, results, form, file_name), *standard, *variables, *parts.other_imports]
+    guard = 'if __name__ == "__main__":\n'
+    before, is_plain, body = parts.code.rpartition(f"def {ending}:\n")
+    if is_plain and "\n\n" not in body:  # it is last, so its body can take the call's place
+        return "\n\n".join(["\n".join(head), f"{before}{guard}{body}\n"])
+    return "\n\n".join(["\n".join(head), parts.code, f"{guard}    {ending}\n"])
+
+
+def command_for(case: Case, form: Form = "script", file_name: str | None = None) -> str:
+    if form == "test":
+        return f"pytest {shlex.quote(file_name or f'test_{_stem(case)}.py')}"
+    launcher = "python" if case.framework == "jax" else f"torchrun --nproc-per-node {world_size_of(case)}"
+    return f"{launcher} {shlex.quote(file_name or f'{_stem(case)}.py')}"
+
+
+def world_size_of(case: Case) -> int:
+    return 2 if 2 in case.world_sizes else min(case.world_sizes)
+
+
+def results_for(case: Case, results: Sequence[Result]) -> list[Result]:
+    """Only what was run, on as many ranks as the script starts."""
+    own = (result for result in results if (result.package, result.case) == (case.package, case.id))
+    return [
+        each for each in own if each.world_size == world_size_of(case) and each.version and not each.inferred
     ]
-    guard = f'if __name__ == "__main__":\n    {main}()\n'
-    return "\n\n\n".join(["\n\n".join(filter(None, head)), parts.code, guard])
+
+
+def _launches(case: Case, form: Form) -> bool:
+    """Otherwise torchrun starts the ranks."""
+    return form == "test" or case.framework == "jax"
+
+
+def _stem(case: Case) -> str:
+    return case.id.replace("-", "_").replace(".", "_")
 
 
 def _render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(f"{template}.py.j2").render(values)
 
 
-def _world_size(case: Case) -> int:
-    return 2 if 2 in case.world_sizes else min(case.world_sizes)
+def _main_source(file: CaseFile, source: str, inliner: Inliner, form: Form, step: str) -> str:
+    case, launches = file.case, _launches(file.case, form)
+    asked = file.arguments[step]
+    restarts = inliner.uses(_CONTEXT_MODULE, "next_restart")
+    runs = [variant for variant in file.variants() for _ in range(case.repeat)]
 
+    def call(number: int, variant: dict[str, Any]) -> tuple[str, list[str]]:
+        folder = "folder" if launches or restarts else f"Path(folders[{number}])"
+        values = {**_ARGUMENTS[case.framework], "shared_tmp_path": folder, "component": "find_component()"}
+        given = {name: values[name] if name in values else repr(variant[name]) for name in asked}
+        return call_in_place(source, step, given)
 
-def _command(case: Case) -> str:
-    return "python" if case.framework == "jax" else f"torchrun --nproc-per-node {_world_size(case)}"
-
-
-def _main_source(file: CaseFile, inliner: Inliner) -> str:
-    case = file.case
-    values = _ARGUMENTS | ({"rank_device": "jax.local_devices()[0]"} if case.framework == "jax" else {})
-    asked = file.control_arguments + file.trigger_arguments
-    given = [f"{name}={value}" for name, value in values.items() if name in asked]
-    places = [tuple(place.split(":")) for place in case.component]
-    start = frameworks.package(case.package).start
+    calls = [call(number, variant) for number, variant in enumerate(runs)]
     least = _LEAST_HANG_SECONDS if case.kind == "hang" else _LEAST_SECONDS
-    seconds = math.ceil(min(case.timeout, _MOST_SECONDS))
+    seconds = max(math.ceil(min(case.timeout, _MOST_SECONDS)), least) * len(runs)
+    names = [place.partition(":")[2] for place in case.component]
     return _render(
         "exported",
         case=case,
+        entries=list(dict.fromkeys(calls[0][1])),
+        asked=asked,
+        calls=[text for text, _ in calls],
         is_jax=case.framework == "jax",
-        start=start,
-        may_skip=inliner.uses("distrepro.cases.model", "NotOffered"),
-        restarts=inliner.uses(_CONTEXT_MODULE, "next_restart"),
-        steps=[(step, repr(variant)) for step, variant in _steps(file)],
-        given=[*given, "**variant"],
-        control_seconds=max(seconds, _LEAST_SECONDS),
-        trigger_seconds=max(seconds, least),
-        command=_command(case),
-        world_size=_world_size(case),
-        world_sizes=repr([str(size) for size in case.world_sizes]),
-        places=map(repr, places),
-        modules=repr(list(dict.fromkeys(module.partition(".")[0] for module, _ in places))),
+        is_test=form == "test",
+        launches=launches,
+        restarts=restarts,
+        seconds=seconds if launches or case.kind == "hang" else 0,
+        variables=list(_variables(case)),
+        world_size=world_size_of(case),
+        world_sizes=list(case.world_sizes),
+        places=repr(list(case.component)),
+        modules=repr(list(dict.fromkeys(re.split("[.:]", place)[0] for place in case.component))),
         not_installed=repr(f"{case.package} is not installed"),
-        absent=repr(f"nothing to run: this release has no {places[0][1] if places else ''}"),
+        absent=repr(f"nothing to run: this release has no {' or '.join(dict.fromkeys(names))}"),
     )
 
 
-def _steps(case: CaseFile) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each trigger after its control. Variants that look alike to the control share one."""
-    controlled = []
-    for variant in case.variants():
-        seen_by_control = {name: value for name, value in variant.items() if name in case.control_arguments}
-        if seen_by_control not in controlled:
-            controlled.append(seen_by_control)
-            yield "control", seen_by_control
-        yield "trigger", variant
-
-
-def _settings(case: Case) -> Iterator[str]:
+def _variables(case: Case) -> Iterator[str]:
+    """Keywords that keep the ranks on the CPU and on this machine, a line's worth at a time."""
     settings = frameworks.package(case.package).variables_for("gloo")
-    yield "os.environ.update(  # stay on the CPU, and on this machine"
+    keywords = []
     if case.framework == "jax":
         settings["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={case.devices}"
     else:
-        settings = {name: value for name, value in settings.items() if name not in _ONLY_FOR_JAX}
-        yield '    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",'
-    yield from (f"    {name}={value!r}," for name, value in settings.items())
-    yield ")"
+        unused = (*_ONLY_FOR_JAX, *(() if _HUB_CLIENTS & {case.package, *case.requires} else _ONLY_FOR_HUBS))
+        settings = {name: value for name, value in settings.items() if name not in unused}
+        keywords = ['GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo"']
+    line = ""
+    for keyword in (*keywords, *(f"{name}={json.dumps(value)}" for name, value in settings.items())):
+        if line and len(line) + len(keyword) > _WIDTH:
+            yield line
+            line = ""
+        line += f", {keyword}" if line else keyword
+    yield line
 
 
-def _docstring(file: CaseFile, results: Sequence[Result], file_name: str) -> str:
+def _docstring(file: CaseFile, results: Sequence[Result], form: Form, file_name: str | None) -> str:
     case = file.case
     needs = ", ".join(dict.fromkeys([case.package, case.framework, *case.installs]))
-    paragraphs = [
-        "\n".join(filter(None, [_wrapped(f"{case.package}: {case.title}"), case.link])),
-        file.description,
-        _wrapped(f"Workaround: {case.workaround}") if case.workaround else "",
-        f"    {_command(case)} {shlex.quote(file_name)}",
-        _wrapped(
-            f"It runs on the CPU and needs {needs}. `control` should pass; `trigger` fails where the bug is."
-        ),
-        "\n".join(_versions(case, results)),
+    run = results_for(case, results)
+    whole = ranges.describe(run, intended=bool(case.intended))
+    history = re.sub(r"^(?!affected).*?, (?=affected )", "", whole)  # from the first release with the bug
+    lines = [
+        f"{case.package}: {case.title}",
+        case.link,
+        f"Run on the CPU, with {needs}: `{command_for(case, form, file_name)}`",
+        f"Releases: {history}." if run else "",
     ]
-    text = printable("\n\n".join(filter(None, paragraphs)))
-    return '"""' + text.replace("\\", "\\\\").replace('"""', r"\"\"\"") + '\n"""'
-
-
-def _wrapped(text: str, indent: str = "") -> str:
-    return textwrap.fill(
-        text, _WIDTH - 3, initial_indent=indent, subsequent_indent=indent * 2, break_on_hyphens=False
+    wrapped = (
+        textwrap.fill(one_line(line, 2000), _WIDTH - 3, break_long_words=False, break_on_hyphens=False)
+        for line in lines
     )
-
-
-def _versions(case: Case, results: Sequence[Result]) -> Iterator[str]:
-    """Only what was run, on as many ranks as the script starts."""
-    size = _world_size(case)
-    own = [result for result in results if (result.package, result.case) == (case.package, case.id)]
-    run = [result for result in own if result.world_size == size and result.version and not result.inferred]
-    if not run:
-        return
-    yield f"Versions of {case.package} that were run, on {size} ranks:"
-    by_version = grouped(run, lambda result: result.commit or release_version(result) or result.version)
-    run = [deciding_first(group)[0] for group in by_version.values()]
-    run.sort(key=lambda result: (bool(result.commit), release_version(result) or Version("0")))
-    for verdict in ("affected", "not-affected", "absent", "inconclusive"):
-        labels = [
-            f"commit {r.commit[:10]}" if r.commit else str(r.version) for r in run if r.verdict == verdict
-        ]
-        if labels:
-            listed = ", ".join(one_line(label, 60) for label in dict.fromkeys(labels))
-            yield _wrapped(f"{verdict.replace('-', ' ')}: {listed}", "  ")
-    if shown := next((result for result in reversed(run) if result.verdict == "affected"), None):
-        facts = ", ".join(f"{name} {value}" for name, value in shown.environment.items())
-        place = f"commit {shown.commit[:10]}" if shown.commit else shown.version
-        yield "\n" + _wrapped(one_line(f"Seen on {place}{f' ({facts})' if facts else ''}:"))
-        yield _wrapped(one_line(shown.detail), "  ")
+    text = printable("\n".join(filter(None, wrapped)))
+    return '"""' + text.replace("\\", "\\\\").replace('"""', r"\"\"\"") + '"""'

@@ -3,12 +3,14 @@
 import ast
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from distrepro.cases.code.reach import Definition, Import, Module, Reach, imported_name, top
 from distrepro.cases.code.scopes import bound_names, eager_nodes, local_names
+from distrepro.cases.code.trimming import trimmed
+from distrepro.cases.model import NotOffered
 from distrepro.errors import UserError
 
 _LIBRARY = "distrepro"
@@ -31,17 +33,18 @@ class Inliner(Reach):
         self._meanings: dict[str, object] = {}  # a name in the script -> what holds it
         self._imports: dict[str, None] = {}
 
-    def add_whole(self, name: str, source: str, *, unless_used: tuple[str, ...] = ()) -> None:
-        """Keep all of a module, under its own names as far as they are free."""
-        self.sources[name] = source
+    def add_reached(self, name: str, source: str, entries: Iterable[str]) -> None:
+        """Keep what `entries` reach of a module, and what the module may do as it is imported."""
+        self.sources[name] = trimmed(source, keeps_docstrings=True)
         module = self._module(name)
-        wanted = [node for node in module.body if not any(name in unless_used for name in bound_names(node))]
-        for node in wanted:
-            for bound in bound_names(node):
-                if bound not in module.links:
-                    self._on_use(module, bound)
-        for node in wanted:
-            self._keep(module, node)
+        for entry in entries:
+            self._use(module, entry)
+        mentioned = {each.id for each in ast.walk(ast.parse(source)) if isinstance(each, ast.Name)}
+        for node in module.body:
+            is_for_its_effect = isinstance(node, Import) and mentioned.isdisjoint(bound_names(node))
+            if is_for_its_effect or getattr(node, "decorator_list", None):
+                for bound in bound_names(node):
+                    self._use(module, bound)
 
     def add(self, name: str, source: str, entry: str) -> str:
         """Keep what `entry` needs of a module, and return the script's name for it."""
@@ -56,8 +59,8 @@ class Inliner(Reach):
         return module in self._modules and Definition(self._modules[module], name) in self._names
 
     def parts(self) -> Parts:
-        for module in self._order:
-            for node in module.body if module.kept else ():
+        for module in filter(_has_annotations, self._order):
+            for node in module.body:
                 if isinstance(node, ast.ImportFrom) and node.module == "__future__":
                     self._on_import(module, node, None)
         standard = [line for line in self._imports if top(line.split()[1]) in sys.stdlib_module_names]
@@ -67,7 +70,17 @@ class Inliner(Reach):
         if not any(_calls_on_import(module) for module in modules if top(module.name) != _LIBRARY):
             modules.sort(key=lambda module: top(module.name) == _LIBRARY)  # a reader wants the case first
         texts = [_text(module, list(self._edits(module)), self._names) for module in modules]
-        return Parts(_grouped(standard), _grouped(others), "\n\n\n".join(filter(None, texts)))
+        return Parts(_grouped(standard), _grouped(others), "\n\n".join(filter(None, texts)))
+
+    def _read(self, name: str) -> str | None:
+        source = super()._read(name)
+        return source and trimmed(source, keeps_docstrings=False)
+
+    def _use(self, module: Module, name: str) -> Definition:
+        if (module.name, name) != (NotOffered.__module__, NotOffered.__name__):
+            return super()._use(module, name)
+        self._names[definition := Definition(module, name)] = NotImplementedError.__name__
+        return definition
 
     def _unclear(self, problem: str) -> None:
         raise UserError(problem)
@@ -110,6 +123,11 @@ class Inliner(Reach):
                         yield node, f"globals()[{final!r}]" if final in local else final
 
 
+def _has_annotations(module: Module) -> bool:
+    parts = (part for node in module.kept for part in ast.walk(node))
+    return any(getattr(part, "annotation", None) or getattr(part, "returns", None) for part in parts)
+
+
 def _is_in_header(module: Module, node: ast.stmt) -> bool:
     """A later import stays in its place, since the code above it may prepare for it."""
     return all(isinstance(above, Import) for above in module.body[: module.body.index(node)])
@@ -150,7 +168,7 @@ def _text(module: Module, edits: list[_Edit], names: Mapping[Definition, str]) -
         while start > written and lines[start - 1].startswith(b"#"):
             start -= 1
         is_block = hasattr(node, "body")
-        gap = "\n\n\n" if is_block or was_block else "\n" if start <= written else "\n\n"
+        gap = "\n\n" if is_block or was_block else "\n"
         if piece := b"".join(lines[max(start, written) : node.end_lineno]).decode().rstrip():
             text += gap + piece
         written, was_block = node.end_lineno or written, is_block
