@@ -91,8 +91,9 @@ PARAMETERS = [
     (distrepro.invariants.nan_filled_memory, ""),
     (
         distrepro.cases.Case,
-        "id package title kind when harm symptom link requires component variants world_sizes framework "
-        "devices timeout repeat check_races workaround settings found_by",
+        "id package title kind when harm symptom link requires only_with component variants world_sizes "
+        "framework devices timeout repeat check_races workaround settings found_by features signs at_fault "
+        "intended no_patch",
     ),
 ]
 

@@ -42,23 +42,26 @@ CASE = Case(
 SMOOTHING = 0.1
 
 
-def smoothed_loss(model: Any, batch: Row) -> torch.Tensor:
+def smoothed_loss(model: Any, batch: Row, smoothing: float) -> torch.Tensor:
     logits, targets = model(batch["input_ids"]).logits[0, :-1], batch["labels"][0, 1:]
-    return torch.nn.functional.cross_entropy(logits, targets, label_smoothing=SMOOTHING)
+    return torch.nn.functional.cross_entropy(logits, targets, label_smoothing=smoothing)
 
 
-def check(folder: Path, device: torch.device, over: str) -> None:
+def check(folder: Path, device: torch.device, over: str, smoothing: float = SMOOTHING) -> None:
     settings, factor = loss_scaling(over)
     rows = text_rows(torch.distributed.get_world_size() * settings["gradient_accumulation_steps"])
     model = tiny_model("LlamaForCausalLM")
-    expected = plain_gradient(model, rows, smoothed_loss)
-    one_step = arguments(folder, device, max_steps=1, label_smoothing_factor=SMOOTHING, **settings)
+    expected = plain_gradient(model, rows, lambda model, batch: smoothed_loss(model, batch, smoothing))
+    one_step = arguments(folder, device, max_steps=1, label_smoothing_factor=smoothing, **settings)
     got = trained_gradient(transformers.Trainer(model, one_step, train_dataset=rows))
     assert_not_scaled("the smoothed loss's gradient", got, expected, factor)
 
 
-def control(shared_tmp_path: Path, rank_device: torch.device) -> None:
-    check(shared_tmp_path, rank_device, over="nothing")
+def control(shared_tmp_path: Path, rank_device: torch.device, over: str) -> None:
+    if over == "accumulation":  # some releases scale it wrongly without smoothing, which could hide the bug
+        check(shared_tmp_path, rank_device, over, smoothing=0.0)
+    else:
+        check(shared_tmp_path, rank_device, over="nothing")
 
 
 def trigger(shared_tmp_path: Path, rank_device: torch.device, over: str) -> None:

@@ -58,10 +58,16 @@ def in_json(key):
 def test_a_line_a_bug_with_the_silent_ones_of_all_packages_first(write, audit):
     text = audit(write("r.txt", "deepspeed==1.1\ntorch==1.1+cpu")).stdout
     assert text.partition("\n\n")[0].splitlines() == [
-        "affected  silent  open          deepspeed-2: It breaks",
-        "affected  silent  open          torch-2: It breaks",
-        "affected  hang    fixed in 2.0  torch-1: It breaks",
-        "affected  crash   fixed in 2.0  deepspeed-1: It breaks",
+        "Known bugs, the worst first:",
+        "  affected  silent  open          deepspeed-2: It breaks",
+        "  affected  silent  open          torch-2: It breaks",
+        "  affected  hang    fixed in 2.0  torch-1: It breaks",
+        "  affected  crash   fixed in 2.0  deepspeed-1: It breaks",
+        "What to do:",
+        "  Upgrade deepspeed to 2.0, which cures 1 bug.",
+        "  Upgrade torch to 2.0, which cures 1 bug.",
+        "  For deepspeed-2: no cure is known.",  # the workaround broke on 1.1
+        "  For torch-2: no cure is known.",
     ]
     assert "At times." not in text
 
@@ -85,48 +91,40 @@ def test_the_detail_of_an_open_bug(write, audit, pin, run):
 
 def test_a_package_in_several_extras_is_listed_once(write, audit):
     extras = 'a = ["torch>=1"]\nb = ["torch >= 1.0"]\nc = ["torch==2.0"]'
-    text = audit(write("pyproject.toml", f"[project.optional-dependencies]\n{extras}")).stdout
-    assert text.splitlines()[:6] == [
-        "affected         silent  open          torch-2: It breaks [torch==2.0]",
-        "may be affected  hang    fixed in 2.0  torch-1: It breaks [torch>=1]",
-        "",
-        "torch>=1  (pyproject.toml; extra a or extra b)",
-        "torch==2.0  (pyproject.toml; extra c)",
-        "  1 affected, 1 may be affected",
+    pins = write("pyproject.toml", f"[project.optional-dependencies]\n{extras}")
+    assert audit(pins).stdout.splitlines()[1:4] == [
+        "  affected         silent  open          torch-2: It breaks",
+        "  may be affected  hang    fixed in 2.0  torch-1: It breaks",
+        "What to do:",
     ]
+    assert (
+        "torch>=1  (pyproject.toml; extra a or extra b)\ntorch==2.0  (pyproject.toml; extra c)\n"
+        in audit(pins, "-v").stdout
+    )
 
 
-def test_untested_cases_share_a_line_until_the_detail_is_asked_for(write, audit):
-    pins = write("r.txt", "torch==9")
-    assert "  2 not tested\n  not tested: 9 was never run (2 cases)\n\n" in audit(pins).stdout
-    assert "  not tested: 9 was never run\n      torch-1, torch-2\n" in audit(pins, "-v").stdout
+def test_a_release_beyond_the_record_has_its_open_bugs_and_is_not_tested_for_the_rest(write, audit):
+    outcome = audit(pins := write("r.txt", "torch==9"))
+    assert (outcome.exit_code, "  may be affected  silent  open  torch-2" in outcome.stdout) == (1, True)
+    assert "Not tested: 1 case, such as torch-1 on torch==9: 9 was never run\n" in outcome.stdout
+    assert "  not tested: 9 was never run\n      torch-1\n" in audit(pins, "-v").stdout
 
 
 def test_packages_without_cases_are_named_up_to_a_limit(write, audit):
     names = [f"p{number:03}" for number in range(MOST_NAMED + 7)]
     pins = write("r.txt", "\n".join([*names, "torch==2.0"]))
     brief = " ".join(audit(pins).stdout.split())
-    assert f"nothing is known of: {', '.join(names[:MOST_NAMED])}, and 7 more" in brief
+    assert f"nothing is known of: {', '.join(names[:MOST_NAMED])} and 7 more" in brief
     assert re.findall(r"p\d{3}", audit(pins, "-v").stdout) == names
 
 
-def test_what_a_configuration_can_trigger_comes_first_and_in_full(write, audit, stage):
-    outcome = audit(write("r.txt", "torch==2.0\ndeepspeed==1.1"), "--config", stage(2), "--json", "out.json")
-    first, second, third, *_ = (block.splitlines() for block in outcome.stdout.split("\n\n"))
-    assert first[:4] == [
-        "2.json can trigger these:",
-        "  affected  crash  fixed in 2.0  deepspeed-1: It breaks",
-        "      trigger     At times.",
-        "      settings    zero_optimization.stage is 2",
-    ]
-    assert second == [
-        "2.json says nothing of these, so they count too:",
-        "  affected  silent  open  torch-2: It breaks",
-    ]
-    assert third == [
-        "2.json cannot trigger these:",
-        "  deepspeed-2: It breaks (silent); zero_optimization.stage is 2, and the bug needs 3",
-    ]
+def test_what_a_configuration_cannot_trigger_is_folded(write, audit, stage):
+    arguments = write("r.txt", "torch==2.0\ndeepspeed==1.1"), "--config", stage(2)
+    brief, full = audit(*arguments, "--json", "out.json").stdout, audit(*arguments, "-v").stdout
+    assert re.findall(r"(\S+): It breaks", brief) == ["torch-2", "deepspeed-1"]
+    assert "\nRuled out by 2.json: 1 bug\n" in brief
+    assert "    settings    zero_optimization.stage is 2\n" in full
+    assert "  deepspeed-2: It breaks (silent); zero_optimization.stage is 2, and the bug needs 3\n" in full
     assert [case for case, can in in_json("can_trigger").items() if can is not True] == ["deepspeed-2"]
 
 
@@ -137,7 +135,8 @@ def test_what_a_configuration_can_trigger_comes_first_and_in_full(write, audit, 
         ("deepspeed==1.0", [3], 1),
         ("deepspeed==1.0", ["auto"], 1),
         ("deepspeed==1.0", [3, 0], 1),
-        ("deepspeed==9", [3], 2),
+        ("deepspeed==9", [3], 1),
+        ("deepspeed==9", [2], 2),
         ("deepspeed==9", [0], 0),
         ("torch==1.0", [0], 1),
         ("deepspeed==1.0", [7], 2),
@@ -159,10 +158,9 @@ def test_ignored_bugs_stay_in_sight_and_do_not_set_the_exit_status(write, audit)
     write("pyproject.toml", '[tool.distrepro]\nignore = ["torch-2"]')
     outcome = audit(pins, "--ignore", "torch-1", "--json", "out.json")
     assert outcome.exit_code == 0
-    assert outcome.stdout.splitlines()[:3] == [
-        "Ignored:",
-        "  torch-2: It breaks (silent); by pyproject.toml",
-        "  torch-1: It breaks (hang); by --ignore",
+    assert outcome.stdout.splitlines()[:2] == [
+        "Ignored by --ignore: torch-1",
+        "Ignored by pyproject.toml: torch-2",
     ]
     assert in_json("ignored") == {"torch-1": True, "torch-2": True}
     assert set(in_json("status").values()) == {"affected"}

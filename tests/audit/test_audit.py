@@ -57,7 +57,13 @@ def _known_results(write, monkeypatch):
         ("==2.1", "clear", "absent", None, 0),
         ("==1.3", "may be affected", "affected", "1.10", 1),
         ("==1.2+ab12cd3", "may be affected", "inconclusive", "1.10", 1),
-        ("==1.10+ab12cd3", "not tested", "inconclusive", None, 2),
+        ("==1.11+ab12cd3", "not tested", "inconclusive", None, 2),
+        ("==1.5+1234567", "may be affected", "inconclusive", "1.10", 1),
+        ("==1.1.1", "may be affected", "inconclusive", "1.10", 1),
+        ("==2.0.1a0+ecf3bae40a.nv25.2", "may be affected", "inconclusive", "2.1", 1),
+        ("==2.1+ab12cd3", "may be affected", "inconclusive", "2.1", 1),
+        (">2.0,<2.1", "may be affected", "inconclusive", "2.1", 1),
+        (" @ git+https://example.org/x@v1.2", "may be affected", "inconclusive", "1.10", 1),
         ("==1.10+1234567", "not tested", "inconclusive", None, 2),
         ("==1.0", "not tested", "inconclusive", None, 2),
         ("==1.9", "not tested", "not-affected", None, 2),
@@ -81,13 +87,20 @@ def test_status_json_and_exit_code(write, audit, pin, status, verdict, clear_in,
     assert (facts["status"], found.verdict, facts["clear_in"]) == (status, verdict, clear_in)
     assert found.inferred == (pin in ("==1.3", "==1.9"))
     assert outcome.exit_code == exit_code
-    assert f"\n  1 {status}\n" in outcome.stdout
+    assert f"1 with cases: 1 {status}\n" in outcome.stdout
     assert (facts["can_trigger"], facts["ignored"]) == (None, False)
 
 
 def test_a_finding_gives_the_trigger_the_harm_the_upgrade_and_the_fix(write, audit):
     assert audit(write("r.txt", "numpy\ndeepspeed==1.2; os_name == 'nt'"), "-v").stdout.splitlines() == [
+        "Known bugs, the worst first:",
+        "  affected  crash  fixed by 1.10  deepspeed-8298: It breaks",
+        "What to do:",
+        "  Upgrade deepspeed to 1.10, which cures 1 bug.",
+        "  If you cannot upgrade, distrepro_fixes.apply(ID) patches deepspeed-8298.",
+        "",
         "affected  crash  fixed by 1.10  deepspeed-8298: It breaks",
+        "    pinned      deepspeed==1.2",
         "    trigger     An empty parameter.",
         "    harm        Training never starts.",
         "    upstream    1.10 is the lowest later release that is clear; affected again in 2.0",
@@ -99,7 +112,7 @@ def test_a_finding_gives_the_trigger_the_harm_the_upgrade_and_the_fix(write, aud
         "",
         "No cases, so nothing is known of: numpy",
         "2 packages read, 1 with cases: 1 affected",
-        '"Clear" means clear of the known cases, not free of bugs.',
+        '"Clear" means clear of the known cases. `distrepro check` runs them on what you have installed.',
     ]
 
 
@@ -129,14 +142,25 @@ def test_own_results_count_and_a_sighting_at_any_size_outweighs_a_pass(write, au
     storage.save(Path("own.json"), own)
     text = audit(write("r.txt", "deepspeed==1.10"), "-v", "--results", "own.json").stdout
     assert "affected  crash  fixed in 1.11  deepspeed-8298" in text
-    assert "no known fix   script\n    seen        boom\n    upstream    no later release is known" in text
+    assert (
+        "script\n    pinned      deepspeed==1.10\n    seen        boom\n    upstream    no later release"
+        in text
+    )
 
 
 def test_one_upgrade_is_named_for_several_bugs(write, audit):
     later = [result(v, "later", verdict="affected" if v != "1.11" else "not-affected") for v in HISTORY]
-    storage.save(Path("own.json"), [*later, result("1.11", "new", verdict="affected")])
+    new = [result("1.2", "new", verdict="not-affected"), result("1.11", "new", verdict="affected")]
+    storage.save(Path("own.json"), [*later, *new])
     text = audit(write("r.txt", "deepspeed==1.2"), "--results", "own.json").stdout
-    assert "1.11 is clear of 2 of these; it also has new" in text
+    assert "Upgrade deepspeed to 1.11, which cures 2 bugs and brings new (unknown)." in text
+
+
+def test_an_upgrade_goes_past_a_silent_bug_that_it_would_bring(write, audit):
+    verdicts = {"1.2": "not-affected", "1.10": "affected", "1.11": "not-affected"}
+    storage.save(Path("own.json"), [result(v, "passing", verdict=verdict) for v, verdict in verdicts.items()])
+    text = audit(write("r.txt", "deepspeed==1.2"), "--results", "own.json").stdout
+    assert "Upgrade deepspeed to 1.11, which cures 1 bug.\n" in text
 
 
 def test_files_do_not_narrow_each_other(write, audit):

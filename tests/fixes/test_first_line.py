@@ -1,6 +1,7 @@
-"""Each bundled fix as the first line of a fresh interpreter, which then runs the case's exported script."""
+"""Each bundled fix as the first line of a fresh interpreter, which then runs the case's exported test."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,53 +14,35 @@ from distrepro import frameworks
 from distrepro.cases.catalog import load_catalog
 from distrepro.cases.code.export import export_case
 from distrepro.environments.requirements import TORCH_VERSION
+from distrepro.results.ranges import by_case, releases
 from distrepro.results.storage import load_recorded
 
 pytestmark = [
     pytest.mark.releases,
-    pytest.mark.skipif(
-        sys.platform != "linux", reason="elsewhere an exported script does not fork its steps"
-    ),
+    pytest.mark.skipif(sys.platform != "linux", reason="it forks after importing torch"),
 ]
 
-# Those that the other tests of the fixes build: each package's versions, and what is installed beside them.
-RELEASES = {
-    "accelerate": (["1.12.0", "1.6.0"], ["torchdata"]),
-    "datasets": (["5.0.1"], []),
-    "deepspeed": (["0.18.5", "0.18.4"], []),
-    "jax": (["0.8.3"], []),
-    "lightning": (["2.6.6"], []),
-    "maxtext": (["0.2.2"], []),
-    "torch": ([TORCH_VERSION], []),
-    "torchdata": (["0.11.0"], []),
-    "torchmetrics": (["1.9.0"], []),
-    "torchtitan": (["0.3.0"], []),
-    "transformers": (["5.27.1"], ["accelerate"]),
-}
 SCRIPT = """import distrepro_fixes; distrepro_fixes.apply("{case_id}")
-import contextlib, importlib, os, runpy, sys
+import contextlib, importlib, multiprocessing, os, runpy, sys
 
-for module in {slow_imports}:  # once, rather than in each step on each rank
+for module in {slow_imports}:  # once, rather than on each rank
     with contextlib.suppress(ImportError):
         importlib.import_module(module)
-"""
-# The exported script starts JAX's ranks itself.
-ON_JAX = 'runpy.run_path("report.py", run_name="__main__")'
-# Two forks stand in for torchrun, which would import everything three times.
-ON_TORCH = """
-import multiprocessing, torch
 
 def run(rank):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    torch.distributed.rendezvous = lambda url: iter([(torch.distributed.FileStore("store"), rank, 2)])
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     runpy.run_path("report.py", run_name="__main__")
+    print("it passed", flush=True)
 
-ranks = [multiprocessing.get_context("fork").Process(target=run, args=[rank]) for rank in (0, 1)]
-for rank in ranks:
-    rank.start()
-for rank in ranks:
-    rank.join()
-sys.exit(any(rank.exitcode for rank in ranks))
+if "RANK" in os.environ:  # a resume check has started this rank again
+    run(os.environ["RANK"])
+else:
+    ranks = [multiprocessing.get_context("fork").Process(target=run, args=[rank]) for rank in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    sys.exit(any(rank.exitcode for rank in ranks))
 """
 
 
@@ -69,26 +52,31 @@ def cases():
 
 
 @pytest.fixture(scope="module")
-def affected():
-    results = [result for result in load_recorded() if result.verdict == "affected"]
-    return {(result.case, result.package, result.version) for result in results}
+def recorded():
+    return by_case(load_recorded())
 
 
 @pytest.mark.parametrize("case_id", distrepro_fixes.available())
-def test_the_bug_is_gone_from_an_affected_release(case_id, cases, affected, tmp_path):
-    file = next(each for each in cases[case_id].on_each_package() if each.package in RELEASES)
-    versions, beside = RELEASES[file.package]
-    with_the_bug = [version for version in versions if (case_id, file.package, version) in affected]
-    assert with_the_bug, f"add a release that has {case_id} to RELEASES"
-    interpreter = interpreter_for(file.package, with_the_bug[0], beside)
+def test_the_bug_is_gone_from_an_affected_release(case_id, cases, recorded, tmp_path):
+    file = cases[case_id]
+    with_the_bug = [str(each.version) for each in releases(recorded[file.package, case_id]) if each.affected]
+    if file.package == "torch" and TORCH_VERSION not in with_the_bug:
+        pytest.skip("it needs a second torch")
+    version = TORCH_VERSION if file.package == "torch" else with_the_bug[-1]
+    interpreter = interpreter_for(file.package, version, file.case.installs)
     (tmp_path / "distrepro_fixes").symlink_to(Path(distrepro_fixes.__file__).parent)
-    (tmp_path / "report.py").write_text(export_case(file, []))
-    ranks = ON_JAX if file.case.framework == "jax" else ON_TORCH
+    (tmp_path / "report.py").write_text(export_case(file, [], "test"))
     package = frameworks.package(file.package)
-    (tmp_path / "train.py").write_text(SCRIPT.format(case_id=case_id, slow_imports=package.preload) + ranks)
+    (tmp_path / "train.py").write_text(SCRIPT.format(case_id=case_id, slow_imports=package.preload))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     variables = {
         **package.variables_for("gloo"),
         "PYTHONPATH": os.pathsep.join(interpreter.paths),
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], "2"),
+        "COORDINATOR": coordinator,
+        "XLA_FLAGS": f"--xla_force_host_platform_device_count={file.case.devices}",
+        "FOLDER": str(tmp_path),
         "TMPDIR": str(tmp_path),
         "OMP_NUM_THREADS": "1",
         "MASTER_ADDR": "127.0.0.1",
@@ -103,4 +91,4 @@ def test_the_bug_is_gone_from_an_affected_release(case_id, cases, affected, tmp_
         timeout=600,
     )
     assert done.returncode == 0, done.stderr[-8000:]
-    assert "trigger passed" in done.stdout
+    assert done.stdout.count("it passed") == 2

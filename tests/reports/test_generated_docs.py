@@ -26,7 +26,8 @@ def test_it_writes_a_row_a_package_between_the_markers_and_the_catalogue(generat
         "before",
         "<!-- recorded:start -->",
         "The [catalogue](docs/cases.md) has 1 case. "
-        "A bug is *open* if the newest release that was run has it.",
+        "A bug is *open* if the newest release that was run has it, "
+        "unless upstream calls it intended.",
         "",
         "| package | cases | open | run on |",
         "| --- | --- | --- | --- |",

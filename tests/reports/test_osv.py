@@ -15,7 +15,7 @@ def in_ranges(version, affected):
     """How the OSV specification evaluates ranges."""
     for span in affected["ranges"]:
         events = {name: Version(value) for event in span["events"] for name, value in event.items()}
-        ended = version >= events["fixed"] if "fixed" in events else version > events["last_affected"]
+        ended = "fixed" in events and version >= events["fixed"]
         if version >= events["introduced"] and not ended:
             return True
     return False
@@ -38,8 +38,7 @@ def test_a_record_says_what_was_run(report, history):
                 "package": {"ecosystem": "PyPI", "name": "deepspeed", "purl": "pkg:pypi/deepspeed"},
                 "ranges": [
                     {"type": "ECOSYSTEM", "events": [{"introduced": "1.1"}, {"fixed": "1.3"}]},
-                    {"type": "ECOSYSTEM", "events": [{"introduced": "1.4"}, {"last_affected": "1.4"}]},
-                    {"type": "ECOSYSTEM", "events": [{"introduced": "1.6"}, {"last_affected": "1.6"}]},
+                    {"type": "ECOSYSTEM", "events": [{"introduced": "1.4"}]},
                 ],
                 "versions": ["1.1", "1.2", "1.4", "1.6"],
                 "database_specific": {"inferred_affected": ["1.5"], "not_decided": ["1.7"]},
@@ -65,11 +64,13 @@ def test_the_details_keep_upstream_apart_from_our_remedies(report, history, add_
 
 @settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.text("ANBIan.", max_size=13))
-def test_a_scanner_flags_exactly_the_releases_that_ran_affected(history, letters):
+def test_a_scanner_flags_every_build_from_an_affected_release_to_the_next_clear_one(history, letters):
     every_release = history("N" * 14, case="other")
     [affected] = next(osv.records(history(letters + "I") + every_release, {}))["affected"]
-    flagged = [minor for minor in range(15) if in_ranges(Version(f"1.{minor}"), affected)]
-    assert flagged == [minor for minor, letter in enumerate(letters) if letter == "A"]
+    for minor in range(15):
+        last_run = [letter for letter in letters[: minor + 1] if letter in "ANB"][-1:]
+        for build in (f"1.{minor}", f"1.{minor}+cu130"):
+            assert in_ranges(Version(build), affected) == (last_run == ["A"])
 
 
 def test_records_are_valid(report, history, result):

@@ -1,8 +1,10 @@
 """The recorded results belong to today's cases, and have the boundaries that the upstream reports give."""
 
+from packaging.requirements import Requirement
+
 from distrepro.cases.catalog import load_catalog
 from distrepro.hunting.catalog import load_hunts
-from distrepro.results.ranges import Runs, by_case, is_open, releases
+from distrepro.results.ranges import Runs, by_case, is_open, releases, versions_by_package
 from distrepro.results.storage import load_recorded
 
 RECORDED = by_case(load_recorded())
@@ -28,6 +30,8 @@ KNOWN = {
     "deepspeed-8298": ("0.14.4 0.18.9 0.19.5", "0.19.6"),
     "deepspeed-8303": ("0.19.5", "0.19.6"),
     "deepspeed-8312": ("0.14.4 0.19.6", "0.19.7"),
+    "deepspeed-step-at-start": ("0.14.4 0.16.9", ""),
+    "deepspeed-warm-start-undone": ("0.14.4 0.16.9", ""),
     "deepspeed-zero3-empty-parameter": ("0.20.3", ""),
     "grain-1178": ("0.2.15", "0.2.16"),
     "jax-24576": ("0.4.34 0.4.38", "0.7.0"),
@@ -44,9 +48,12 @@ KNOWN = {
     "torchtitan-4288": ("0.1.0 0.2.0 0.2.1 0.2.2 0.3.0", ""),
     "transformers-39659": ("4.54.1", "4.55.0"),
     "transformers-40691": ("4.57.6", "5.0.0"),
+    "transformers-45349": ("5.2.0 5.5.3", "5.1.0 5.5.4"),
+    "transformers-47688": ("4.47.0 4.48.0 4.51.3", ""),
+    "transformers-48805": ("4.52.4 4.57.6 5.0.0", "4.51.3"),
     "transformers-46731": ("5.14.1", "5.15.0"),
     "transformers-48690": ("5.27.1", ""),
-    "trl-6380": ("1.8.0", "1.9.0"),
+    "trl-6380": ("0.16.0 1.8.0", "1.9.0"),
     "webdataset-502": ("1.0.2", ""),
 }
 
@@ -78,7 +85,7 @@ def test_an_open_bug_has_a_remedy_and_all_advice_has_been_run():
         for results in on_each_package(case):
             if file.case.workaround:
                 assert Runs(tuple(results)).workaround == "holds", case
-            elif is_open(results):
+            elif is_open(results, intended=bool(file.case.intended)):
                 assert Runs(tuple(results)).fix == "holds", case
 
 
@@ -86,3 +93,25 @@ def test_a_case_is_found_by_a_hunt_of_its_own_package():
     hunts = {(hunt.name, hunt.package) for hunt in load_hunts().values()}
     found = {(file.case.found_by, file.package) for file in CASES.values() if file.case.found_by}
     assert found <= hunts
+
+
+def test_every_case_was_run_on_every_recorded_release_of_its_package():
+    known = versions_by_package(load_recorded())
+    for (package, case), results in RECORDED.items():
+        assert {each.version for each in releases(results) if not each.inferred} == known[package], case
+
+
+def test_a_pair_is_on_record_from_both_sides():
+    for case, file in CASES.items():
+        for needed in map(Requirement, file.case.only_with):
+            with_the_bug = [each for each in releases(RECORDED[file.package, case]) if each.affected]
+            runs = [result for release in with_the_bug for result in release.results]
+            outcomes = {(run.environment[needed.name] in needed.specifier, run.verdict) for run in runs}
+            assert outcomes == {(True, "affected"), (False, "not-affected")}, case
+
+
+def test_four_in_five_silent_bugs_have_a_patch_and_the_others_say_why_not():
+    silent = [file for file in CASES.values() if file.case.kind == "silent"]
+    assert sum(bool(file.fix) for file in silent) >= 0.8 * len(silent)
+    assert [file.id for file in silent if bool(file.fix) == bool(file.case.no_patch)] == []
+    assert [file.id for file in CASES.values() if not file.case.features] == []

@@ -135,8 +135,8 @@ class Audit:
 
     @property
     def is_undecided(self) -> bool:
-        untested = all(finding.status == "not tested" for finding in self.findings)
-        return bool(self.unread) or (untested and any(finding.counts for finding in self.findings))
+        statuses = {finding.status for finding in self.findings if finding.counts}
+        return bool(self.unread) or statuses == {"not tested"}
 
 
 def audit(

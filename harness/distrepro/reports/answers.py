@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from distrepro.audit.findings import STATUSES, Bug, Finding, Status, bugs_by_package, look_up
-from distrepro.audit.pins.model import Pin
+from distrepro.audit.pins.model import ON_INDEX, Pin
 from distrepro.audit.ranking import upgrade_for
 from distrepro.cases.model import CaseFile
 from distrepro.errors import UserError
@@ -46,7 +46,7 @@ def answers(
         _package(name, [replace(bug, is_open=(name, bug.id) in still_open) for bug in bugs], known[name])
         for name, bugs in bugs_by_package(results, cases).items()
     ]
-    return {"packages": packages, "hardwareWords": sorted(HARDWARE_WORDS)}
+    return {"packages": packages, "otherNames": ON_INDEX, "hardwareWords": sorted(HARDWARE_WORDS)}
 
 
 def _package(name: str, bugs: Sequence[Bug], versions: Iterable[Version]) -> dict[str, Any]:
@@ -67,13 +67,10 @@ def _package(name: str, bugs: Sequence[Bug], versions: Iterable[Version]) -> dic
             "findings": [(bug, told.setdefault(_tell(finding), len(told))) for bug, finding in worst_first],
         }
 
-    released = sorted(versions)
-    never_run = Version(f"{released[-1].epoch + 1 if released else 1}!0")  # stands for any other release
     return {
         "name": printable(name),
         "bugs": [_bug(bug) for bug in bugs],
-        "releases": [answer(version) for version in released],
-        "never": answer(never_run),
+        "releases": [answer(version) for version in sorted(versions)],
         "findings": [asdict(each) for each in told],
     }
 

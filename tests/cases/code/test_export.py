@@ -2,6 +2,7 @@
 
 import ast
 import os
+import statistics
 import subprocess
 import sys
 import textwrap
@@ -15,7 +16,9 @@ from distrepro.cases.code import export as script
 from distrepro.cases.code.export import export_case
 from distrepro.cases.reading import read_case
 from distrepro.errors import UserError
+from distrepro.reports import bug_report
 from distrepro.results.model import Result
+from distrepro.results.storage import load_recorded
 
 pytestmark = pytest.mark.slow
 
@@ -92,42 +95,38 @@ def test_a_bundled_case_exports_to_a_script_that_names_nothing_of_ours(case_id):
     assert "pytest" not in script
 
 
+def test_half_of_the_bundled_scripts_have_under_sixty_lines():
+    recorded = load_recorded()
+    assert statistics.median(len(export_case(case, recorded).splitlines()) for case in BUNDLED.values()) < 60
+
+
 def test_torchrun_runs_variants_and_resume_checks_on_new_ranks_until_the_bug_shows(write_case, run_exported):
     code = """
         import os
-        from distrepro.cases import NotOffered
         from distrepro.invariants import assert_resume_matches
 
-        STEPS_IN_THIS_PROCESS = []
+        THIS_START = os.urandom(8).hex()
 
-        def control(mode, rank, world_size, shared_tmp_path):
-            if mode == "future":
-                raise NotOffered(mode)
-            STEPS_IN_THIS_PROCESS.append(mode)
-            assert_loopback()
+        def control(): assert True
 
         def trigger(mode, rank, shared_tmp_path):
-            assert mode != "future" and not STEPS_IN_THIS_PROCESS
+            assert_loopback()
 
             def save(folder):
-                (folder / f"{rank}").write_text(str(os.getpid()))
+                (folder / f"{rank}").write_text(THIS_START)
                 return [rank, 5]
 
             def resume(folder):
-                assert (folder / f"{rank}").read_text() != str(os.getpid())
+                assert (folder / f"{rank}").read_text() != THIS_START
                 return [rank, 5 + rank * (mode == "buggy")]
 
             assert_resume_matches(lambda folder: [1], lambda folder: [1])
             assert_resume_matches(save, resume)
+            os.write(1, f"{mode} passed\\n".encode())
     """
-    case = write_case(ASSERT_LOOPBACK, code, variants={"mode": ["future", "sound", "buggy"]})
+    case = write_case(ASSERT_LOOPBACK, code, variants={"mode": ["sound", "buggy"]})
     done = run_exported(case, torchrun=True)
-    assert done.stdout.splitlines() == [
-        "control not-offered for {'mode': 'future'}",
-        "control passed for {'mode': 'sound'}",
-        "trigger passed for {'mode': 'sound'}",
-        "control passed for {'mode': 'buggy'}",
-    ], done.stderr
+    assert set(done.stdout.splitlines()) == {"sound passed"}, done.stderr
     assert "rank 1: got [1, 6], expected [1, 5]" in done.stderr
     assert done.returncode == 1
 
@@ -140,7 +139,7 @@ def test_a_script_says_that_it_cannot_resume_on_another_number_of_ranks(write_ca
         def trigger(): assert_resume_matches(lambda _: [1], lambda _: [1], world_size=3)
     """
     done = run_exported(write_case(code), torchrun=True)
-    assert (done.returncode, done.stdout) == (1, "control passed\n"), done.stderr
+    assert done.returncode == 1
     assert "an exported script cannot resume on 3 ranks" in done.stderr
 
 
@@ -167,7 +166,6 @@ def test_a_case_that_checks_training_exports(write_case, run_exported):
         def trigger(rank): check(rank, 2)
     """
     done = run_exported(write_case(code), torchrun=True)
-    assert done.stdout == "control passed\n", done.stderr
     assert "weight has an update that is 2 times the expected one" in done.stderr
 
 
@@ -175,6 +173,7 @@ def test_a_hang_ends_by_itself_with_the_stack_and_leaves_no_process(write_case, 
     monkeypatch.setattr(script, "_LEAST_HANG_SECONDS", 2)
     code = """
         import os
+        import time
         import torch
 
         def control(): torch.distributed.barrier()
@@ -185,11 +184,12 @@ def test_a_hang_ends_by_itself_with_the_stack_and_leaves_no_process(write_case, 
             os.write(1, b"%d\\n" % os.getpid())
             if rank == 1:
                 wait_alone()
+            time.sleep(60)
     """
     done = run_exported(write_case(code, kind="hang", timeout=1), torchrun=True)
     assert done.returncode == 1
-    assert "in wait_alone" in done.stderr
-    assert "trigger hung" in done.stderr
+    assert "Timeout (" in done.stderr
+    assert "in trigger" in done.stderr
     ranks = [int(line) for line in done.stdout.splitlines() if line.isdigit()]
     assert len(ranks) == 2
     assert all(is_gone(pid) for pid in ranks)
@@ -207,12 +207,14 @@ def test_a_jax_case_passes_under_plain_python_on_loopback(write_case, run_export
         import jax
         from distrepro.invariants import assert_each_sample_once
 
-        def control(component): assert component is jax.numpy.add
+        def control(): assert True
 
-        def trigger(rank):
+        def trigger(rank, component):
+            assert component is jax.numpy.add
             assert (jax.process_count(), jax.device_count()) == (2, 6)
             assert_each_sample_once([rank], [0, 1])
             assert_loopback()
+            print("trigger passed")
     """
     component = ["jax.gone:add", "jax:gone", "jax:numpy.add"]
     case = write_case(ASSERT_LOOPBACK, code, package="jax", framework="jax", devices=3, component=component)
@@ -228,15 +230,59 @@ def test_a_jax_case_passes_under_plain_python_on_loopback(write_case, run_export
 def test_a_missing_component_is_told_from_a_missing_package(
     write_case, run_exported, component, status, message
 ):
-    done = run_exported(write_case(EMPTY_STEPS, package="toyframe", framework="jax", component=[component]))
+    done = run_exported(
+        write_case(
+            EMPTY_STEPS.replace("trigger()", "trigger(component)"),
+            package="toyframe",
+            framework="jax",
+            component=[component],
+        )
+    )
     assert done.returncode == status
     assert message in done.stdout + done.stderr
 
 
-def test_a_size_that_the_case_cannot_use_is_refused(write_case, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(SystemExit, match="run it with: torchrun --nproc-per-node 3"):
-        load_exported(write_case(EMPTY_STEPS, world_sizes=[3, 4]))["main"]()
+def test_a_size_that_the_case_cannot_use_is_refused(write_case, run_exported):
+    done = run_exported(write_case(EMPTY_STEPS, world_sizes=[3, 4]), torchrun=True)
+    assert (done.returncode, "the bug needs another number of ranks" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(("failing_rank", "summary"), [(1, "1 failed"), (None, "1 passed")])
+def test_the_test_form_fails_if_any_rank_does_and_sets_nothing_as_it_is_collected(
+    write_case, tmp_path, failing_rank, summary
+):
+    code = f"""
+        def control(): assert True
+        def trigger(rank, shared_tmp_path):
+            assert_loopback()
+            assert rank != {failing_rank} and shared_tmp_path.is_dir()
+    """
+    test = export_case(write_case(ASSERT_LOOPBACK, code), [], "test")
+    (tmp_path / "test_it.py").write_text(test)
+    plain_pytest = [sys.executable, "-m", "pytest", "-p", "no:distrepro", "test_it.py"]
+    done = subprocess.run(plain_pytest, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert summary in done.stdout.splitlines()[-1], done.stdout
+    assert "\nos.environ" not in test
+
+
+def test_what_a_module_does_as_it_is_imported_is_kept(write_case):
+    code = """
+        import colorsys
+        import wave
+        from dataclasses import dataclass
+
+        KINDS = []
+
+        @KINDS.append
+        @dataclass
+        class Row:
+            size: int = 2
+
+        def control(): wave.open("x")
+        def trigger() -> list: return [kind().size for kind in KINDS]
+    """
+    script = load_exported(write_case(code))
+    assert (script["trigger"](), "colorsys" in script, "wave" in script) == ([2], True, False)
 
 
 def test_helpers_are_inlined_whatever_their_names(write_case, tmp_path):
@@ -256,15 +302,15 @@ def test_helpers_are_inlined_whatever_their_names(write_case, tmp_path):
         class Missing(NotOffered): pass
         def main(): return "the case's"
         def fix(): pass
-        def control(): return main(), SCALE
+        def control(): return Missing
 
         def trigger():
             engine = _helper.engine()
-            return engine
+            return main(), SCALE, engine
     """
     script = load_exported(write_case(code))
-    assert (script["control"](), script["trigger"]()) == (("the case's", 20), 11)
-    assert not {"unused", "fix", "CASE", "Case"} & set(script)
+    assert script["trigger"]() == ("the case's", 20, 11)
+    assert not {"unused", "fix", "CASE", "Case", "control", "Missing"} & set(script)
 
 
 @pytest.mark.parametrize(
@@ -285,7 +331,7 @@ def test_a_case_whose_script_would_pass_for_want_of_the_race_check_is_refused(wr
         export_case(write_case(EMPTY_STEPS, check_races=True), [])
 
 
-def test_the_header_lists_only_versions_that_were_run_and_keeps_text_as_text(write_case):
+def test_the_header_and_the_report_give_what_was_run_and_keep_text_as_text(write_case):
     def result(version, verdict, **more):
         facts = {"case": "torch-1", "package": "torch", "world_size": 2, "fix": "none", "detail": ""}
         return Result(**facts | more, version=version, verdict=verdict)
@@ -299,16 +345,21 @@ def test_the_header_lists_only_versions_that_were_run_and_keeps_text_as_text(wri
         result("2.0", "not-affected"),
         result("2.1.dev0", "not-affected", commit="abcdef0123456789"),
     ]
-    description = 'Ends its docstring: """; raise SystemExit #\\'
-    header = ast.get_docstring(
-        ast.parse(export_case(write_case(EMPTY_STEPS, description=description), results))
-    )
-    assert description in header
-    assert header.splitlines()[-6:] == [
-        "Versions of torch that were run, on 2 ranks:",
-        "  affected: 1.9, 1.10",
-        "  not affected: 2.0, commit abcdef0123",
-        "",
-        "Seen on 1.10 (python 3.11):",
-        '  got """\\x \\x1b]',
-    ]
+    title = 'Ends its docstring: """; raise SystemExit #\\'
+    case = write_case(EMPTY_STEPS, "# ```\n", title=title, at_fault="torch.optim.sgd:SGD.step")
+    header = ast.get_docstring(ast.parse(export_case(case, results)))
+    assert header.splitlines()[0] == f"torch: {title}"
+    assert "Affected 1.9 to 1.10, fixed in 2.0; not affected at commit" in header
+    report = bug_report.render(case, results)
+    for part in (
+        'Got, on torch 1.10 (python 3.11):\n\n```text\ngot """\\x \\x1b]\n```',
+        "torch: affected 1.9 to 1.10, fixed in 2.0",
+        "The fault is in `SGD.step`, in `torch/optim/sgd.py`.",
+        export_case(case, results),
+    ):
+        assert part in report
+
+
+def test_the_report_of_a_crash_gives_the_line_that_raised():
+    report = bug_report.render(BUNDLED["deepspeed-8279"], load_recorded())
+    assert "raises at `deepspeed/runtime/zero/stage_1_and_2.py:1367`, in `average_tensor`" in report

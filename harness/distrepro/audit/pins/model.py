@@ -42,7 +42,7 @@ NO_VERSION = "its version is not one that PEP 440 knows"
 
 
 # conda's names, and those of repositories.
-_ON_INDEX = {
+ON_INDEX = {
     **dict.fromkeys(["pytorch", "pytorch-cpu", "pytorch-gpu"], "torch"),
     **dict.fromkeys(["pytorch/data", "meta-pytorch/data"], "torchdata"),
     **dict.fromkeys(["lightning-ai/metrics", "pytorchlightning/metrics"], "torchmetrics"),
@@ -53,7 +53,7 @@ _ON_INDEX = {
 def name_on_index(name: str, owner: str = "") -> str:
     """`owner` is that of the repository, where the name is a repository's."""
     canonical = canonicalize_name(name)
-    return _ON_INDEX.get(f"{owner.lower()}/{canonical}") or _ON_INDEX.get(canonical, canonical)
+    return ON_INDEX.get(f"{owner.lower()}/{canonical}") or ON_INDEX.get(canonical, canonical)
 
 
 def installed(name: str, version: str, where: str, *, from_source: bool = False, condition: str = "") -> Pin:

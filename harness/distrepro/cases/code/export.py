@@ -176,6 +176,8 @@ def _variables(case: Case) -> Iterator[str]:
         unused = (*_ONLY_FOR_JAX, *(() if _HUB_CLIENTS & {case.package, *case.requires} else _ONLY_FOR_HUBS))
         settings = {name: value for name, value in settings.items() if name not in unused}
         keywords = ['GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo"']
+    if case.package == "deepspeed":  # without it, DeepSpeed runs numactl, which may be missing
+        settings["LOCAL_SIZE"] = str(world_size_of(case))
     line = ""
     for keyword in (*keywords, *(f"{name}={json.dumps(value)}" for name, value in settings.items())):
         if line and len(line) + len(keyword) > _WIDTH:
@@ -187,18 +189,13 @@ def _variables(case: Case) -> Iterator[str]:
 
 def _docstring(file: CaseFile, results: Sequence[Result], form: Form, file_name: str | None) -> str:
     case = file.case
-    needs = ", ".join(dict.fromkeys([case.package, case.framework, *case.installs]))
-    run = results_for(case, results)
-    whole = ranges.describe(run, intended=bool(case.intended))
+    whole = ranges.describe(run := results_for(case, results), intended=bool(case.intended))
     history = re.sub(r"^(?!affected).*?, (?=affected )", "", whole)  # from the first release with the bug
-    lines = [
-        f"{case.package}: {case.title}",
-        case.link,
-        f"Run on the CPU, with {needs}: `{command_for(case, form, file_name)}`",
-        f"Releases: {history}." if run else "",
-    ]
+    needs = f" Needs {', '.join(case.installs)}." if case.installs else ""
+    usage = f"Run `{command_for(case, form, file_name)}`.{needs}"
+    lines = [f"{case.package}: {case.title}", case.link, f"{usage} {history.capitalize()}." if run else usage]
     wrapped = (
-        textwrap.fill(one_line(line, 2000), _WIDTH - 3, break_long_words=False, break_on_hyphens=False)
+        textwrap.fill(one_line(line, 2000), _WIDTH, break_long_words=False, break_on_hyphens=False)
         for line in lines
     )
     text = printable("\n".join(filter(None, wrapped)))

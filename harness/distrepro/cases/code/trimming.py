@@ -13,33 +13,39 @@ _OF_THE_CALLER = {"folder", "folders", "store", "place", "find_component", "join
 
 def trimmed(source: str, keeps_docstrings: bool) -> str:
     """Without the annotations of plain functions, whose imports then go too. A decorator may read them."""
-    source = _WRAPPED_MESSAGE.sub(lambda found: f"{found[1]} {found[2]}", source)
+    source = _WRAPPED_MESSAGE.sub(r"\1 \2", source)
     lines = source.split("\n")
-    definitions = [
-        node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef | ast.ClassDef)
-    ]
-    for node in sorted(definitions, key=lambda node: -node.lineno):
+    changes: dict[int, str | None] = {}  # by line; None drops it
+    for node in ast.walk(ast.parse(source)):
+        if not isinstance(node, ast.FunctionDef | ast.ClassDef):
+            continue
         first, *rest = node.body
         if lines[first.lineno - 1][: first.col_offset].strip():  # its body is on the line of its `def`
             continue
+        if isinstance(node, ast.FunctionDef) and not (
+            node.decorator_list or getattr(node, "type_params", ())
+        ):
+            changes |= _without_annotations(node, lines)
         if not keeps_docstrings and rest and ast.get_docstring(node) and first.end_lineno != rest[0].lineno:
             end = first.end_lineno or first.lineno
-            del lines[first.lineno - 1 : end + (not lines[end].strip())]
-        if isinstance(node, ast.FunctionDef) and not (
-            node.decorator_list or getattr(node, "type_params", None)
-        ):
-            _without_annotations(node, lines)
-    return "\n".join(lines)
+            changes |= dict.fromkeys(range(first.lineno - 1, end + (not lines[end].strip())))
+    return "\n".join(text for at, line in enumerate(lines) if (text := changes.get(at, line)) is not None)
 
 
-def _without_annotations(node: ast.FunctionDef, lines: list[str]) -> None:
-    body = node.body[0]
-    last = min(part.lineno for part in (body, *getattr(body, "decorator_list", ()))) - 1
-    while re.match(r"\s*(#|$)", lines[last - 1]):
-        last -= 1
+def _without_annotations(node: ast.FunctionDef, lines: list[str]) -> dict[int, str | None]:
+    first = node.body[0]
+    end = min(part.lineno for part in (first, *getattr(first, "decorator_list", ()))) - 1
+    while re.match(r"\s*(#|$)", lines[end - 1]):
+        end -= 1
     for argument in (each for each in ast.walk(node.args) if isinstance(each, ast.arg)):
         argument.annotation = None
-    lines[node.lineno - 1 : last] = [f"{' ' * node.col_offset}def {node.name}({ast.unparse(node.args)}):"]
+    changes: dict[int, str | None] = dict.fromkeys(range(node.lineno, end))
+    changes[node.lineno - 1] = f"{' ' * node.col_offset}def {node.name}({ast.unparse(node.args)}):"
+    for local in node.body:
+        if isinstance(local, ast.AnnAssign) and local.value:
+            annotation = f": {ast.unparse(local.annotation)} ="
+            changes[local.lineno - 1] = lines[local.lineno - 1].replace(annotation, " =", 1)
+    return changes
 
 
 def call_in_place(source: str, function: str, arguments: Mapping[str, str]) -> tuple[str, list[str]]:

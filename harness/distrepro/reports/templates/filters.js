@@ -13,12 +13,17 @@ function applyFilters() {
   const asks = question.asked.length > 0;
   const left = new Set(GRIDS.flatMap((grid) => narrow(grid, question, chosen))).size;
   const total = new Set(GRIDS.flatMap((grid) => grid.rows.map(({ row }) => row.dataset.case))).size;
-  const narrowsRows = chosen.verdict || chosen.kind || chosen.open || !question.words.every(packageNamed);
+  const narrowsRows =
+    chosen.verdict || chosen.kind || chosen.open || chosen.feature || !question.words.every(packageNamed);
   const whyNone = asks && !narrowsRows ? "Not tested" : "No case matches";
   byId("shown").textContent = left ? `${left} of ${total} cases` : whyNone;
   show(byId("nothing"), !left && !asks);
   show(document.querySelector(".legend"), left > 0);
-  showAnswers(question.asked);
+  showAnswers(question, (name, id) => {
+    const grid = GRIDS.find((each) => each.name === name);
+    const entry = grid?.rows.find(({ row }) => row.dataset.case === id);
+    return !entry || passes(grid, entry, question.words, chosen);
+  });
   scrollToNewest();
 }
 

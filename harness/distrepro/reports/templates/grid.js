@@ -23,21 +23,25 @@ function cellOf(name, id, version) {
   return grid?.rows.find(({ row }) => row.dataset.case === id)?.cells[place]?.querySelector("a");
 }
 
+function passes(grid, { row, words: text }, words, { kind, open, feature }) {
+  return (
+    words.every((word) => text.includes(word) || packageNamed(word)?.name === grid.name) &&
+    (!kind || row.dataset.kind === kind) &&
+    (!open || "open" in row.dataset) &&
+    (!feature || !row.dataset.features || row.dataset.features.split(" ").includes(feature))
+  );
+}
+
 // Returns the cases that are left. Nothing here asks for a size, which would lay the page out for each grid.
-function narrow(grid, { words, asked }, { verdict, kind, open }) {
+function narrow(grid, { words, asked }, chosen) {
+  const { verdict } = chosen;
   const asks = asked.filter((ask) => isAbout(ask, grid.name));
   const wanted = grid.columns.map(
     ({ version }) => !asked.length || asks.some((ask) => ask.isRange || takesIn(ask, version)),
   );
   const hasCell = (cells) =>
     cells.some((cell, place) => wanted[place] && (!verdict || cell.firstChild.classList.contains(verdict)));
-  const left = grid.rows.filter(
-    ({ row, words: text, cells }) =>
-      words.every((word) => text.includes(word) || packageNamed(word)?.name === grid.name) &&
-      (!kind || row.dataset.kind === kind) &&
-      (!open || "open" in row.dataset) &&
-      hasCell(cells),
-  );
+  const left = grid.rows.filter((entry) => passes(grid, entry, words, chosen) && hasCell(entry.cells));
   show(grid.section, left.length > 0);
   if (!left.length) return [];
   const kept = new Set(left);

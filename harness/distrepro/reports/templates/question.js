@@ -2,8 +2,11 @@
 
 const AUDIT = JSON.parse(byId("answers").dataset.answers);
 const OPERATOR = /^[=<>~!^]+$/;
+const FILLERS = ["version", "release", "ver", "ver.", "v", "v.", "of", "is"];
 
-const canonical = (name) => name.toLowerCase().replace(/[-_.]+/g, "-");
+const spelling = (name) => name.toLowerCase().replace(/[-_.]+/g, "-");
+const OTHER_NAMES = new Map(Object.entries(AUDIT.otherNames));
+const canonical = (name) => OTHER_NAMES.get(spelling(name)) ?? spelling(name);
 const packageNamed = (word) => AUDIT.packages.find((each) => canonical(each.name) === canonical(word));
 
 // Equal for the spellings of one release, such as 2.13 and 2.13.0+cpu.
@@ -15,14 +18,26 @@ function releaseKey(version) {
   return [release, rest.replace(/[-_.]/g, ""), isBuild ? "" : label].join(" ");
 }
 
+// Enough of PEP 440 to find a release's neighbours: its numbers, and then whether it comes before or after them.
+function isBefore(one, other) {
+  const [first, second] = [one, other].map((version) => {
+    const [, numbers, rest] = version.match(/^([\d.]*)([^+]*)/);
+    const parts = numbers.split(".").filter(Boolean).map(Number);
+    const stage = ["dev", "a", "b", "rc", "", "post"].indexOf(rest.match(/[a-z]*/)[0]);
+    return [...parts, ...Array(8).fill(0)].slice(0, 8).concat(stage, Number(rest.match(/\d*$/)[0]));
+  });
+  const place = first.findIndex((part, at) => part !== second[at]);
+  return first[place] < second[place];
+}
+
 function tokensOf(text) {
   return text
     .toLowerCase()
     .replace(/\[[\w\s,.-]*\]\s*(?=[=<>~!])/g, "") // a requirement's extras
     .replace(/([a-z])-(?=v?\d+\.\d)/g, "$1 ") // as pip lists what it installed
     .replace(/[=<>~!^]+/g, " $& ")
-    .split(/[\s,;"']+/)
-    .filter(Boolean);
+    .split(/[\s,;:"']+/)
+    .filter((token) => token && !FILLERS.includes(token));
 }
 
 // The words to look for, and each release asked about. Among words, a number without a dot is a word.
@@ -36,7 +51,8 @@ function parse(text, isReleaseField) {
       operator = token;
     } else if (/^v?\d+\./.test(token) || (/^v?\d/.test(token) && (isReleaseField || isPin))) {
       const before = words.at(-1);
-      const name = before && (operator || packageNamed(before) || !isInSomeRow(before)) ? words.pop() : "";
+      const isStranger = before && !isInSomeRow(before) && !words.some(packageNamed);
+      const name = before && (operator || packageNamed(before) || isStranger) ? words.pop() : "";
       const isRange = /[^=]/.test(operator);
       const isSeries = !isPin || /\.[*x]$/.test(token);
       asked.push({ name, version: token.replace(/^v|\.[*x]?$/g, ""), operator, isRange, isSeries });
@@ -52,17 +68,16 @@ function parse(text, isReleaseField) {
 function readQuestion(wordsText, releaseText) {
   const filter = parse(wordsText, false);
   let release = parse(releaseText, true);
-  const beginsName = (word) => AUDIT.packages.some(({ name }) => canonical(name).startsWith(canonical(word)));
-  if (release.asked.length) {
-    // Here a word beside a version is a package, even one that the report lacks.
-    for (const ask of release.asked) ask.name ||= release.words.pop() ?? "";
-  } else if (!release.words.every(beginsName)) {
-    release = { words: [], asked: [{ name: "", version: releaseText.trim() }] }; // such as a commit's column
+  const text = releaseText.trim();
+  if (!release.asked.length && GRIDS.some((grid) => grid.columns.some(({ version }) => version === text))) {
+    release = { words: [], asked: [{ name: "", version: text }] }; // such as a commit's column
   }
   const words = [...filter.words, ...release.words];
   const asked = [...filter.asked, ...release.asked];
-  const named = asked.find((ask) => ask.name)?.name ?? words.find(packageNamed) ?? "";
-  return { words, asked: asked.map((ask) => ({ ...ask, name: ask.name || named })) };
+  const ofCase = GRIDS.find((grid) => grid.rows.some(({ row }) => words.includes(row.dataset.case)))?.name;
+  const named = asked.find((ask) => ask.name)?.name ?? words.find(packageNamed) ?? ofCase ?? "";
+  const lacksVersion = Boolean(text) && !release.asked.length;
+  return { words, lacksVersion, asked: asked.map((ask) => ({ ...ask, name: ask.name || named })) };
 }
 
 const isAbout = (ask, name) => !ask.name || canonical(ask.name) === canonical(name);
