@@ -21,7 +21,7 @@ CASE = Case(
     symptom=r'(?s)hang: (?=.*comm\.py", line \d+, in irecv\b)(?=.*torch\.py", line \d+, in recv\b)',
     timeout=2,
     settings={},
-    features=["zero0", "zero1", "zero2", "zero3", "pipeline", "collectives"],
+    features=["collectives", "zero0", "zero1", "zero2", "zero3", "pipeline"],
     signs=["irecv", "isend"],
     at_fault="deepspeed.comm.comm:irecv",
 )

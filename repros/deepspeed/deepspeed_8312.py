@@ -21,7 +21,7 @@ CASE = Case(
     harm="NCCL guesses the barrier's GPU, and a wrong guess takes memory on another rank's GPU or hangs.",
     symptom=r"AssertionError: torch's barrier got device_ids=None, expected \[\d+\]",
     settings={},
-    features=["zero0", "zero1", "zero2", "zero3", "pipeline", "collectives", "unusual-calls"],
+    features=["collectives", "zero0", "zero1", "zero2", "zero3", "pipeline", "unusual-calls"],
     signs=["device_ids"],
     at_fault="deepspeed.comm.comm:barrier",
 )

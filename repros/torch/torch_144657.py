@@ -24,7 +24,7 @@ CASE = Case(
     harm="The checkpoint mixes the values of different steps.",
     symptom=r"AssertionError: the checkpoint has the value from after async_save returned",
     workaround="Pass async_save a state dict in which the CPU tensors are clones.",
-    features=["ddp", "fsdp2", "tensor-parallel", "pipeline", "resume"],
+    features=["resume", "ddp", "fsdp2", "tensor-parallel", "pipeline"],
     signs=["async_save"],
     at_fault="torch.distributed.checkpoint.staging:BlockingAsyncStager.stage",
 )

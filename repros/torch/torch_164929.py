@@ -25,7 +25,7 @@ CASE = Case(
     symptom=r"AssertionError: Adam took its first step for its second",
     workaround="Call optimizer.state.clear() afterwards, unless you are about to load a checkpoint. Do not "
     "resume from an optimizer's state that was saved before the first step.",
-    features=["ddp", "fsdp2", "tensor-parallel", "pipeline", "resume"],
+    features=["resume", "ddp", "fsdp2", "tensor-parallel", "pipeline"],
     signs=["get_optimizer_state_dict", "get_state_dict"],
     at_fault="torch.distributed.checkpoint.state_dict:_init_optim_state",
 )

@@ -23,7 +23,7 @@ CASE = Case(
     harm="Once it is unfrozen, the parameter is trained without its moments and its count of steps.",
     symptom=r"AssertionError: the frozen bias has lost its state",
     workaround="Load the checkpoint while the parameter requires a gradient, and freeze it afterwards.",
-    features=["ddp", "fsdp2", "tensor-parallel", "pipeline", "resume", "frozen-weights"],
+    features=["resume", "ddp", "fsdp2", "tensor-parallel", "pipeline", "frozen-weights"],
     signs=["set_optimizer_state_dict", "set_state_dict"],
     at_fault="torch.distributed.checkpoint.state_dict:_split_optim_state_dict",
 )

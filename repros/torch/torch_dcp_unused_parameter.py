@@ -26,7 +26,7 @@ CASE = Case(
     symptom=r"Missing key in checkpoint state_dict: \S*\bstate\.\w",
     workaround="Pass planner=DefaultLoadPlanner(allow_partial_load=True) to dcp.load. That also passes over "
     "keys that are missing by mistake, so load the model in a call of its own.",
-    features=["ddp", "fsdp2", "tensor-parallel", "pipeline", "resume", "unusual-model"],
+    features=["resume", "ddp", "fsdp2", "tensor-parallel", "pipeline", "unusual-model"],
     signs=["get_optimizer_state_dict", "get_state_dict"],
     at_fault="torch.distributed.checkpoint.state_dict:_init_optim_state",
 )

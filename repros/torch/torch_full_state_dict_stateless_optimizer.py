@@ -26,7 +26,7 @@ CASE = Case(
     # In older releases the assertion has no message.
     symptom=r"AssertionError(: Expected device to be set|\n\s*in _load_optim_state_dict <)",
     workaround="Give every rank the state dict of such an optimizer, and set it without full_state_dict.",
-    features=["ddp", "fsdp2", "tensor-parallel", "pipeline", "resume", "unusual-calls"],
+    features=["resume", "ddp", "fsdp2", "tensor-parallel", "pipeline", "unusual-calls"],
     signs=["full_state_dict"],
     at_fault="torch.distributed.checkpoint.state_dict:_load_optim_state_dict",
 )

@@ -24,7 +24,7 @@ CASE = Case(
     timeout=5,
     workaround="Call set_model_state_dict and then set_optimizer_state_dict, with the same options.",
     found_by="fsdp",
-    features=["ddp", "fsdp2", "tensor-parallel", "pipeline", "resume"],
+    features=["resume", "ddp", "fsdp2", "tensor-parallel", "pipeline"],
     signs=["set_state_dict"],
     at_fault="torch.distributed.checkpoint.state_dict:set_state_dict",
 )

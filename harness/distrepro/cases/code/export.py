@@ -71,16 +71,13 @@ def export_case(
     inliner = Inliner({_CONTEXT_MODULE: _render("exported_context")}, file.path.parent)
     if case.framework == "torch":  # without the half that serves JAX
         inliner.replace("distrepro.invariants.exchange", "_gather_with_jax", by=f"{_CONTEXT_MODULE}.no_group")
-    test_name = f"test_{_stem(case)}"
     try:
         entries = call_in_place(source, step, dict.fromkeys(file.arguments[step], "None"))[1]
         inliner.add_reached(_CASE_MODULE, source, entries)
-        main = _main_source(file, source, inliner, form, step).replace(
-            "def launch(tmp", f"def {test_name}(tmp"
-        )
+        main = _main_source(file, source, inliner, form, step)
         ending = f"{inliner.add(_MAIN_MODULE, main, 'run_rank')}()"
         if form == "test":
-            inliner.add(_MAIN_MODULE, main, test_name)
+            inliner.add(_MAIN_MODULE, main, f"test_{_stem(case)}")
         elif launches:
             ending += f' if "COORDINATOR" in os.environ else {inliner.add(_MAIN_MODULE, main, "launch")}()'
     except (UserError, SyntaxError) as error:
@@ -153,6 +150,7 @@ def _main_source(file: CaseFile, source: str, inliner: Inliner, form: Form, step
         calls=[text for text, _ in calls],
         is_jax=case.framework == "jax",
         is_test=form == "test",
+        stem=_stem(case),
         launches=launches,
         restarts=restarts,
         seconds=seconds if launches or case.kind == "hang" else 0,
@@ -190,7 +188,8 @@ def _variables(case: Case) -> Iterator[str]:
 def _docstring(file: CaseFile, results: Sequence[Result], form: Form, file_name: str | None) -> str:
     case = file.case
     whole = ranges.describe(run := results_for(case, results), intended=bool(case.intended))
-    history = re.sub(r"^(?!affected).*?, (?=affected )", "", whole)  # from the first release with the bug
+    # From the first release with the bug, and without saying the last one twice.
+    history = re.sub(r"^(?!affected).*?, (?=affected )|(?<=open) as of [^;]*", "", whole)
     needs = f" Needs {', '.join(case.installs)}." if case.installs else ""
     usage = f"Run `{command_for(case, form, file_name)}`.{needs}"
     lines = [f"{case.package}: {case.title}", case.link, f"{usage} {history.capitalize()}." if run else usage]
