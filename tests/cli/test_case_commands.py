@@ -49,8 +49,20 @@ def test_check_on_an_empty_environment_decides_nothing(tmp_path):
     venv.create(tmp_path, symlinks=True)
     done = distrepro("check", "--python", tmp_path)
     assert done.exit_code == 2
-    assert "pip install accelerate" in done.stdout
+    assert done.stdout == ""
+    assert (
+        "pip install accelerate"
+        in distrepro("check", "--python", tmp_path, "--case", "accelerate-4359").stdout
+    )
     assert "none of the cases' packages is installed" in done.stderr
+
+
+@pytest.mark.usefixtures("real_ranks")
+def test_check_leaves_out_what_is_not_installed_and_ends_with_what_to_do():
+    done = distrepro("check", "--feature", "collectives", "--backend", "gloo")
+    table, _, ending = done.stdout.partition("\n\nKnown bugs, the worst first:\n")
+    assert ("torch-192920" in table, "deepspeed" in table, "torch-139735" in table) == (True, False, False)
+    assert (done.exit_code, '    distrepro_fixes.apply("torch-192920")\n' in ending) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +70,7 @@ def test_check_on_an_empty_environment_decides_nothing(tmp_path):
     [
         (["check", "--case", "accelerate-4395"], "Did you mean accelerate-4359?"),
         (["show", "deepsped-8298"], "Did you mean deepspeed-8298?"),
+        (["check", "--case", "jax-24576", "--feature", "zero3"], "none of those cases has the feature"),
         (["check", "--nproc", "0"], "from 1 to 64"),
         (["check", "--python", "nowhere"], "there is no Python at nowhere"),
         (["check", "--python", "false"], "does not run as a Python"),
