@@ -34,7 +34,7 @@ CASE = Case(
     "to replace whole.",
 )
 
-TOKENS = {word: index for index, word in enumerate(["pad", "end", *"abcdefghijklmn"])}
+TOKENS = {word: index for index, word in enumerate(["pad", "end", "stop", *"abcdefghijklm"])}
 LONGEST = 6
 
 
@@ -45,17 +45,19 @@ def tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **names)
 
 
-def steer(model: Any, first: str, spread: float) -> None:
-    """Each token is a or b, up to the longest completion. The first rank's may end at once instead."""
-    logits = torch.full((len(TOKENS),), -100.0)
-    if first == "end" and torch.distributed.get_rank() == 0:
-        logits[TOKENS["end"]] = 0
-    else:
-        logits[TOKENS["a"]], logits[TOKENS["b"]] = 0, spread
-    model.lm_head.register_forward_hook(lambda head, inputs, output: 0 * output + logits.to(output))
+def steer(model: Any, spread: float) -> None:
+    """After "stop" comes "end". After any other token comes "a" or "b", whose logits differ by `spread`."""
+    for weight in model.model.layers.parameters():
+        weight.data.zero_()
+    embeddings, head = model.get_input_embeddings().weight.data, model.lm_head.weight.data
+    embeddings.zero_()[:, 0] = 1
+    embeddings[TOKENS["stop"]] = embeddings[TOKENS["stop"]].roll(1)
+    head.fill_(-100)
+    head[TOKENS["a"], 0], head[TOKENS["b"], 0], head[TOKENS["end"], 1] = 0, spread, 0
+    head /= math.sqrt(head.shape[1])  # the last norm has multiplied by that
 
 
-def check(folder: Path, device: torch.device, first: str) -> None:
+def check(folder: Path, device: torch.device, first_prompt: str) -> None:
     world_size, tokens = torch.distributed.get_world_size(), []
 
     def reward(completions: list[str], **_: Any) -> list[float]:
@@ -68,18 +70,18 @@ def check(folder: Path, device: torch.device, first: str) -> None:
     settings = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": LONGEST}
     plain = {"max_steps": 1, "logging_steps": 1, "bf16": False, "gradient_checkpointing": False}
     one_step = arguments(folder, device, trl.GRPOConfig, beta=0.1, temperature=1.0, **settings, **plain)
-    dataset = datasets.Dataset.from_dict({"prompt": ["a b"] * 2 * world_size})
+    dataset = datasets.Dataset.from_dict({"prompt": [first_prompt] + ["a b"] * (world_size - 1)})
     trainer = trl.GRPOTrainer(
         str(folder / "model"), reward, one_step, train_dataset=dataset, processing_class=tokenizer()
     )
-    steer(trainer.model, first, spread=0)
-    steer(trainer.ref_model, first, spread=1)
+    steer(trainer.model, spread=0)
+    steer(trainer.ref_model, spread=1)
     trainer.train()
 
     by_rank: list[Any] = [None] * world_size
     torch.distributed.all_gather_object(by_rank, tokens)
-    is_short = ["end" in each for each in by_rank]
-    assert is_short == [first == "end"] + [False] * (world_size - 1), f"the completions are {by_rank}"
+    short_ranks = sum("end" in each for each in by_rank)
+    assert short_ranks == first_prompt.endswith("stop"), f"the completions are {by_rank}"
     gaps = dict(zip("ab", (2 * torch.tensor([0.0, 1.0]).softmax(0)).log().tolist(), strict=True))
     by_token = {
         "kl": {"end": 0.0, **{word: math.exp(gap) - gap - 1 for word, gap in gaps.items()}},
@@ -90,15 +92,15 @@ def check(folder: Path, device: torch.device, first: str) -> None:
         values = [[by_token[name][word] for word in each] for each in by_rank]
         got, expected = logged[name], sum(map(sum, values)) / sum(map(len, values))
         mean_of_means = sum(sum(each) / len(each) for each in values) / world_size
-        assert first != "end" or not math.isclose(got, mean_of_means, abs_tol=1e-4), (
+        assert not short_ranks or not math.isclose(got, mean_of_means, abs_tol=1e-4), (
             f"the logged {name} {got:.4f} is the mean of the ranks' means, expected {expected:.4f}"
         )
         assert math.isclose(got, expected, abs_tol=1e-4), f"the {name} is {got:.4f}, expected {expected:.4f}"
 
 
 def control(shared_tmp_path: Path, rank_device: torch.device) -> None:
-    check(shared_tmp_path, rank_device, first="as the others")
+    check(shared_tmp_path, rank_device, "a c")
 
 
 def trigger(shared_tmp_path: Path, rank_device: torch.device) -> None:
-    check(shared_tmp_path, rank_device, first="end")
+    check(shared_tmp_path, rank_device, "a stop")
