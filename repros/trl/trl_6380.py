@@ -58,7 +58,8 @@ def steer(model: Any, spread: float) -> None:
 
 
 def check(folder: Path, device: torch.device, first_prompt: str) -> None:
-    world_size, tokens = torch.distributed.get_world_size(), []
+    world_size = torch.distributed.get_world_size()
+    tokens: list[str] = []
 
     def reward(completions: list[str], **_: Any) -> list[float]:
         tokens.extend(word for text in completions for word in text.split() or ["end"])

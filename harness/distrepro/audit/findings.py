@@ -213,8 +213,8 @@ def found_by_runs(results: Iterable[Result], bugs: Mapping[str, Sequence[Bug]]) 
 def bugs_by_package(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> dict[str, list[Bug]]:
     known = ranges.versions_by_package(results)
     groups = ranges.by_case(results)
-    for file in cases.values():
-        for case in file.on_each_package():
+    for each in cases.values():
+        for case in each.on_each_package():
             groups.setdefault((case.package, case.id), [])
     bugs = defaultdict(list)
     for (package, case_id), group in sorted(groups.items()):

@@ -23,7 +23,7 @@ def trimmed(source: str, keeps_docstrings: bool) -> str:
         if lines[first.lineno - 1][: first.col_offset].strip():  # its body is on the line of its `def`
             continue
         if isinstance(node, ast.FunctionDef) and not (
-            node.decorator_list or getattr(node, "type_params", ())
+            node.decorator_list or getattr(node, "type_params", None)
         ):
             changes |= _without_annotations(node, lines)
         if not keeps_docstrings and rest and ast.get_docstring(node) and first.end_lineno != rest[0].lineno:
