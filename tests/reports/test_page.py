@@ -160,7 +160,7 @@ def test_the_filters_narrow_rows_and_columns(visit, history):
 def test_a_case_that_serves_two_packages_is_counted_once(visit, history):
     page = visit(history("A") + history("A", package="other-name"))
     assert texts(page, "output") == ["1 of 1 cases"]
-    assert texts(page, "header p")[0].startswith("2 runs of 1 case:")
+    assert " 2 runs of 1 case:" in texts(page, "#about")[0]
 
 
 def test_the_keyboard_reaches_a_cell_and_copies_its_command(visit, history):
@@ -260,7 +260,7 @@ def test_names_and_errors_stay_text(visit, result):
 def test_a_cases_words_and_the_address_stay_text(visit, result, add_case):
     add_case("deepspeed-1", HOSTILE, **dict.fromkeys(("title", "when", "harm", "workaround"), HOSTILE))
     page = visit([result(case="deepspeed-1")], "?" + urlencode({"release": "<img src=x>"}))
-    assert "<img src=x>" in texts(page, "#answers")[0]
+    assert (texts(page, "#answers")[0].startswith("Which release?"), page.locator("img").count()) == (True, 0)
     page.get_by_label("Release", exact=True).fill("1.0")
     page.locator("a.id").click()
     page.locator("aside").wait_for()
