@@ -212,7 +212,7 @@ def test_a_command_that_is_copied_from_the_page_repeats_its_result(visit):
     page.get_by_text("Copied").wait_for()
     copied = page.evaluate("navigator.clipboard.readText()")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(
-        copied, shell=True, env={**os.environ, "PATH": path}, capture_output=True, text=True
-    )
+    # The command pins a numpy that the suite's date may exclude. A reader of the page has no such date.
+    variables = {name: value for name, value in os.environ.items() if name != "UV_EXCLUDE_NEWER"}
+    done = subprocess.run(copied, shell=True, env={**variables, "PATH": path}, capture_output=True, text=True)
     assert re.search(r"webdataset-502 +webdataset 1\.0\.2 +affected", done.stdout), done.stderr
