@@ -157,11 +157,12 @@ def audit(
         if configurations
     }
     projects = [read_project(path) for path in dict.fromkeys(paths)]
+    partners = _partners(cases)
     findings = []
     for project in projects:
         ignored = ignored_for(project.anchor, ignore, ids)
         pins = [pin for file in project.files for pin in effective_pins(file, bugs)]
-        beside = [pin for file in project.files for pin in effective_pins(file, _partners(cases))]
+        beside = [pin for file in project.files for pin in effective_pins(file, partners)]
         findings += [
             replace(
                 look_up(pin, bug, beside),
