@@ -10,6 +10,7 @@ from distrepro.installation.runner import TaskRun
 from distrepro.ranks.supervisor.diagnosis import Cause, full_text
 from distrepro.results.model import Verdict
 
+NOT_OFFERED = "not offered: "
 _NO_FILES = re.compile(r"many open files|Errno 24\b")
 
 
@@ -41,7 +42,7 @@ def judge_control(control: TaskRun) -> Judgement | None:
     """None when the trigger is worth running."""
     if control.causes:
         return _undecided("the control failed", control)
-    return None if control.passed else Judgement("absent", f"not offered: {control.not_offered}")
+    return None if control.passed else Judgement("absent", f"{NOT_OFFERED}{control.not_offered}")
 
 
 def judge_triggers(runs: Sequence[TaskRun], symptom: Symptom) -> Judgement:

@@ -56,12 +56,12 @@ def write_case(tmp_path):
 
 @pytest.fixture
 def run_exported(tmp_path):
-    def run(case, torchrun=False):
+    def run(case, torchrun=False, results=()):
         folder = tmp_path / "upstream"
         folder.mkdir(exist_ok=True)
         hidden = "distrepro=None, distrepro_fixes=None, distrepro_repros=None, pytest=None"
         (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update({hidden})\n")
-        (folder / "report.py").write_text(export_case(case, []))
+        (folder / "report.py").write_text(export_case(case, results))
         launcher = [LOCAL_TORCHRUN, "--nproc-per-node=2"]
         return subprocess.run(
             [sys.executable, *(launcher if torchrun else ()), "report.py"],
@@ -240,6 +240,22 @@ def test_a_missing_component_is_told_from_a_missing_package(
     )
     assert done.returncode == status
     assert message in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("raised", "status"), [("no such option", 0), ("no such kernel", 1)])
+def test_only_the_refusal_that_was_recorded_passes_for_a_missing_feature(
+    write_case, run_exported, raised, status
+):
+    code = f"""
+        def control(): assert True
+        def refuse(): raise NotImplementedError({raised!r})
+        def trigger(): refuse()
+    """
+    case = write_case(code)
+    lacking = Result("torch-1", "torch", "1.0", 2, "absent", "none", "not offered: no such option")
+    done = run_exported(case, torchrun=True, results=[lacking])
+    assert (done.returncode, "nothing to run" in done.stdout) == (status, status == 0), done.stderr
+    assert "nothing to run" not in export_case(case, [lacking], "test")
 
 
 def test_a_size_that_the_case_cannot_use_is_refused(write_case, run_exported):

@@ -24,8 +24,8 @@ pytestmark = [
     pytest.mark.releases,
     pytest.mark.timeout(1800),
     pytest.mark.parametrize("case_id", CASES if os.environ.get("DISTREPRO_TEST_SWEEPS") == "1" else QUICK),
-    pytest.mark.parametrize("form", ["script", "test"]),
 ]
+both_forms = pytest.mark.parametrize("form", ["script", "test"])
 
 
 def recorded(case_id):
@@ -86,12 +86,14 @@ def causes(output):
         yield f"hang: {' '.join(f'{call}()' for call in calls)}\n{stack}"
 
 
+@both_forms
 def test_it_fails_with_the_symptom_on_an_affected_release(case_id, form, tmp_path):
     status, output = run_exported(case_id, last_affected(case_id), tmp_path, form)
     assert status == 1
     assert any(re.search(CASES[case_id].case.symptom, cause) for cause in causes(output))
 
 
+@both_forms
 def test_it_passes_on_a_clear_release_or_else_with_the_workaround_or_our_patch(case_id, form, tmp_path):
     last, file = last_affected(case_id), CASES[case_id]
     later = (each for each in releases(recorded(case_id)) if each.clear and each.version > last)
@@ -103,3 +105,11 @@ def test_it_passes_on_a_clear_release_or_else_with_the_workaround_or_our_patch(c
     else:
         status, output = run_exported(case_id, last, tmp_path, form, first_line=file.fix_line)
     assert status == 0
+
+
+def test_a_script_passes_on_the_last_release_that_lacks_the_feature(case_id, tmp_path):
+    lacking = [each.version for each in releases(recorded(case_id)) if each.verdict == "absent"]
+    if not lacking:
+        pytest.skip("every recorded release has the feature")
+    status, output = run_exported(case_id, lacking[-1], tmp_path, "script")
+    assert (status, "nothing to run" in output) == (0, True)

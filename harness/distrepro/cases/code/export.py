@@ -17,6 +17,7 @@ from distrepro.cases.code.inlining import Inliner
 from distrepro.cases.code.trimming import call_in_place
 from distrepro.cases.model import Case, CaseFile
 from distrepro.cases.reading import MAX_CASE_BYTES
+from distrepro.cases.verdicts import NOT_OFFERED
 from distrepro.errors import UserError
 from distrepro.files import read_bounded
 from distrepro.ranks.worker import current_task
@@ -74,7 +75,7 @@ def export_case(
     try:
         entries = call_in_place(source, step, dict.fromkeys(file.arguments[step], "None"))[1]
         inliner.add_reached(_CASE_MODULE, source, entries)
-        main = _main_source(file, source, inliner, form, step)
+        main = _main_source(file, source, inliner, form, step, results)
         ending = f"{inliner.add(_MAIN_MODULE, main, 'run_rank')}()"
         if form == "test":
             inliner.add(_MAIN_MODULE, main, f"test_{_stem(case)}")
@@ -85,7 +86,9 @@ def export_case(
     parts = inliner.parts()
     # They are set before the frameworks are imported, which read some of them then.
     variables = [] if launches else [f"os.environ.update({line})" for line in _variables(case)]
-    standard = dict.fromkeys([*parts.standard_imports, *(["import os"] if variables else [])])
+    standard = list(dict.fromkeys([*parts.standard_imports, *(["import os"] if variables else [])]))
+    if form == "script":  # a test goes into a repository, whose linter wants a line for each
+        standard = _on_one_line(standard)
     head = [_docstring(file, results, form, file_name), *standard, *variables, *parts.other_imports]
     guard = 'if __name__ == "__main__":\n'
     before, is_plain, body = parts.code.rpartition(f"def {ending}:\n")
@@ -118,6 +121,12 @@ def _launches(case: Case, form: Form) -> bool:
     return form == "test" or case.framework == "jax"
 
 
+def _on_one_line(imports: Sequence[str]) -> list[str]:
+    modules = sorted(line.removeprefix("import ") for line in imports if line.startswith("import "))
+    others = [line for line in imports if line.startswith("from ")]
+    return [*others, f"import {', '.join(modules)}"] if modules else others
+
+
 def _stem(case: Case) -> str:
     return case.id.replace("-", "_").replace(".", "_")
 
@@ -126,7 +135,9 @@ def _render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(f"{template}.py.j2").render(values)
 
 
-def _main_source(file: CaseFile, source: str, inliner: Inliner, form: Form, step: str) -> str:
+def _main_source(
+    file: CaseFile, source: str, inliner: Inliner, form: Form, step: str, results: Sequence[Result]
+) -> str:
     case, launches = file.case, _launches(file.case, form)
     asked = file.arguments[step]
     restarts = inliner.uses(_CONTEXT_MODULE, "next_restart")
@@ -142,6 +153,10 @@ def _main_source(file: CaseFile, source: str, inliner: Inliner, form: Form, step
     least = _LEAST_HANG_SECONDS if case.kind == "hang" else _LEAST_SECONDS
     seconds = max(math.ceil(min(case.timeout, _MOST_SECONDS)), least) * len(runs)
     names = [place.partition(":")[2] for place in case.component]
+    # A regression test must fail when its feature goes, so only a script looks for it.
+    run = results_for(case, results) if form == "script" else []
+    lacks = {each.detail for each in run if each.verdict == "absent"}
+    refusals = sorted(detail.removeprefix(NOT_OFFERED) for detail in lacks if detail.startswith(NOT_OFFERED))
     return _render(
         "exported",
         case=case,
@@ -159,6 +174,8 @@ def _main_source(file: CaseFile, source: str, inliner: Inliner, form: Form, step
         world_sizes=list(case.world_sizes),
         places=repr(list(case.component)),
         modules=repr(list(dict.fromkeys(re.split("[.:]", place)[0] for place in case.component))),
+        may_lack_component=len(lacks) > len(refusals),
+        refusals=refusals,
         not_installed=repr(f"{case.package} is not installed"),
         absent=repr(f"nothing to run: this release has no {' or '.join(dict.fromkeys(names))}"),
     )
@@ -178,7 +195,7 @@ def _variables(case: Case) -> Iterator[str]:
         settings["LOCAL_SIZE"] = str(world_size_of(case))
     line = ""
     for keyword in (*keywords, *(f"{name}={json.dumps(value)}" for name, value in settings.items())):
-        if line and len(line) + len(keyword) > _WIDTH:
+        if len(line) > _WIDTH:
             yield line
             line = ""
         line += f", {keyword}" if line else keyword
