@@ -211,3 +211,18 @@ def test_the_hook_takes_files_of_pins_and_fails_on_a_bug(write, audit):
     program, command, *options = hook["entry"].split()
     assert (program, command) == ("distrepro", "audit")
     assert audit(*options, write(taken[0], "torch==2.0")).exit_code == 1
+
+
+def test_an_upgrade_weighs_the_bugs_of_features_that_were_not_asked_for(write, audit):
+    text = CASE_FILE.format(id="torch-1", package="torch", kind="hang", settings={})
+    write("cases/torch_1.py", text.replace("symptom=", 'features=["ddp"], symptom='))
+    verdicts = {"0.9": ("affected", "absent"), "2.1": ("not-affected", "not-affected")}
+    own = [
+        Result(case_id, "torch", version, 2, verdict, "none", "boom")
+        for version, both in verdicts.items()
+        for case_id, verdict in zip(("torch-1", "torch-2"), both, strict=True)
+    ]
+    storage.save(Path("own.json"), own)
+    text = audit(write("r.txt", "torch==0.9"), "--results", "own.json", "--feature", "ddp").stdout
+    assert "Upgrade torch to 2.1, which cures 1 bug.\n" in text
+    assert "torch-2" not in text

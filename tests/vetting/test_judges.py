@@ -71,7 +71,13 @@ def test_a_doubt_outweighs_a_pass_and_a_mistake_a_note():
 
 BUGS = [
     known_bugs.KnownBug(
-        f"accelerate-{number}", "accelerate", "A bug", "its line", (), {"1.0": False, "1.2": True}
+        f"accelerate-{number}",
+        "accelerate",
+        "A bug",
+        "its line",
+        (),
+        {"1.0": False, "1.2": True},
+        {"1.0": "1.2"}.get,
     )
     for number in range(5)
 ]

@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from distrepro.audit.ignoring import ignored_for
 from distrepro.audit.pins.combining import effective_pins
-from distrepro.audit.pins.model import Pin
+from distrepro.audit.pins.model import Pin, installed
 from distrepro.audit.project import read_project
 from distrepro.audit.signs import Signs, signs_in
 from distrepro.audit.triggers import Relevance, relevance_of
@@ -128,6 +128,7 @@ class Audit:
     signs: Signs
     files_read: Sequence[Path]  # in folders
     unread: Sequence[str]  # why each of a folder's files of pins could not be read
+    left_out: Sequence[Finding] = ()  # the bugs of other features than those asked for
 
     @property
     def needs_action(self) -> bool:
@@ -179,7 +180,9 @@ def audit(
         raise UserError(unread[0] if unread else "the files name no package, so there is nothing to look up")
     signs = signs_in(projects, configurations)
     files = [*signs.configurations, *(path for each in projects for path in each.pinning)]
-    return Audit(findings, sorted(names), sorted(bugs), configurations, signs, files, unread)
+    return Audit(
+        findings, sorted(names), sorted(bugs), configurations, signs, files, unread, left_out(findings, bugs)
+    )
 
 
 def look_up(pin: Pin, bug: Bug, beside: Sequence[Pin] = ()) -> Finding:
@@ -202,13 +205,22 @@ def found_by_runs(results: Iterable[Result], bugs: Mapping[str, Sequence[Bug]]) 
     """What runs on an installation have shown, each with what the record knows of the bug's cure."""
     for result in results:
         bug = next(each for each in bugs[result.package] if each.id == result.case)
-        pin = Pin(result.package, f"=={result.version}", "")
+        pin = replace(installed(result.package, result.version or "", ""), package=result.package)
         # Of a version that cannot be ordered, no release is known to be later.
         release = Release((result,), ranges.release_version(result) or _BEYOND_ALL)
         if release.affected:
             yield Finding(pin, bug, "affected", "", [release], result)
         else:
             yield Finding(pin, bug, "clear" if release.clear else "not tested")
+
+
+def left_out(findings: Sequence[Finding], bugs: Mapping[str, Sequence[Bug]]) -> list[Finding]:
+    """The other bugs of the same pins, by the record. They were not asked for, but bear on an upgrade."""
+    asked = {(each.pin.package, each.bug.id) for each in findings}
+    pins = {each.pin.package: each.pin for each in findings}
+    return [
+        look_up(pin, bug) for name, pin in pins.items() for bug in bugs[name] if (name, bug.id) not in asked
+    ]
 
 
 def bugs_by_package(results: Sequence[Result], cases: Mapping[str, CaseFile]) -> dict[str, list[Bug]]:

@@ -69,15 +69,16 @@ def command(
 
 def _show(found: Sequence[Result], cases: Mapping[str, CaseFile], are_named: bool) -> None:
     # Imported here, so that the other commands start without them.
-    from distrepro.audit.findings import bugs_by_package, found_by_runs
+    from distrepro.audit.findings import bugs_by_package, found_by_runs, left_out
     from distrepro.audit.signs import Signs
     from distrepro.reports.advice import advice
 
     present = [result for result in found if _is_installed(result)]
     if rows := found if are_named else present:
         terminal.print_results(rows)
-    findings = list(found_by_runs(present, bugs_by_package(storage.load_recorded(), cases)))
-    if lines := advice(findings, Signs(), hint="the table above has them"):
+    bugs = bugs_by_package(storage.load_recorded(), cases)
+    findings = list(found_by_runs(present, bugs))
+    if lines := advice(findings, Signs(), "the table above has them", left_out(findings, bugs)):
         terminal.print_lines([Text(), *lines[:-1]])
 
 

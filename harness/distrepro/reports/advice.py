@@ -16,16 +16,20 @@ _NAMED_IN_A_FOLD = 2
 _MOST_FOLDS = 8  # so that the whole answer fits a screen
 
 
-def advice(findings: Sequence[Finding], signs: Signs, hint: str) -> list[Text]:
+def advice(
+    findings: Sequence[Finding], signs: Signs, hint: str, left_out: Sequence[Finding] = ()
+) -> list[Text]:
     """`findings` has one for each bug of each package, also for those that need no action.
 
     `hint` says where to find the rest. Without one they are left to the caller.
+    `left_out` are not listed, and only bear on the upgrades.
     """
     first, rest = ranked([each for each in findings if each.needs_action and each.counts], signs)
     if not first:
         return []
     lines = [Text(_heading(first, rest, signs), "bold"), *(Text("  ") + line for line in bug_lines(first))]
-    lines += [Text("What to do:", "bold"), *(Text(f"  {line}") for line in _cures(first, findings))]
+    cures = _cures(first, [*findings, *left_out])
+    lines += [Text("What to do:", "bold"), *(Text(f"  {line}") for line in cures)]
     if rest and hint:
         lines += [Text(), Text(f"{len(rest)} more, by feature ({hint}):", "bold"), *_folded(rest)]
     return [*lines, Text()]

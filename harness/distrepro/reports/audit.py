@@ -33,7 +33,7 @@ def print_audit(audit: Audit, verbose: bool = False) -> None:
     rows = _rows(audit.findings)
     findings = [row.finding for row in rows]
     lines = [Text(f"Not audited: {one_line(reason, 600)}", "yellow") for reason in audit.unread]
-    lines += advice(findings, audit.signs, hint="" if verbose else "-v lists them")
+    lines += advice(findings, audit.signs, hint="" if verbose else "-v lists them", left_out=audit.left_out)
     if verbose:
         blocks = [*_bug_blocks(audit, rows), *_package_blocks(audit, findings)]
         lines += [line for block in blocks if block for line in (*block, Text())]

@@ -1,17 +1,23 @@
 """The cases that vetting can try on a script: those with a bundled patch."""
 
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from distrepro.audit.findings import Bug, bugs_by_package, found_by_runs, left_out
+from distrepro.audit.ranking import upgrade_for
 from distrepro.cases.catalog import Catalog
-from distrepro.results import ranges
+from distrepro.ranks.limits import DEFAULT_RANKS
+from distrepro.results.model import Result
 from distrepro.results.storage import load_recorded
 from distrepro.vetting.judges.known_bugs import KnownBug
 
 
 def known_bugs(catalog: Catalog) -> list[KnownBug]:
-    recorded = ranges.by_case(load_recorded())
+    bugs = bugs_by_package(load_recorded(), catalog.cases)
     found = []
     for file in [each for case in catalog.cases.values() for each in case.on_each_package()]:
         if file.fix_line:
-            releases = ranges.releases(recorded.get((file.package, file.id), ()))
+            bug = next(each for each in bugs[file.package] if each.id == file.id)
             modules = [
                 name
                 for name in file.imports
@@ -19,6 +25,18 @@ def known_bugs(catalog: Catalog) -> list[KnownBug]:
             ]
             if file.package == "torch" and not modules:  # gloo's own, which a run on GPUs does not meet
                 continue
-            clear = {str(each.version): each.clear for each in releases}
-            found.append(KnownBug(file.id, file.package, file.case.title, file.fix_line, modules, clear))
+            clear = {str(each.version): each.clear for each in bug.releases}
+            cure = partial(_cure, bugs, file.package, file.id)
+            found.append(
+                KnownBug(file.id, file.package, file.case.title, file.fix_line, modules, clear, cure)
+            )
     return found
+
+
+def _cure(bugs: Mapping[str, Sequence[Bug]], package: str, case_id: str, version: str) -> str | None:
+    """The upgrade that `check` would advise, had it found the bug."""
+    hit = list(
+        found_by_runs([Result(case_id, package, version, DEFAULT_RANKS, "affected", "none", "")], bugs)
+    )
+    upgrade = upgrade_for(hit, [*hit, *left_out(hit, bugs)])
+    return str(upgrade.version) if upgrade else None

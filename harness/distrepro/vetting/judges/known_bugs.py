@@ -1,6 +1,6 @@
 """Which of the catalogue's bugs does the script hit? It does if that bug's patch changes what it computes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from distrepro.text import one_line
@@ -26,21 +26,13 @@ class KnownBug:
     title: str
     fix_line: str
     modules: Sequence[str]  # parts of torch.distributed, without which a script cannot meet it
-    clear: Mapping[str, bool]  # by release, oldest first: whether a run showed it to be free of the bug
+    clear: Mapping[str, bool]  # by release: whether a run showed it to be free of the bug
+    cure: Callable[[str], str | None]  # the release to move to, from a version that has the bug
 
     def may_be_in(self, ended: notes.Ended) -> bool:
         version = parse_version(ended.versions.get(self.package))
         is_clear = version is not None and self.clear.get(version.public, False)
         return self.package in ended.versions and not is_clear and set(self.modules) <= set(ended.modules)
-
-    def cure(self, version: str) -> str | None:
-        own = parse_version(version)
-        later = (
-            each
-            for each, is_clear in self.clear.items()
-            if is_clear and own and (parse_version(each) or own) > own
-        )
-        return next(later, None)
 
 
 def judge(run: Recording, again: Experiments, bugs: Sequence[KnownBug]) -> Iterator[Judgement]:
