@@ -5,9 +5,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from distrepro.audit.for_vet import known_bugs
 from distrepro.cases.catalog import load_catalog
 from distrepro.ranks.interpreter import Interpreter
-from distrepro.vetting.catalogue import known_bugs
 from distrepro.vetting.investigation import investigate
 from distrepro.vetting.runner import ScriptRunner, Settings
 from distrepro.vetting.sandbox.confinement import confined

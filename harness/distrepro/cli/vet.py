@@ -74,10 +74,10 @@ def command(
     Our options come before SCRIPT, and its own after it. It cannot change your files or reach the network.
     """
     # Imported here, so that the other commands start without them.
+    from distrepro.audit.for_vet import known_bugs
     from distrepro.audit.ignoring import ignored_for
     from distrepro.configurations.reading import read_configuration
     from distrepro.reports.vetting import print_verdict
-    from distrepro.vetting.catalogue import known_bugs
     from distrepro.vetting.investigation import vet
     from distrepro.vetting.memory import default_limit
     from distrepro.vetting.runner import Settings

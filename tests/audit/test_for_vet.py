@@ -1,5 +1,5 @@
+from distrepro.audit.for_vet import known_bugs
 from distrepro.cases.catalog import load_catalog
-from distrepro.vetting.catalogue import known_bugs
 
 
 def test_an_upgrade_goes_past_the_releases_that_bring_another_silent_bug():

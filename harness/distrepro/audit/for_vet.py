@@ -1,4 +1,4 @@
-"""The cases that vetting can try on a script: those with a bundled patch."""
+"""The cases that vet can try on a script, which are those with a bundled patch, and their upgrades."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -35,8 +35,7 @@ def known_bugs(catalog: Catalog) -> list[KnownBug]:
 
 def _cure(bugs: Mapping[str, Sequence[Bug]], package: str, case_id: str, version: str) -> str | None:
     """The upgrade that `check` would advise, had it found the bug."""
-    hit = list(
-        found_by_runs([Result(case_id, package, version, DEFAULT_RANKS, "affected", "none", "")], bugs)
-    )
+    result = Result(case_id, package, version, DEFAULT_RANKS, "affected", "none", "")
+    hit = list(found_by_runs([result], bugs))
     upgrade = upgrade_for(hit, [*hit, *left_out(hit, bugs)])
     return str(upgrade.version) if upgrade else None
