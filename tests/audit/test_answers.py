@@ -214,8 +214,9 @@ def test_the_hook_takes_files_of_pins_and_fails_on_a_bug(write, audit):
 
 
 def test_an_upgrade_weighs_the_bugs_of_features_that_were_not_asked_for(write, audit):
-    text = CASE_FILE.format(id="torch-1", package="torch", kind="hang", settings={})
-    write("cases/torch_1.py", text.replace("symptom=", 'features=["ddp"], symptom='))
+    for number, kind, feature in [(1, "hang", "ddp"), (2, "silent", "fsdp2")]:
+        text = CASE_FILE.format(id=f"torch-{number}", package="torch", kind=kind, settings={})
+        write(f"cases/torch_{number}.py", text.replace("symptom=", f'features=["{feature}"], symptom='))
     verdicts = {"0.9": ("affected", "absent"), "2.1": ("not-affected", "not-affected")}
     own = [
         Result(case_id, "torch", version, 2, verdict, "none", "boom")
