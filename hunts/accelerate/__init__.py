@@ -21,15 +21,17 @@ OPTIONS = {
     "ranks": Option(2, 3),
     # The data: `steps` batches of `batch_size` for each rank, and `leftover` samples more.
     "dataset": Option("map", "stream", "sized stream", chance=0.35),
-    "steps": Option(3, 0, 1, 2, 5, chance=0.2),
-    "batch_size": Option(2, 1, 3, chance=0.2),
-    "leftover": Option(0, 1, 2, 3, 5, chance=0.55),
-    "item": Option("number", "dict", "tuple", chance=0.15),
+    "steps": Option(3, 0, 1, 2, 5, chance=0.2, usual=[2, 5]),
+    "batch_size": Option(2, 1, 3, chance=0.2, usual=[1, 3]),
+    "leftover": Option(0, 1, 2, 3, 5, chance=0.55, usual=[1, 2, 3, 5]),
+    "item": Option("number", "dict", "tuple", chance=0.15, usual=["dict", "tuple"]),
     "dataset_state": Option(False, True, chance=0.2),  # it has a state_dict, which differs by rank
     # The script's own loader.
-    "order": Option("sequential", "shuffle", "generator", "by epoch", "subset", chance=0.4),
+    "order": Option(
+        "sequential", "shuffle", "generator", "by epoch", "subset", chance=0.4, usual=["shuffle"]
+    ),
     "batching": Option("batch_size", "batch_sampler", "own batch sampler", "as sampler", "ragged"),
-    "drop_last": Option(False, True, chance=0.2),
+    "drop_last": Option(False, True, chance=0.2, usual=[True]),
     "num_workers": Option(0, 1, 2, chance=0.02),  # they take ten times as long
     "persistent_workers": Option(False, True),
     "seed_by_rank": Option(False, True, chance=0.2),
@@ -43,14 +45,16 @@ OPTIONS = {
     "use_stateful_dataloader": Option(False, True),
     # The loop, and what it reads.
     "set_epoch": Option(None, "loader", "loader that skips"),
-    "evaluation": Option(None, "whole", "left early", chance=0.15),  # of another loader, after a first step
-    "len": Option(False, True, chance=0.4),
+    "evaluation": Option(
+        None, "whole", "left early", chance=0.15, usual=["whole"]
+    ),  # of another loader, after a first step
+    "len": Option(False, True, chance=0.4, usual=[True]),
     "totals": Option(False, True, chance=0.1),  # total_batch_size and total_dataset_length
-    "gather_for_metrics": Option(None, "batch", "objects"),
-    "accumulation_steps": Option(1, 2, 3),
+    "gather_for_metrics": Option(None, "batch", "objects", usual=["batch"]),
+    "accumulation_steps": Option(1, 2, 3, usual=[2, 3]),
     "sync_with_dataloader": Option(True, False),
     "sync_each_batch": Option(False, True),
-    "model": Option(False, True, chance=0.15),
+    "model": Option(False, True, chance=0.15, usual=[True]),
     # Resuming. "inside" stands for every position between an epoch's first and last batch.
     "resume": Option(None, "skip", "state_dict", "save_state", chance=0.7),
     "stop": Option("inside", "last batch", "between epochs", chance=0.3),

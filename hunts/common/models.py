@@ -12,30 +12,30 @@ from distrepro.hunting.example import Example, Option
 
 MODEL_OPTIONS = {
     # Sizes. The first ones divide by two and by three.
-    "width": Option(6, 3, 7, 16),
-    "hidden": Option(12, 1, 5, 18),
-    "blocks": Option(2, 1, 3),
+    "width": Option(6, 3, 7, 16, usual=[7, 16]),
+    "hidden": Option(12, 1, 5, 18, usual=[5, 18]),
+    "blocks": Option(2, 1, 3, usual=[1, 3]),
     # Layers, and what they hold.
-    "input": Option("embedding", "linear"),
-    "bias": Option(True, False),
-    "norm": Option(False, True),
-    "buffer": Option(None, "persistent", "not_persistent"),
+    "input": Option("embedding", "linear", usual=["linear"]),
+    "bias": Option(True, False, usual=[False]),
+    "norm": Option(False, True, usual=[True]),
+    "buffer": Option(None, "persistent", "not_persistent", usual=["persistent", "not_persistent"]),
     "odd_parameter": Option(None, "empty", "scalar", "one_element", "four_dimensions"),
     "layout": Option("contiguous", "transposed", "channels_last", "part_of_storage", chance=0.12),
     # Parameters that do not get exactly one gradient from each backward pass.
-    "tied": Option(None, "head", "blocks"),
+    "tied": Option(None, "head", "blocks", usual=["head"]),
     "frozen": Option(None, "input", "block", "one_weight", "head"),
     "unused": Option(None, "parameter", "layer"),
     "sometimes_used": Option(None, "first_micro_batch", "later_micro_batches", "even_steps", "odd_steps"),
     # The forward pass.
     "block_order": Option("as_listed", "reversed", "first_twice"),
-    "recompute": Option(None, "non_reentrant", "reentrant"),
-    "output": Option("tensor", "tuple", "dict"),
+    "recompute": Option(None, "non_reentrant", "reentrant", usual=["non_reentrant"]),
+    "output": Option("tensor", "tuple", "dict", usual=["tuple", "dict"]),
     # The optimizer.
-    "optimizer": Option("sgd", "momentum", "adam", "adamw"),
-    "weight_decay": Option(0.0, 0.1),
-    "groups": Option("one", "biases_apart", "blocks_apart"),
-    "schedule": Option(False, True),
+    "optimizer": Option("sgd", "momentum", "adam", "adamw", usual=["momentum", "adam", "adamw"]),
+    "weight_decay": Option(0.0, 0.1, usual=[0.1]),
+    "groups": Option("one", "biases_apart", "blocks_apart", usual=["biases_apart"]),
+    "schedule": Option(False, True, usual=[True]),
 }
 
 CLASSES = 12

@@ -19,7 +19,12 @@ from distrepro_hunts.common.models import MODEL_OPTIONS, ROWS, Batch, batch_for,
 from distrepro_hunts.common.releases import offered
 from distrepro_hunts.common.warm_up import warm_up_training
 from distrepro_hunts.deepspeed import readers
-from distrepro_hunts.deepspeed.engine import plain_model, spare_needless_work, start_engine
+from distrepro_hunts.deepspeed.engine import (
+    gather_as_nccl_does,
+    plain_model,
+    spare_needless_work,
+    start_engine,
+)
 from distrepro_hunts.deepspeed.expected import Expected
 from distrepro_hunts.deepspeed.optimizers import has_schedule, state_keys
 from distrepro_hunts.deepspeed.settings import (
@@ -34,9 +39,11 @@ OPTIONS = {
     **{name: setting.option for name, setting in SETTINGS.items()},
     "ranks": Option(2, 3, chance=0.15),
     **MODEL_OPTIONS,
-    "blocks": Option(1, 2, 3),  # collectives take most of the time, and each parameter adds some
+    "blocks": Option(
+        1, 2, 3, usual=[2, 3]
+    ),  # collectives take most of the time, and each parameter adds some
     # How the model is handed over.
-    "zero_init": Option(False, True, chance=0.2),
+    "zero_init": Option(False, True, chance=0.2, usual=[True]),
     "ranks_start_apart": Option(False, True),
     "optimizer_holds_frozen": Option(False, True),
     "leaf_modules": Option(False, True),
@@ -51,11 +58,13 @@ OPTIONS = {
     "overflow": Option(False, True),
     "batch_size_grows": Option(False, True, chance=0.1),
     # Calls that must change nothing.
-    "evaluation": Option(None, "between_steps", "within_steps", "with_gradients_enabled"),
+    "evaluation": Option(
+        None, "between_steps", "within_steps", "with_gradients_enabled", usual=["between_steps"]
+    ),
     "housekeeping": Option(None, "zero_grad", "empty_partition_cache", chance=0.2),
     # Checkpoints.
-    "resume": Option(False, True, chance=0.35),
-    "saved_after": Option(1, 0, 2),
+    "resume": Option(False, True, chance=0.35, usual=[True]),
+    "saved_after": Option(1, 0, 2, usual=[2]),
     "warm_start": Option(None, "module_only", "no_optimizer_states"),
     "universal": Option(False, True, chance=0.5),
     "rolls_back": Option(False, True),
@@ -104,6 +113,7 @@ def warm_up() -> None:
 @nan_filled_memory()  # or a read of uninitialised memory would mostly pass
 def run(example: Example) -> None:
     spare_needless_work()
+    gather_as_nccl_does()
     training = Training(example)
     for step in range(STEPS):
         if example["resume"] and step == example["saved_after"]:

@@ -17,6 +17,15 @@ def spare_needless_work() -> None:
     torch.nn.Parameter.__repr__ = object.__repr__
 
 
+def gather_as_nccl_does() -> None:
+    """gloo copies into views of the output, which autograd forbids if that needs a gradient."""
+    backend = deepspeed.comm.comm.cdb
+    gather = backend.all_gather_function
+    backend.all_gather_function = lambda output_tensor, input_tensor, **rest: gather(
+        output_tensor.detach(), input_tensor.detach(), **rest
+    )
+
+
 def plain_model(example: Example) -> Any:
     """Rounded, since the engine makes its master weights from the rounded ones."""
     model = build_model(example)

@@ -43,12 +43,12 @@ OPTIONS = {
     "checkpoint_wrapper": Setting(False, True, chance=0.15),
     **MODEL_OPTIONS,
     # FSDP refuses scalars, and weights that are not contiguous.
-    "odd_parameter": Option(*MODEL_OPTIONS["odd_parameter"].values, chance=0.15),
-    "layout": Option(*MODEL_OPTIONS["layout"].values, chance=0.06),
-    "hidden": Option(*MODEL_OPTIONS["hidden"].values, chance=0.2),
-    "recompute": Option(*MODEL_OPTIONS["recompute"].values, chance=0.45),
+    "odd_parameter": MODEL_OPTIONS["odd_parameter"].with_chance(0.15),
+    "layout": MODEL_OPTIONS["layout"].with_chance(0.06),
+    "hidden": MODEL_OPTIONS["hidden"].with_chance(0.2),
+    "recompute": MODEL_OPTIONS["recompute"].with_chance(0.45),
     "sometimes_used": Option(*MODEL_OPTIONS["sometimes_used"].values, "first_rank", chance=0.25),
-    "optimizer": Option(*MODEL_OPTIONS["optimizer"].values, chance=0.65),
+    "optimizer": MODEL_OPTIONS["optimizer"].with_chance(0.65),
     # DistributedDataParallel
     "static_graph": Setting(False, True),
     "find_unused_parameters": Setting(False, True),  # it is also set wherever the model needs it
@@ -79,13 +79,15 @@ OPTIONS = {
     "sequence_parallel": Option(False, True, chance=0.5),
     # The training loop
     "accumulation": Setting(1, 2, 3, chance=0.5),
-    "accumulate_by": Option("no_sync", "sync", "no_all_reduce", "one_backward", chance=0.55),
+    "accumulate_by": Option("no_sync", "sync", "no_all_reduce", "one_backward", chance=0.55, usual=["sync"]),
     "keep_unsharded": Option(False, True),
     "mark_last_backward": Option(False, True),
-    "clip": Option(None, "clip_grad_norm_", "get_total_norm"),
-    "foreach": Option(False, True),
+    "clip": Option(None, "clip_grad_norm_", "get_total_norm", usual=["clip_grad_norm_"]),
+    "foreach": Option(False, True, usual=[True]),
     "set_to_none": Option(True, False),
-    "evaluate": Option(None, "between_steps", "from_the_start", "between_micro_batches"),
+    "evaluate": Option(
+        None, "between_steps", "from_the_start", "between_micro_batches", usual=["between_steps"]
+    ),
     "inference_mode": Option(False, True),
     "reader": Option("parameters", "state_dict", "full_state_dict", "with_optimizer", "unshard"),
     # Checkpoints: what they are loaded into, and when

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import tokenizers
 import torch
-import transformers
 import trl
 
 from distrepro.cases import Case
 from distrepro_repros.transformers._trainer import arguments, tiny_model
+from distrepro_repros.trl._words import TOKENS, tokenizer
 
 CASE = Case(
     id="trl-6380",
@@ -34,15 +33,7 @@ CASE = Case(
     "to replace whole.",
 )
 
-TOKENS = {word: index for index, word in enumerate(["pad", "end", "stop", *"abcdefghijklm"])}
 LONGEST = 6
-
-
-def tokenizer() -> Any:
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(TOKENS, "pad"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    names = {"pad_token": "pad", "eos_token": "end", "model_input_names": ["input_ids", "attention_mask"]}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **names)
 
 
 def steer(model: Any, spread: float) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from distrepro.audit.pins.parsing import field, parse_toml, shaped
 from distrepro.errors import UserError, suggestion
 from distrepro.files import read_text
+from distrepro.hunting import catalog
 from distrepro.text import one_line
 from distrepro.vetting.findings import KINDS
 
@@ -14,15 +15,19 @@ _TABLE = "tool.distrepro"
 
 
 def ignored_for(path: Path, option: Sequence[str], known: Collection[str]) -> dict[str, str]:
-    """For a file of pins, or a script: each ignored id, and where that was asked for."""
+    """For a file of a project, such as its pins: each ignored id, and where that was asked for."""
     ignored = _from_project(path) | dict.fromkeys(option, "--ignore")
     for case_id, where in ignored.items():
-        if case_id not in known and case_id not in KINDS:
+        if case_id not in known and case_id not in KINDS and case_id not in (leads := _ids_of_leads()):
             raise UserError(
                 f"{where}: cannot ignore the unknown case {one_line(case_id, 100)!r}."
-                f"{suggestion(case_id, [*known, *KINDS])} `distrepro list` shows them all."
+                f"{suggestion(case_id, [*known, *KINDS, *leads])} `distrepro list` shows them all."
             )
     return ignored
+
+
+def _ids_of_leads() -> list[str]:
+    return [lead.id for hunt in catalog.load_hunts().values() for lead in hunt.leads if lead.id]
 
 
 def _from_project(pins: Path) -> dict[str, str]:

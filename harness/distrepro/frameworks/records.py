@@ -13,6 +13,7 @@ _OFFLINE = {
     "DECOUPLE_GCLOUD": "TRUE",
     "TPU_SKIP_MDS_QUERY": "1",
     "NO_GCE_CHECK": "true",
+    "ENABLE_ORBAX_PROMETHEUS_TELEMETRY": "false",  # it would listen on every interface
 }
 # Ranks on gloo hold no lease, and accelerate, DeepSpeed and JAX take any GPU that they see.
 WITHOUT_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
@@ -83,6 +84,7 @@ PACKAGES = [
         repository="https://github.com/deepspeedai/DeepSpeed",
         nightly_on_gpus=True,
     ),
+    Package("flax", framework="jax", repository="https://github.com/google/flax"),
     Package(
         "grain",
         # Where a user has turned it on, `import grain` starts a metrics server on every interface.
@@ -149,6 +151,7 @@ PACKAGES = [
         preload=[  # trl and transformers import each part only when it is first used
             "torch._dynamo",
             "torch.distributed.algorithms.ddp_comm_hooks",
+            "trl.trainer.dpo_trainer",
             "trl.trainer.grpo_trainer",
             "transformers.models.llama.modeling_llama",
         ],

@@ -5,19 +5,21 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from distrepro.hunting.example import Options
+from distrepro.hunting.leads import Lead
 from distrepro.hunting.outcomes import FAILURES, ExampleOutcome
+from distrepro.hunting.recognition import Known
 from distrepro.hunting.space import contains
 
 _MOST_SIMILAR = 20
 
 
 class TriageEnd(Enum):  # a value is what the user is told
-    COMPLETE = "it was confirmed, shrunk and held against the cases"
+    COMPLETE = "it was confirmed, shrunk and held against the known bugs"
     UNSTEADY = "it does not fail every time"
     SHRANK_TO_SLOW = "it could not be shrunk, since examples ran slowly"
     CUT_OFF_SHRINKING = "the hunt ended before this was shrunk and explained"
     CUT_OFF_CONFIRMING = "the hunt ended before this was confirmed"
-    DID_NOT_RECUR = "it was not seen to fail again"  # the only one that gives no candidate
+    DID_NOT_RECUR = "it was not seen to fail again"  # it gives no candidate, unless it is of a known race
 
     @property
     def is_shrunk(self) -> bool:
@@ -28,14 +30,23 @@ class TriageEnd(Enum):  # a value is what the user is told
 class Candidate:
     failure: ExampleOutcome
     control: Options | None = None  # nearly the same example, which passed
-    known: str | None = None  # the id of the case that explains it
+    known: Known = ()  # the case or the lead that explains it, or several cases whose fixes do together
     end: TriageEnd = TriageEnd.COMPLETE
     similar: tuple[ExampleOutcome, ...] = ()  # other shrunk examples that seem to have the same cause
     examples: int = 1  # how many of the drawn examples failed so
+    is_ordinary: bool = True  # in a hunt for a configuration, false if it needs an odd model or call
 
     @property
     def failures(self) -> tuple[ExampleOutcome, ...]:
         return (self.failure, *self.similar)
+
+    @property
+    def cases(self) -> list[str]:
+        return [each.id for each in self.known if not isinstance(each, Lead)]
+
+    @property
+    def lead(self) -> Lead | None:
+        return next((each for each in self.known if isinstance(each, Lead)), None)
 
     @property
     def is_complete(self) -> bool:
@@ -74,12 +85,13 @@ def with_repeat(found: Sequence[Candidate], drawn: ExampleOutcome) -> list[Candi
 
 
 def in_order(found: Sequence[Candidate]) -> list[Candidate]:
-    """Silent ones first, and within a kind those that no case explains."""
-    return sorted(found, key=lambda each: (FAILURES.index(each.failure.kind), bool(each.known)))
+    """New ones first, and then by kind: silent ones first."""
+    return sorted(found, key=lambda each: (bool(each.known), FAILURES.index(each.failure.kind)))
 
 
-def _rank(candidate: Candidate) -> tuple[int, bool]:
-    return FAILURES.index(candidate.failure.kind), not candidate.is_complete
+def _rank(candidate: Candidate) -> tuple[bool, bool, int, bool]:
+    kind = FAILURES.index(candidate.failure.kind)
+    return not candidate.is_ordinary, not candidate.known, kind, not candidate.is_complete
 
 
 def _have_one_cause(old: Candidate, new: Candidate) -> bool:

@@ -8,7 +8,7 @@ from string import Template
 
 from distrepro.cases.skeleton import write_case_file
 from distrepro.hunting.candidates import Candidate
-from distrepro.hunting.example import CHECK_RACES, RANKS, WORLD_OPTIONS
+from distrepro.hunting.example import CHECK_RACES, DEVICES, RANKS, WORLD_OPTIONS, Option
 from distrepro.hunting.report import HuntReport, options_text
 from distrepro.ranks.limits import DEFAULT_RANKS
 
@@ -32,6 +32,8 @@ def write_case_start(report: HuntReport, candidate: Candidate, folder: Path) -> 
         "symptom": _symptom(candidate),
         "requires": list(hunt.requires),
         "world_size": failure.options.get(RANKS, DEFAULT_RANKS),
+        "framework": hunt.framework or "torch",
+        "devices": failure.options.get(DEVICES, report.space.options.get(DEVICES, Option(1)).values[0]),
         "check_races": bool(failure.options.get(CHECK_RACES)),
         "module": hunt.module,
         "control": {name: value for name, value in control.items() if name not in WORLD_OPTIONS},

@@ -7,17 +7,19 @@ from pathlib import Path
 
 import distrepro_hunts
 from distrepro.cases.reading import declared_values
+from distrepro.hunting.leads import Lead, read_leads
 
 
 @dataclass(frozen=True)
 class HuntFile:
-    """A hunt's name and module, and the literal fields of its `Hunt`."""
+    """A hunt's name and module, the literal fields of its `Hunt`, and what it has met before."""
 
     name: str
     module: str
     package: str
     requires: Sequence[str] = ()
     framework: str | None = "torch"
+    leads: Sequence[Lead] = ()
 
 
 def load_hunts() -> dict[str, HuntFile]:
@@ -27,5 +29,7 @@ def load_hunts() -> dict[str, HuntFile]:
             values = declared_values(
                 ast.parse(path.read_bytes()), "Hunt", ("package", "requires", "framework")
             )
-            hunts[name] = HuntFile(name, f"{distrepro_hunts.__name__}.{name}", **values)
+            hunts[name] = HuntFile(
+                name, f"{distrepro_hunts.__name__}.{name}", **values, leads=read_leads(path.parent)
+            )
     return hunts

@@ -10,6 +10,7 @@ and how that ends decides the example:
 - `NotOffered`: the options make no sense together, or this release lacks one.
 - An error that never entered the framework, such as a `TypeError` for an argument that this release lacks:
   the hunt does not fit the release. That is counted and shown, and is no candidate.
+- An error by which gloo or the CPU lacks something: that says nothing of the framework.
 - Any other error: a crash.
 """
 
@@ -22,10 +23,11 @@ from distrepro.configurations.model import Value as Value
 
 Options = Mapping[str, Value]
 
-# Two options that the runner reads, where a hunt has them.
+# The options that the runner reads, where a hunt has them.
 RANKS = "ranks"  # an example's world size
+DEVICES = "devices"  # JAX's, on each rank
 CHECK_RACES = "check_races"  # a race is then a silent fault
-WORLD_OPTIONS = frozenset({RANKS, CHECK_RACES})
+WORLD_OPTIONS = frozenset({RANKS, DEVICES, CHECK_RACES})
 
 
 class Option:
@@ -35,12 +37,22 @@ class Option:
     `chance` is how often another option leaves its first value, where the usual third is wrong. It is 0
     where this release or machine lacks the other values.
     A `setting` is one that users' configuration files decide, so `hunt --config` does not vary it.
+    `usual` are the values, beside the first, that an ordinary model and an ordinary loop have. All those of
+    a setting, a main option and the number of ranks are.
     """
 
     def __init__(
-        self, *values: Value, main: bool = False, chance: float | None = None, setting: bool = False
+        self,
+        *values: Value,
+        main: bool = False,
+        chance: float | None = None,
+        setting: bool = False,
+        usual: Sequence[Value] = (),
     ) -> None:
-        self.values, self.main, self.chance, self.setting = values, main, chance, setting
+        self.values, self.main, self.chance, self.setting, self.usual = values, main, chance, setting, usual
+
+    def with_chance(self, chance: float) -> "Option":
+        return Option(*self.values, main=self.main, chance=chance, setting=self.setting, usual=self.usual)
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,15 @@ from distrepro.ranks.worker.channel import Message
 from distrepro.ranks.worker.messages import Note
 from distrepro.ranks.worker.rank import error_text, is_ours
 
-FaultKind = Literal["silent", "crash", "refused", "skipped", "unfit"]
+FaultKind = Literal["silent", "crash", "refused", "skipped", "unfit", "needs a GPU"]
 
 # What differs between two errors of one cause: quoted names, shapes, and whatever has a digit in it.
 _PARTICULARS = re.compile(r"'[^']*'|\"[^\"]*\"|\[[^\]]*\]|\([^)]*\)|\S*\d\S*")
 _WORDS_OF_A_CAUSE = 4
+_OF_THE_CPU = re.compile(
+    r"with Gloo|ProcessGroupGloo.* (does not support|unsupported)|[Bb]ackend gloo does not support"
+    r"|not compiled with CUDA|Found no NVIDIA driver|not implemented for '(Half|BFloat16)'"
+)
 _WAYS = {
     "race": "a race with the call",
     "mismatch": "the ranks call different collectives",
@@ -59,6 +63,8 @@ def classify(
             return "silent", Origin("complaint", error.args[0].what)
         return "silent", Origin("error", "an assertion fails", _innermost(_frames(error), {}))
     for link in chain:
+        if _OF_THE_CPU.search(str(link)):
+            return "needs a GPU", Origin("error", _gist(link))
         if isinstance(link, NotImplementedError) or (refusals and re.search(refusals, error_text(link))):
             return "refused", Origin("error", _gist(link))
     # Compiled code has no frames, and raises RuntimeError.

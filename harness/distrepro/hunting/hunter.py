@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,7 @@ class HuntSettings:
     guards_fixes: bool = False
     example: Mapping[str, Any] | None = None  # to run in place of a search
     hold: Hold | None = None
+    ignored: Collection[str] = ()  # the ids of known bugs that the user accepts
 
 
 def new_seed() -> int:
@@ -93,7 +94,8 @@ class Hunter:
         return [candidate for report in self.reports for candidate in report.candidates_as_json()]
 
     def _new_report(self, hunt: HuntFile, version: str = "") -> HuntReport:
-        self.reports.append(HuntReport(hunt, self._settings.seed, version))
+        seed, ignored, hold = self._settings.seed, self._settings.ignored, self._settings.hold
+        self.reports.append(HuntReport(hunt, seed, version, ignored=ignored, is_for_configuration=bool(hold)))
         return self.reports[-1]
 
     def _cases_of(self, hunt: HuntFile) -> list[CaseFile]:
@@ -121,8 +123,9 @@ class Hunter:
             report.space = Space(
                 runner.space, settings.hold(hunt.name, runner.space) if settings.hold else {}
             )
-            triage = Triage(report.space, runner.run, self._cases_of(hunt), settings.guards_fixes)
-            search = Search(triage, runner.cancel, _Progress(report, self._note, self._on_change).see)
+            triage = Triage(report.space, runner.run, self._cases_of(hunt), settings.guards_fixes, hunt.leads)
+            progress = _Progress(report, self._note, self._on_change)
+            search = Search(triage, runner.cancel, progress.see, report.is_for_configuration)
             report.findings = search.findings
             sizes = report.space.values_of(RANKS) if RANKS in runner.space else [DEFAULT_RANKS]
             width = (settings.width or default_hunt_width()) if runner.runs_side_by_side else 1
@@ -145,14 +148,17 @@ class _Progress:
 
     def see(self, findings: Findings) -> None:
         name = self._report.hunt.name
-        failures = [failure for candidate in findings.candidates for failure in candidate.failures]
-        lines = [f"{name}: {each.kind}: {options_text(each.options)}" for each in failures]
-        if set(lines) != self._failures:
+        failures = [
+            (each, not candidate.known) for candidate in findings.candidates for each in candidate.failures
+        ]
+        lines = {f"{name}: {each.kind}: {options_text(each.options)}": is_new for each, is_new in failures}
+        if lines.keys() != self._failures:
             self._on_change()
-            for line in (line for line in lines if line not in self._failures):
+            for line in (line for line, is_new in lines.items() if is_new and line not in self._failures):
                 self._note(line)
             self._failures = set(lines)
         if time.monotonic() - self._said_at >= _PROGRESS_EVERY:
             self._said_at = time.monotonic()
-            found = f"{count(findings.examples, 'example')}, {count(len(findings.candidates), 'candidate')}"
+            new = sum(not candidate.known for candidate in findings.candidates)
+            found = f"{count(findings.examples, 'example')}, {count(new, 'new candidate')}"
             self._note(f"{name}: {found} after {findings.seconds:.0f} s")

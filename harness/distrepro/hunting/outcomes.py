@@ -49,7 +49,10 @@ def outcome_of(options: Options, run: TaskRun) -> ExampleOutcome:
         first = min((cause for cause in run.causes if cause.rank is not None), key=lambda c: c.rank or 0)
     fault = faults.get(first.rank) if first.kind == "failed" and first.rank is not None else None
     kind, origin = (fault.kind, fault.origin) if fault else _without_exception(first)
-    return ExampleOutcome(options, kind, origin, one_line(first.headline), run.evidence, read)
+    headline = one_line(first.headline)
+    if headline.endswith(":"):  # the message begins with an empty line
+        headline = f"{headline} ... {origin.what}"
+    return ExampleOutcome(options, kind, origin, headline, run.evidence, read)
 
 
 def _without_exception(cause: Cause) -> tuple[Kind, Origin]:

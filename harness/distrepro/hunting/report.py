@@ -2,9 +2,11 @@
 
 import json
 import shlex
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from distrepro.cases.model import CaseFile
 from distrepro.hunting.candidates import Candidate, in_order
 from distrepro.hunting.catalog import HuntFile
 from distrepro.hunting.example import Options, Value
@@ -22,6 +24,8 @@ class HuntReport:
     findings: Findings = field(default_factory=Findings)
     obstacle: str = ""  # why it could not run, or could not go on
     is_installed: bool = True
+    ignored: Collection[str] = ()  # the ids of known bugs that the user accepts
+    is_for_configuration: bool = False
 
     @property
     def title(self) -> str:
@@ -34,14 +38,36 @@ class HuntReport:
         return in_order(self.findings.candidates)
 
     @property
+    def faults(self) -> list[Candidate]:
+        """The candidates that fail the command."""
+        return [each for each in self.candidates if not self.excuse(each)]
+
+    def excuse(self, candidate: Candidate) -> str:
+        """Why it does not fail the command, if it does not."""
+        if self.is_for_configuration and candidate.lead and candidate.lead.cpu_only:
+            return "only on CPU"
+        if not candidate.is_ordinary:
+            return f"only with {options_text(self.space.odd_part(candidate.failure.options))}"
+        bugs = [each for each in candidate.known if each.id not in self.ignored]
+        if candidate.known and all(isinstance(each, CaseFile) and each.case.intended for each in bugs):
+            return "intended upstream" if bugs else "ignored"
+        return ""
+
+    @property
     def decided(self) -> bool:
         """Refusals alone do not show that anything works."""
-        return not self.obstacle and bool(self.findings.candidates or self.findings.counts["passed"])
+        return not self.obstacle and bool(
+            self.faults or self.findings.deciding["passed"] or self._meets_accepted_bugs
+        )
+
+    @property
+    def _meets_accepted_bugs(self) -> bool:
+        return any(self.excuse(each) in ("ignored", "intended upstream") for each in self.candidates)
 
     @property
     def doubtful_examples(self) -> int:
         """Those that may have met a bug, and gave no candidate."""
-        return self.findings.unconfirmed_count + self.findings.unfinished_count
+        return self.findings.deciding["unconfirmed"] + self.findings.unfinished_count
 
     @property
     def unexercised(self) -> dict[str, list[Value]]:
@@ -59,7 +85,10 @@ class HuntReport:
                 "kind": candidate.failure.kind,
                 "options": candidate.failure.options,
                 "detail": candidate.detail,
-                "known": candidate.known,
+                "known": next(iter(candidate.cases), None),
+                "also_known": candidate.cases[1:],
+                "lead": candidate.lead and candidate.lead.id,
+                "excuse": self.excuse(candidate) or None,
                 "command": self.command(candidate.failure.options),
                 "similar": [{"options": each.options, "detail": each.detail} for each in candidate.similar],
             }

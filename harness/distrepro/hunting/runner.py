@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from distrepro.cases.model import CaseFile
 from distrepro.errors import UserError
 from distrepro.hunting.catalog import HuntFile
-from distrepro.hunting.example import CHECK_RACES, RANKS, Option, Options
+from distrepro.hunting.example import CHECK_RACES, DEVICES, RANKS, Option, Options
 from distrepro.hunting.outcomes import ExampleOutcome, outcome_of
 from distrepro.hunting.tasks import Prepare, Prepared, RunExample
 from distrepro.installation.dependencies import unmet, worth_naming
@@ -66,7 +66,8 @@ class ExampleRunner(Runner):
         """`seconds` is the time after which the example counts as hung."""
         values = {name: option.values[0] for name, option in self.space.items()} | dict(options)
         size, races = int(str(values.get(RANKS, DEFAULT_RANKS))), bool(values.get(CHECK_RACES))
-        config = WorldConfig(size, self._hunt.framework, BACKEND, check_races=races)
+        devices = int(str(values.get(DEVICES, 1)))
+        config = WorldConfig(size, self._hunt.framework, BACKEND, devices, check_races=races)
         paths = {case.id: str(case.path) if case.fix == "own" else "" for case in fixes}
         # A failed rank is ended at once, so its peers need not wait for it until the time is up.
         rules = Rules(seconds, release_peers=True)

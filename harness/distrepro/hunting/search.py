@@ -6,8 +6,9 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import Literal
 
 from distrepro.hunting.candidates import Candidate, TriageEnd, with_candidate, with_repeat
 from distrepro.hunting.example import Options, Value
@@ -21,6 +22,7 @@ _LEAST_SECONDS = 10.0
 _MOST_AHEAD = 32
 _MOST_KEPT = 5  # of the outcomes that are shown without being candidates
 _TICK = 0.2
+_ORDINARY_FIRST = 40  # examples of a hunt for a configuration; after them, every second one is ordinary
 
 
 class SearchEnd(Enum):  # a value is what the user is told
@@ -49,6 +51,8 @@ class Findings:
 
     candidates: list[Candidate] = field(default_factory=list)
     counts: Counter[Kind] = field(default_factory=Counter)
+    # What a verdict rests on. It is all the examples, or in a hunt for a configuration the ordinary ones.
+    deciding: Counter[Kind | Literal["unconfirmed"]] = field(default_factory=Counter)
     exercised: set[tuple[str, Value]] = field(default_factory=set)
     unconfirmed: list[ExampleOutcome] = field(default_factory=list)  # the first few that did not fail again
     unconfirmed_count: int = 0
@@ -62,7 +66,7 @@ class Findings:
 
     @property
     def unfinished_count(self) -> int:
-        return sum(self.counts[kind] for kind in UNFINISHED)
+        return sum(self.deciding[kind] for kind in UNFINISHED)
 
 
 @dataclass(frozen=True)
@@ -75,8 +79,14 @@ class _Tried:
 class Search:
     """`findings` is right at every moment, and whole after an interruption. `cancel` must end all runs."""
 
-    def __init__(self, triage: Triage, cancel: Callable[[], None], watch: Callable[[Findings], None]) -> None:
-        self.findings = Findings()
+    def __init__(
+        self,
+        triage: Triage,
+        cancel: Callable[[], None],
+        watch: Callable[[Findings], None],
+        sets_odd_apart: bool = False,
+    ) -> None:
+        self.findings, self._sets_odd_apart = Findings(), sets_odd_apart
         self._triage, self._cancel, self._watch = triage, cancel, watch
         self._began = self._deadline = 0.0
         self._under_way: deque[Future[_Tried]] = deque()  # in the order of their numbers
@@ -122,12 +132,14 @@ class Search:
             self._take_until(min(2 + number // 4, _MOST_AHEAD) - 1)
             if number >= examples or time.monotonic() >= self._deadline:
                 break
-            self._under_way.append(threads.submit(self._try, f"{seed}/{number}", self.findings.candidates))
+            is_ordinary = self._sets_odd_apart and (number < _ORDINARY_FIRST or number % 2 == 0)
+            earlier = self.findings.candidates
+            self._under_way.append(threads.submit(self._try, f"{seed}/{number}", earlier, is_ordinary))
         self._take_until(0)
 
-    def _try(self, seed: str, known: Sequence[Candidate]) -> _Tried:
-        triggers = [failure.options for candidate in known for failure in candidate.failures]
-        options = self._triage.space.draw(seed, triggers)
+    def _try(self, seed: str, earlier: Sequence[Candidate], is_ordinary: bool) -> _Tried:
+        triggers = [failure.options for candidate in earlier for failure in candidate.failures]
+        options = self._triage.space.draw(seed, triggers, is_ordinary)
         self._in_first_run.add(seed)
         try:
             outcome = self._triage.attempt(options, PATIENCE)
@@ -135,12 +147,17 @@ class Search:
             return _Tried(ExampleOutcome(options, "cut off"))
         finally:
             self._in_first_run.remove(seed)
-        if not outcome.failed or any(candidate.accounts_for(outcome) for candidate in known):
+        if self._is_ordinary(outcome):  # a candidate that is set apart must not hide it
+            earlier = [candidate for candidate in earlier if candidate.is_ordinary]
+        if not outcome.failed or any(candidate.accounts_for(outcome) for candidate in earlier):
             return _Tried(outcome)
         try:
-            return _Tried(outcome, self._triage.candidate(outcome, known))
+            return _Tried(outcome, self._triage.candidate(outcome, earlier))
         except CannotRun as error:
             return _Tried(outcome, Candidate(outcome, end=TriageEnd.CUT_OFF_CONFIRMING), error)
+
+    def _is_ordinary(self, outcome: ExampleOutcome) -> bool:
+        return not (self._sets_odd_apart and self._triage.space.odd_part(outcome.options))
 
     def _take_until(self, left: int) -> None:
         """Waits for the oldest examples, until only so many are under way."""
@@ -164,15 +181,19 @@ class Search:
     def _add(self, tried: _Tried) -> None:
         found, outcome, triaged = self.findings, tried.outcome, tried.triaged
         found.counts[outcome.kind] += 1
+        found.deciding[outcome.kind] += self._is_ordinary(outcome)
         found.first_of_kind.setdefault(outcome.kind, outcome)
         if outcome.kind in ("passed", "silent"):  # the others did not get as far as a check
             options = self._triage.space.options
             read = outcome.read & options.keys()
             found.exercised |= {(n, outcome.options.get(n, options[n].values[0])) for n in read}
-        if triaged and triaged.end is TriageEnd.DID_NOT_RECUR:
+        is_known_race = bool(triaged and triaged.lead and triaged.lead.sometimes)
+        if triaged and triaged.end is TriageEnd.DID_NOT_RECUR and not is_known_race:
             found.unconfirmed = [*found.unconfirmed, outcome][:_MOST_KEPT]
             found.unconfirmed_count += 1
+            found.deciding["unconfirmed"] += self._is_ordinary(outcome)
         elif triaged:
+            triaged = replace(triaged, is_ordinary=self._is_ordinary(triaged.failure))
             found.candidates = with_candidate(found.candidates, triaged)
         elif outcome.failed:
             found.candidates = with_repeat(found.candidates, outcome)

@@ -1,7 +1,7 @@
 """Takes from a failing example all that its failure does not need."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from distrepro.hunting.example import Options
 from distrepro.hunting.outcomes import ExampleOutcome
@@ -18,8 +18,8 @@ class Shrinker:
         self._space, self._run = space, run
         self._tried: dict[frozenset[object], ExampleOutcome] = {}
 
-    def shrink(self, earlier: Iterable[Options] = ()) -> None:
-        """Until no option can go, nor any number be smaller. `earlier` are triggers of failures like it."""
+    def shrink(self, earlier: Iterable[Collection[str]] = ()) -> None:
+        """Until no option can go, nor any number be smaller. `earlier` name the options of like failures."""
         for trigger in earlier:
             if self._adopts(self._without(*(name for name in self._removable() if name not in trigger))):
                 break

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from distrepro.errors import UserError, suggestion
-from distrepro.hunting.example import Option, Options, Value
+from distrepro.hunting.example import RANKS, Option, Options, Value
 from distrepro.text import one_line
 
 # Plain examples reach the end of a hunt's checks, and crowded ones find the bugs that need several options.
@@ -22,13 +22,14 @@ class Space:
     options: Mapping[str, Option]
     held: Options = field(default_factory=dict)  # these are neither drawn nor shrunk
 
-    def draw(self, seed: str, avoid: Collection[Options] = ()) -> Options:
+    def draw(self, seed: str, avoid: Collection[Options] = (), is_ordinary: bool = False) -> Options:
         """Bugs mask each other, so it mostly steers clear of the triggers in `avoid`."""
         generator = random.Random(seed)
         for _ in range(_REDRAWS):
             density = generator.choice(_DENSITIES)
             drawn = {name: _drawn(option, density, generator) for name, option in self.options.items()}
-            example = self.named({**drawn, **self.held})
+            left_out = self.odd_part(drawn) if is_ordinary else {}
+            example = self.named({name: drawn[name] for name in drawn.keys() - left_out} | dict(self.held))
             if generator.random() < _LEFT_AS_DRAWN or not any(contains(example, each) for each in avoid):
                 break
         return example
@@ -39,6 +40,15 @@ class Space:
             for name, option in self.options.items()
             if option.main or values.get(name, option.values[0]) != option.values[0]
         }
+
+    def odd_part(self, example: Options) -> Options:
+        """What the example has that an ordinary model and an ordinary loop do not."""
+
+        def is_usual(name: str, option: Option) -> bool:
+            is_given = option.main or option.setting or name == RANKS or name in self.held
+            return is_given or example[name] in (option.values[0], *option.usual)
+
+        return {name: value for name, value in example.items() if not is_usual(name, self.options[name])}
 
     def removable(self, example: Options) -> list[str]:
         return [name for name in example if not self.options[name].main and name not in self.held]

@@ -1,13 +1,16 @@
-"""From one failing example to a candidate: confirmed, shrunk, and held against the cases."""
+"""From one failing example to a candidate: confirmed, shrunk, and held against the known bugs."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from distrepro.cases.model import CaseFile
-from distrepro.cases.script import compile_symptom
 from distrepro.hunting.candidates import Candidate, TriageEnd
 from distrepro.hunting.example import Options
+from distrepro.hunting.leads import Lead
 from distrepro.hunting.outcomes import ExampleOutcome
+from distrepro.hunting.recognition import Recogniser
 from distrepro.hunting.runner import Stopped
 from distrepro.hunting.shrinking import Shrinker, is_still_failing
 from distrepro.hunting.space import Space
@@ -16,7 +19,6 @@ from distrepro.hunting.space import Space
 HANG_SECONDS = 10.0  # for an example that is run again, or that shrinking tries
 PATIENCE = 3  # times that, before an example is first said to hang
 _CONFIRMATIONS = 2
-_TURNS = 3  # without a fix and with it, before its case is named
 
 Run = Callable[[Options, float, Sequence[CaseFile]], ExampleOutcome]  # as `ExampleRunner.run`
 
@@ -29,6 +31,7 @@ class Triage:
     run: Run
     cases: Sequence[CaseFile] = ()
     guards_fixes: bool = False
+    leads: Sequence[Lead] = ()
 
     def attempt(self, options: Options, patience: float = 1) -> ExampleOutcome:
         seconds = HANG_SECONDS * patience
@@ -42,26 +45,27 @@ class Triage:
             return fixed
         return replace(fixed, kind="crash")  # even a refusal is harm, since the example worked
 
-    def candidate(self, failure: ExampleOutcome, known: Sequence[Candidate]) -> Candidate:
+    def candidate(self, failure: ExampleOutcome, earlier: Sequence[Candidate]) -> Candidate:
         """`failure` is from a patient run. The candidate's `end` says how far the work on it got."""
         try:
+            triggers = [lead.needs for lead in self._recogniser.leads_like(failure)]
             confirmed = self._confirmed(failure)
         except Stopped:
-            return Candidate(failure, end=TriageEnd.CUT_OFF_CONFIRMING)
+            return self._unfinished(failure, TriageEnd.CUT_OFF_CONFIRMING)
         if not confirmed:
-            return Candidate(failure, end=TriageEnd.DID_NOT_RECUR)
+            return self._unfinished(failure, TriageEnd.DID_NOT_RECUR)
         shrinker = Shrinker(confirmed, self.space, self.attempt)
         try:
-            shrinker.shrink(self._earlier_triggers(confirmed, known))
+            shrinker.shrink([*self._earlier_triggers(confirmed, earlier), *triggers])
             smallest = shrinker.smallest
             # Shrinking is less patient, so it can end at an example that is only slow.
             is_new_hang = smallest.kind == "hang" and smallest is not confirmed
             if is_new_hang and not self.attempt(smallest.options, PATIENCE).failed:
-                return Candidate(confirmed, end=TriageEnd.SHRANK_TO_SLOW)
+                return self._unfinished(confirmed, TriageEnd.SHRANK_TO_SLOW)
             return replace(self.explained(smallest), control=shrinker.passing_neighbour)
         except Stopped:
             sure = confirmed if shrinker.smallest.kind == "hang" else shrinker.smallest
-            return Candidate(sure, end=TriageEnd.CUT_OFF_SHRINKING)
+            return self._unfinished(sure, TriageEnd.CUT_OFF_SHRINKING)
 
     def _confirmed(self, failure: ExampleOutcome) -> ExampleOutcome | None:
         """The first of some more runs that fails too. A hang has had its patient run already."""
@@ -75,38 +79,36 @@ class Triage:
         # An unsteady failure would seem to go away with any fix.
         again = (self.attempt(failure.options) for _ in range(_CONFIRMATIONS))
         if not all(is_still_failing(failure, outcome) for outcome in again):
-            return Candidate(failure, end=TriageEnd.UNSTEADY)
+            return self._unfinished(failure, TriageEnd.UNSTEADY)
         if self.guards_fixes:
-            harmful = [case.id for case in self._fixes if not self._passes(failure, [case])]
+            kinds = {case.id: self.run(failure.options, HANG_SECONDS, [case]).kind for case in self._fixes}
+            harmful = [case_id for case_id, kind in kinds.items() if kind != "passed"]
             blamed = f"the fix for {' or '.join(harmful)}" if harmful else "our fixes together"
             return Candidate(replace(failure, detail=f"with {blamed}: {failure.detail}"))
-        return Candidate(failure, known=self._mended_by(failure) or self._described_by(failure))
+        return Candidate(failure, known=self._recogniser.known_as(failure))
 
-    def _earlier_triggers(self, failure: ExampleOutcome, known: Sequence[Candidate]) -> list[Options]:
-        """Often it is a known bug again, with another value of one option."""
-        alike = [each for candidate in known for each in candidate.failures if each.origin == failure.origin]
+    def _unfinished(self, failure: ExampleOutcome, end: TriageEnd) -> Candidate:
+        with contextlib.suppress(Stopped):  # it is then shown as new, with the reason
+            return Candidate(failure, known=self._recogniser.seems_to_be(failure), end=end)
+        return Candidate(failure, end=end)
+
+    def _earlier_triggers(
+        self, failure: ExampleOutcome, earlier: Sequence[Candidate]
+    ) -> list[Collection[str]]:
+        """Often it is the same bug again, with another value of one option."""
+        alike = [
+            each for candidate in earlier for each in candidate.failures if each.origin == failure.origin
+        ]
         return [each.options for each in alike if each.options.keys() <= failure.options.keys()]
 
     @property
     def _fixes(self) -> list[CaseFile]:
         return [case for case in self.cases if case.fix]
 
-    def _passes(self, failure: ExampleOutcome, fixes: Sequence[CaseFile]) -> bool:
-        return self.run(failure.options, HANG_SECONDS, fixes).kind == "passed"
-
-    def _mended_by(self, failure: ExampleOutcome) -> str | None:
-        if not (self._fixes and self._passes(failure, self._fixes)):
-            return None
-        mending = [case for case in self._fixes if self._passes(failure, [case])]
-        others = [case for case in self._fixes if case not in mending]
-        # A race, or a read of stale memory, can pass by chance. So it must come and go with the fix.
-        if mending and all(
-            not self._passes(failure, others) and self._passes(failure, mending[:1]) for _ in range(_TURNS)
-        ):
-            return mending[0].id
-        return None
-
-    def _described_by(self, failure: ExampleOutcome) -> str | None:
-        """A case without a fix can only be recognised by its error, and a silent one's is its own words."""
-        crashes = [case for case in self.cases if not case.fix and case.case.kind == failure.kind == "crash"]
-        return next((c.id for c in crashes if compile_symptom(c.case.symptom).search(failure.evidence)), None)
+    @cached_property
+    def _recogniser(self) -> Recogniser:
+        """Harm from a fix is never a known bug."""
+        cases, leads = ((), ()) if self.guards_fixes else (self.cases, self.leads)
+        return Recogniser(
+            self.space, lambda options, fixes: self.run(options, HANG_SECONDS, fixes), cases, leads
+        )

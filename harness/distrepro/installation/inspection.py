@@ -1,6 +1,7 @@
 """Looks at the Python under test from inside it: what is installed, and what imports."""
 
 import importlib
+import importlib.machinery
 import os
 import platform
 import sys
@@ -137,15 +138,27 @@ def summary_of(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()
 
 
+def _has_no_file(module: str) -> bool:
+    """In a package that has been imported. A folder on the way to the module may not import."""
+    top, *parts = module.split(".")
+    folders = getattr(sys.modules.get(top), "__path__", None)
+    for part in parts if folders else ():
+        if not (spec := importlib.machinery.PathFinder.find_spec(f"{top}.{part}", folders)):
+            return True
+        folders = list(spec.submodule_search_locations or [])
+    return False
+
+
 def find_component(package: str, candidates: Sequence[str]) -> Any:
     """The first that exists. A module that exists and does not import is an error, not an absence."""
     for candidate in candidates:
         module, _, name = candidate.partition(":")
         try:
             found: Any = importlib.import_module(module)
-        except ModuleNotFoundError as error:
+        except ImportError as error:
             is_own = "." in (error.name or "") or error.name in module_names(package)  # it may be renamed
-            if is_own and f"{module}.".startswith(f"{error.name}."):
+            is_missing = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
+            if (is_own and is_missing) or _has_no_file(module):
                 continue
             raise
         for part in name.split("."):

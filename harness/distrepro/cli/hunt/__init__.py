@@ -28,6 +28,7 @@ MAX_EXAMPLE_LENGTH = 10_000
 @click.option("--config", "config_path", type=options.FILE, help="Try this DeepSpeed or accelerate file.")
 @click.option("--example", metavar="JSON", help="Run only the example with these options.")
 @click.option("--guard-fixes", is_flag=True, help="Look for examples that fail only with the cases' fixes.")
+@click.option("--ignore", multiple=True, metavar="ID", help="Accept this known bug.")
 @options.python
 @options.versions
 @options.git
@@ -86,7 +87,7 @@ def _try_configuration(run: Run, names: Sequence[str], path: Path) -> ExitStatus
         selected = " and ".join(plan.hunts) or "no hunt"
         raise UserError(f"the file of --config has nothing for the {idle[0]} hunt; it selects {selected}")
     show = partial(print_answer, configuration, plan)
-    run.hunt(hunts, show, hold=plan.hold, usual_limit=ANSWER_SECONDS / max(len(hunts), 1))
-    if plan.untried and not any(report.candidates for report in run.reports):
+    run.hunt(hunts, show, hold=plan.hold, usual_limit=ANSWER_SECONDS / max(len(hunts), 1), anchor=path)
+    if plan.untried and not any(report.faults for report in run.reports):
         return ExitStatus.UNDECIDED
     return run.status(required=names or plan.hunts[:1])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from distrepro.audit.ignoring import ignored_for
 from distrepro.cli import options
 from distrepro.cli.status import ExitStatus, note
 from distrepro.environments import subprocesses
@@ -41,6 +42,7 @@ class Run:
     seed: int | None
     width: int | None
     guard_fixes: bool
+    ignore: Sequence[str]
     case_folders: Sequence[Path]
     json_path: Path | None
     case_folder: Path | None
@@ -54,8 +56,9 @@ class Run:
         example: Mapping[str, Any] | None = None,
         hold: Hold | None = None,
         usual_limit: float = math.inf,
+        anchor: Path = Path("pyproject.toml"),
     ) -> None:
-        """What was found is shown and saved after an interruption too."""
+        """What was found is shown and saved after an interruption too. `anchor` is a file of the project."""
 
         def save() -> None:
             if self.json_path:
@@ -75,6 +78,7 @@ class Run:
             guards_fixes=self.guard_fixes,
             example=example,
             hold=hold,
+            ignored=ignored_for(anchor, self.ignore, cases.cases),
         )
         hunter = Hunter(settings, note, save)
         self.reports, self._has_malformed_case = hunter.reports, bool(cases.refused)
@@ -121,13 +125,13 @@ class Run:
         folder = self.case_folder
         for report in self.reports:
             for candidate in report.candidates:
-                if folder and not candidate.known:
+                if folder and not candidate.cases:
                     path = write_case_start(report, candidate, folder)
                     note(f"wrote {path}" if path else f"a case in {folder} has this candidate already")
 
     def status(self, required: Sequence[str]) -> ExitStatus:
         """A hunt whose package is missing counts only if it is `required`."""
-        if any(report.candidates for report in self.reports):
+        if any(report.faults for report in self.reports):
             return ExitStatus.FINDING
         asked = [report for report in self.reports if report.hunt.name in required or report.is_installed]
         if not asked:
