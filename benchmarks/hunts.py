@@ -26,6 +26,7 @@ from distrepro.ranks.capacity import default_hunt_width
 from distrepro.ranks.interpreter import Interpreter
 
 RELEASES = {"deepspeed": "0.20.3", "accelerate": "1.16.0", "torch": "2.13.0", "transformers": "5.27.1"}
+RELEASES |= {"jax": "0.12.2", "trl": "1.21.0"}
 EXAMPLES, ROUNDS = 80, 3
 LONG_HUNT = 5000
 

@@ -57,7 +57,7 @@ COMMANDS = {
     "repro": "--cases --json --nproc --backend --repeat --timeout --jobs --recorded --all",
     "nightly": f"{RUNNING} --timeout --jobs --rerun --shard --recorded --source --summary --hunt-seconds",
     "hunt": "--python --versions --git --with --config --seconds --examples --seed --example --guard-fixes "
-    "--cases --jobs --json --write-cases",
+    "--cases --jobs --json --write-cases --ignore",
     "vet": "--nproc --python --config --ignore --network --memory --timeout --no-sandbox --json -m",
     "envs prune": "--older-than --all",
 }

@@ -22,7 +22,7 @@ CASE = Case(
     when="A gradient is taken through lax.all_to_all in a shard_map, with tiled=False as by default, and "
     "with a split_axis that is not its concat_axis.",
     harm="The backward pass cannot be traced. Early releases give a gradient of the wrong shape.",
-    symptom=r"Expected cotangent type .* but got|the gradient has another shape",
+    symptom=r"[Ee]xpected cotangent type|the gradient has another shape",
     component=["jax:shard_map", "jax.experimental.shard_map:shard_map"],
     framework="jax",
     workaround="Pass tiled=True, and reshape the result.",

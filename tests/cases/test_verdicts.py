@@ -352,3 +352,8 @@ def test_a_script_that_hangs(toy, tmp_path):
         )
     assert result.verdict == "affected"
     assert "rank 0: finished" in result.evidence
+
+
+@pytest.mark.parametrize(("module", "verdict"), [("gone", "absent"), ("part", "inconclusive")])
+def test_in_a_folder_that_does_not_import_only_a_missing_file_is_absent(run, module, verdict):
+    assert run(trigger=BUG, component=[f"toy.models.{module}:Engine"]).verdict == verdict

@@ -74,6 +74,7 @@ def made_up(tmp_path, monkeypatch):
             return
         found, origin = report.findings, Origin("error", "a cause")
         found.counts, found.unconfirmed_count = Counter(hunts.counts), hunts.unconfirmed
+        found.deciding = Counter(hunts.counts, unconfirmed=hunts.unconfirmed)
         found.first_of_kind = {
             kind: ExampleOutcome({}, kind, origin, "its own words") for kind in hunts.counts
         }
@@ -112,7 +113,7 @@ def test_every_setting_is_in_one_class(made_up):
         ],
     }
     assert done.stdout.splitlines()[-1] == (
-        "No fault was found in 5 examples with a tiny model on CPU with gloo. "
+        "No fault was found in 5 ordinary examples with a tiny model on CPU with gloo. "
         "That says nothing of the 4 settings not exercised."
     )
     assert done.exit_code == 0
@@ -123,6 +124,12 @@ def test_every_setting_is_in_one_class(made_up):
     [
         (ZERO2, {"counts": {"refused": 9}}, 2, "refused this configuration: its own words\nNothing is known"),
         (ZERO2, {"counts": {"skipped": 9}}, 2, "cannot run this configuration: a cause\nNothing is known"),
+        (
+            ZERO2,
+            {"counts": {"needs a GPU": 9}},
+            2,
+            "needs a GPU for this configuration: its own words\nNothing",
+        ),
         (ZERO2, {"missing": ["deepspeed"]}, 2, "the deepspeed hunt did not run"),
         (ZERO2, {"unconfirmed": 1}, 2, "but 1 failed and were not seen to fail again."),
         (ZERO2, {"counts": {"passed": 9, "cut off": 1, "slow": 1}}, 2, "but 2 did not end."),
@@ -319,3 +326,12 @@ def test_fsdp2_runs_with_the_files_settings(tmp_path):
     for around in ({}, *arounds):
         uses = uses_of_every_key(tmp_path, accelerate_file.SPELLINGS, {"distributed_type": "FSDP", **around})
         assert not lacking(uses, report.space.options)
+
+
+@pytest.mark.releases
+def test_stage_0_in_bf16_names_its_bug_and_the_patch(tmp_path):
+    content = {"zero_optimization": {"stage": 0}, "bf16": {"enabled": True}}
+    done = run("--config", write(content, tmp_path), "--versions", "==0.18.4", "--examples", 1, "--seed", 1)
+    assert done.exit_code == 1
+    assert 'distrepro_fixes.apply("deepspeed-7837")' in done.stdout.partition("distrepro vet")[0]
+    assert done.stdout.splitlines()[-1].startswith("This configuration may not train correctly")

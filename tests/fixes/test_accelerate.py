@@ -20,6 +20,7 @@ NEWEST = "1.16.0"  # has the open bugs only
 OLDER = "1.12.0"  # also has 3280, 3952, 4235 and 4245
 BEFORE_3556 = "1.6.0"
 FIXES = [name.partition("-")[2] for name in distrepro_fixes.available() if name.startswith("accelerate-")]
+FIXES.remove("4206")  # it needs peft, and is the only one that touches FSDP's checkpoints
 LAST_STEP, AFTER_THE_LOOP = 4, 5
 
 # A case's ranks are forked, while a script's each import torch.
@@ -278,8 +279,8 @@ def test_a_sampler_left_to_the_loader_follows_its_count(run):
     ("version", "needless"),
     [
         (NEWEST, [3280, 3556, 4245]),
-        (BEFORE_3556, []),
-        ("0.25.0", [3952, 4165, 4195, 4245, "dispatch-dataset-state", "split-dispatch-resume"]),
+        (BEFORE_3556, [4206]),
+        ("0.25.0", [3952, 4165, 4195, 4206, 4245, "dispatch-dataset-state", "split-dispatch-resume"]),
     ],
 )
 def test_a_fix_is_needless_without_its_bug_or_its_feature(run, version, needless):

@@ -69,6 +69,8 @@ def run(case, interpreter, world_size=2):
     ("checks", "version", "framework", "world_size"),
     [
         ("datasets", "5.0.1", "torch", 2),
+        ("datasets_resumed", "5.0.0", "torch", 2),
+        ("flax", "0.12.12", "jax", 2),
         ("grain", "0.2.15", "torch", 2),
         ("jax", "0.8.3", "jax", 2),
         ("lightning", "2.6.6", "torch", 2),

@@ -10,7 +10,9 @@ UNSHRUNK = TriageEnd.CUT_OFF_SHRINKING
 
 
 def found(kind="silent", cause="weights", known=None, end=TriageEnd.COMPLETE, **options):
-    return Candidate(ExampleOutcome(options, kind, Origin("complaint", cause)), known=known, end=end)
+    return Candidate(
+        ExampleOutcome(options, kind, Origin("complaint", cause)), known=(known,) if known else (), end=end
+    )
 
 
 def grouped(*candidates):
@@ -45,6 +47,6 @@ def test_a_group_keeps_each_trigger_and_is_led_by_its_worst():
     assert [each.options for each in group.similar] == [{"a": 1}]
 
 
-def test_silent_ones_come_first_and_among_them_the_unexplained():
-    listed = [found("hang"), found("crash"), found(known="toy-1"), found()]
+def test_new_ones_come_first_and_among_them_the_silent():
+    listed = [found("crash", known="toy-2"), found(known="toy-1"), found("hang"), found("crash"), found()]
     assert in_order(listed) == listed[::-1]

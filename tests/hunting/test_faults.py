@@ -64,6 +64,18 @@ def test_a_refusal_is_seen_through_a_wrapper():
     assert classified(lambda: json.dumps(object()), "not JSON serializable")[0] == "refused"
 
 
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("Cannot use ReduceOp.AVG with Gloo", "needs a GPU"),
+        ("Backend gloo does not support allgather_into_tensor_coalesced", "needs a GPU"),
+        ("ProcessGroupGloo::allgather: invalid tensor size at index 0", "crash"),
+    ],
+)
+def test_what_gloo_lacks_is_no_crash_but_a_wrong_call_of_it_is(message, kind):
+    assert classified(lambda: fail(RuntimeError(message)))[0] == kind
+
+
 def test_a_mistake_that_never_entered_the_framework_is_not_blamed_on_it():
     assert classified(lambda: json.no_such_function())[0] == "unfit"
     assert classified(lambda: json.loads())[0] == "unfit"

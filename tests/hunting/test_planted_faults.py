@@ -31,6 +31,9 @@ def test_a_planted_fault_is_found_shrunk_and_reported_once(hunt, tmp_path):
         "options": SILENT[1],
         "detail": "rank 0 failed: AssertionError: the mean is wrong: 0.0, expected 0.5",
         "known": None,
+        "also_known": [],
+        "lead": None,
+        "excuse": None,
         "command": "",
         "similar": [],
     }

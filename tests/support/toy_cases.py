@@ -62,6 +62,8 @@ def toy(tmp_path_factory):
     for name, text in {
         "toy/__init__.py": "WORKS = False\nclass Part: pass\n",
         "toy/broken.py": "import a_dependency_that_is_missing\nclass Part: pass\n",
+        "toy/models/__init__.py": "import a_dependency_that_is_missing",
+        "toy/models/part.py": "class Part: pass",
         "toy-1.5.dist-info/METADATA": "Metadata-Version: 2.1\nName: toy\nVersion: 1.5\n",
     }.items():
         (folder / name).parent.mkdir(exist_ok=True)

@@ -55,14 +55,9 @@ class HuntReport:
 
     @property
     def decided(self) -> bool:
-        """Refusals alone do not show that anything works."""
-        return not self.obstacle and bool(
-            self.faults or self.findings.deciding["passed"] or self._meets_accepted_bugs
-        )
-
-    @property
-    def _meets_accepted_bugs(self) -> bool:
-        return any(self.excuse(each) in ("ignored", "intended upstream") for each in self.candidates)
+        """Neither refusals nor accepted bugs show that anything works. One example alone need not."""
+        is_explained = self.findings.examples == 1 and self.candidates and not self.is_for_configuration
+        return not self.obstacle and bool(self.faults or self.findings.deciding["passed"] or is_explained)
 
     @property
     def doubtful_examples(self) -> int:

@@ -10,7 +10,7 @@ OPTIONS = {
     "overlap": Option(False, True, setting=True),
     "clip": Option(False, True),
     "layout": Option("plain", "strided", "packed", "sparse"),
-    "rows": Option(1, 2, 7),
+    "rows": Option(1, 2, 7, usual=[2]),
     "scale": Option(1, 10),
     "offset": Option(0, 5),  # read only with a scale
     "future": Option(False, True, chance=0.05),
