@@ -10,7 +10,7 @@ from distrepro.cases.catalog import load_catalog
 from distrepro.cli import hunt as hunt_command
 from distrepro.hunting.catalog import load_hunts
 from distrepro.hunting.configurations.plans import Plan, Use
-from distrepro.hunting.leads import Lead
+from distrepro.hunting.known.leads import Lead
 
 OVERLAP = Lead(
     id="pocket/overlap",

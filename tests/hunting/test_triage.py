@@ -7,7 +7,7 @@ import pytest
 
 from distrepro.hunting.example import Option
 from distrepro.hunting.faults import Origin
-from distrepro.hunting.leads import Lead
+from distrepro.hunting.known.leads import Lead
 from distrepro.hunting.outcomes import ExampleOutcome
 from distrepro.hunting.space import Space
 from distrepro.hunting.triage import HANG_SECONDS, Triage

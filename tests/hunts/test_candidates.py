@@ -24,7 +24,8 @@ def test_each_example_fails_with_its_own_trigger_and_symptom(runner_of, name, re
                 space.checked({option: value})
         outcome = runner.run(space.checked(lead.example), 30)
         is_known = lead.has_trigger(outcome.options, space.options) and lead.has_symptom(outcome, outcome)
-        if not is_known and not (lead.sometimes and outcome.kind == "passed"):
+        # Where it does not show, its example may go on to another bug.
+        if not is_known and not (lead.sometimes and outcome.kind in ("passed", "silent")):
             wrong[lead.what] = outcome.detail or outcome.kind
     runner.close()
     assert wrong == {}

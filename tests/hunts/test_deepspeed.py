@@ -178,7 +178,7 @@ def test_a_known_bug_is_met_and_named(affected, options, case):
     triage = triage_on(affected)
     outcome = triage.attempt(options)
     assert outcome.kind == "silent", outcome.evidence
-    assert triage.explained(outcome).known == case
+    assert triage.explained(outcome).cases == [case]
 
 
 def test_our_fixes_harm_no_example_of_a_short_hunt(affected):

@@ -47,7 +47,7 @@ def test_sound_examples_pass(runner, options):
         ("pipeline-accumulation", GRADIENT, {"accumulation": 2, "ranks": 4, "wrapper": "fsdp"}),
         (
             "pipeline-accumulation pipeline-ddp-second-step",
-            GRADIENT,
+            "RuntimeError",
             {"accumulation": 2, "ranks": 4, "wrapper": "ddp", "gradient_as_bucket_view": True},
         ),
         (

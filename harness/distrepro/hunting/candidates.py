@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from distrepro.hunting.example import Options
-from distrepro.hunting.leads import Lead
+from distrepro.hunting.known.leads import Lead
+from distrepro.hunting.known.recognition import Known
 from distrepro.hunting.outcomes import FAILURES, ExampleOutcome
-from distrepro.hunting.recognition import Known
 from distrepro.hunting.space import contains
 
 _MOST_SIMILAR = 20

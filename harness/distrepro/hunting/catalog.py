@@ -7,7 +7,7 @@ from pathlib import Path
 
 import distrepro_hunts
 from distrepro.cases.reading import declared_values
-from distrepro.hunting.leads import Lead, read_leads
+from distrepro.hunting.known.leads import Lead, read_leads
 
 
 @dataclass(frozen=True)

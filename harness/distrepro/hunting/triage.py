@@ -8,9 +8,9 @@ from functools import cached_property
 from distrepro.cases.model import CaseFile
 from distrepro.hunting.candidates import Candidate, TriageEnd
 from distrepro.hunting.example import Options
-from distrepro.hunting.leads import Lead
+from distrepro.hunting.known.leads import Lead
+from distrepro.hunting.known.recognition import Recogniser
 from distrepro.hunting.outcomes import ExampleOutcome
-from distrepro.hunting.recognition import Recogniser
 from distrepro.hunting.runner import Stopped
 from distrepro.hunting.shrinking import Shrinker, is_still_failing
 from distrepro.hunting.space import Space

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from distrepro.cases.model import CaseFile
 from distrepro.hunting.candidates import Candidate
-from distrepro.hunting.leads import Lead
+from distrepro.hunting.known.leads import Lead
 from distrepro.hunting.outcomes import FAILURES, UNFINISHED, Kind
 from distrepro.hunting.report import HuntReport, options_text, value_text
 from distrepro.hunting.search import SearchEnd

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from distrepro.cases.model import CaseFile
 from distrepro.cases.script import compile_symptom
 from distrepro.hunting.example import Options
-from distrepro.hunting.leads import Lead
+from distrepro.hunting.known.leads import Lead
 from distrepro.hunting.outcomes import ExampleOutcome
 from distrepro.hunting.space import Space
 
