@@ -41,7 +41,7 @@ OPTIONS = {
     # SFT
     "sft_loss": Option(None, "dft"),
     "has_prompts": Option(False, True, chance=0.5),
-    "max_length": Option(None, 4),
+    "max_length": Option(None, 5),  # more than a prompt, or trl would drop rows and leave a short last batch
     "packing": Option(None, "bfd", "wrapped"),
     "padding_free": Option(None, True, chance=0.15),
     # DPO
@@ -160,6 +160,9 @@ def _train(example: Example, ranks: int, batch_size: int, accumulation: int) -> 
         model, args=arguments, processing_class=tasks.tokenizer(), **parts
     )
     trainer.remove_callback(transformers.PrinterCallback)
+    if select := getattr(trainer, "get_high_entropy_mask", None):
+        # A prompt's completions begin with the same entropy, and rounding errors would decide such a tie.
+        trainer.get_high_entropy_mask = lambda entropies, *rest: select(entropies.round(decimals=3), *rest)
     trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
     before = torch.nn.utils.parameters_to_vector(trained).detach()
     trainer.train()

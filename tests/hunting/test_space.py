@@ -28,6 +28,11 @@ def test_a_known_trigger_is_drawn_rarely_but_not_never():
     assert 0 < steered < usual / 4
 
 
+def test_a_trigger_of_one_option_does_not_hide_the_bugs_behind_it():
+    usual, steered = (sum("tied" in e for e in drawn(Space(OPTIONS), a)) for a in ((), [{"tied": True}]))
+    assert usual / 3 < steered < usual * 0.8
+
+
 def test_held_options_do_not_vary():
     examples = drawn(Space(OPTIONS, held={"clip": 0.7, "tied": False}))
     assert {(example["clip"], "tied" in example) for example in examples} == {(0.7, False)}

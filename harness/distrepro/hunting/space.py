@@ -13,6 +13,7 @@ from distrepro.text import one_line
 _DENSITIES = (0.15, 0.3, 0.5)
 _REDRAWS = 10
 _LEFT_AS_DRAWN = 0.1  # a known trigger may also be part of another bug's
+_LEFT_IF_ONE_OPTION = 0.5  # it is then a whole feature, and all of that feature's other bugs lie behind it
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Space:
             drawn = {name: _drawn(option, density, generator) for name, option in self.options.items()}
             left_out = self.odd_part(drawn) if is_ordinary else {}
             example = self.named({name: drawn[name] for name in drawn.keys() - left_out} | dict(self.held))
-            if generator.random() < _LEFT_AS_DRAWN or not any(contains(example, each) for each in avoid):
+            chances = [_chance_to_stay(each) for each in avoid if contains(example, each)]
+            if generator.random() < min(chances, default=1):
                 break
         return example
 
@@ -87,6 +89,10 @@ class Space:
 
 def contains(example: Options, trigger: Options) -> bool:
     return trigger.items() <= example.items()
+
+
+def _chance_to_stay(trigger: Options) -> float:
+    return _LEFT_IF_ONE_OPTION if len(trigger) == 1 else _LEFT_AS_DRAWN
 
 
 def _drawn(option: Option, density: float, generator: random.Random) -> Value:
