@@ -91,13 +91,23 @@ def test_a_bug_without_a_fix_is_known_by_its_trigger_and_its_symptom(options, ot
 
 @pytest.mark.parametrize(("after", "expected"), [(WEIGHTS, ["toy-1"]), (Origin("error", "IndexError"), [])])
 def test_a_crash_is_its_cases_if_the_fix_removes_that_error_and_another_failure_follows(after, expected):
-    crash = ExampleOutcome({}, "crash", Origin("error", "IndexError"), evidence="IndexError: fragment")
+    crash = ExampleOutcome({}, "crash", Origin("error", "IndexError"), facts="IndexError: fragment")
 
     def run(options, seconds, fixes):
         return ExampleOutcome({}, "silent" if after == WEIGHTS else "crash", after) if fixes else crash
 
     cases = [case("toy-1", kind="crash", symptom="IndexError: frag")]
     assert Triage(SPACE, run, cases).explained(crash).cases == expected
+
+
+@pytest.mark.parametrize(("options", "expected"), [({"tied": True}, ["toy-1"]), ({}, [])])
+def test_a_crash_that_the_hunt_has_an_entry_for_needs_that_entrys_trigger(options, expected):
+    def run(options, seconds, fixes):
+        return ExampleOutcome(options, "crash", Origin("error", "IndexError"), facts="IndexError: fragment")
+
+    cases = [case("toy-1", fix=None, kind="crash", symptom="IndexError: frag")]
+    entry = Lead(what="", release="1", example={"tied": True}, needs={"tied": []}, case="toy-1")
+    assert Triage(SPACE, run, cases, leads=[entry]).explained(run(options, 0, ())).cases == expected
 
 
 def test_a_hang_is_not_shrunk_to_an_example_that_is_only_slow():

@@ -181,6 +181,12 @@ def test_a_known_bug_is_met_and_named(affected, options, case):
     assert triage.explained(outcome).cases == [case]
 
 
+def test_a_crash_is_known_by_a_symptom_that_names_its_function(recent):
+    triage = triage_on(recent)
+    outcome = triage.attempt({"stage": 0, "layout": "channels_last"})
+    assert triage.explained(outcome).cases == ["deepspeed-noncontiguous-parameter"]
+
+
 def test_our_fixes_harm_no_example_of_a_short_hunt(affected):
     triage = triage_on(affected, guards_fixes=True)
     outcomes = [triage.attempt(triage.space.draw(f"1/{number}")) for number in range(12)]

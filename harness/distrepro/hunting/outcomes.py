@@ -27,6 +27,7 @@ class ExampleOutcome:
     detail: str = ""
     evidence: str = ""
     read: frozenset[str] = frozenset()  # also those that were left at their first value
+    facts: str = ""  # the text in which a case's symptom is looked for
 
     @property
     def failed(self) -> bool:
@@ -52,7 +53,7 @@ def outcome_of(options: Options, run: TaskRun) -> ExampleOutcome:
     headline = one_line(first.headline)
     if headline.endswith(":"):  # the message begins with an empty line
         headline = f"{headline} ... {origin.what}"
-    return ExampleOutcome(options, kind, origin, headline, run.evidence, read)
+    return ExampleOutcome(options, kind, origin, headline, run.evidence, read, first.facts)
 
 
 def _without_exception(cause: Cause) -> tuple[Kind, Origin]:

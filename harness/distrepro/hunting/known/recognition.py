@@ -55,8 +55,10 @@ class Recogniser:
 
     def _looks_like(self, failure: ExampleOutcome) -> list[CaseFile | Lead]:
         """A crash is known by the framework's own error. Other symptoms are in a case's own words."""
-        crashes = [each for each in self.cases if each.case.kind == failure.kind == "crash"]
-        by_error = [each for each in crashes if compile_symptom(each.case.symptom).search(failure.evidence)]
+        described = {lead.case for lead in self.leads}  # as it must be, if other bugs give the same error
+        others = [each for each in self.cases if each.id not in described]
+        crashes = [each for each in others if each.case.kind == failure.kind == "crash"]
+        by_error = [each for each in crashes if compile_symptom(each.case.symptom).search(failure.facts)]
         by_id = {each.id: each for each in self.cases}
         leads = [lead for lead in self.leads_like(failure) if not lead.case or lead.case in by_id]
         return [*by_error, *(by_id.get(lead.case, lead) for lead in leads)]
