@@ -111,7 +111,9 @@ def _with_gradient(example: Example, function: Function, arrays: dict[str, Any])
         value, pull_back = jax.vjp(
             lambda some: function(given | some), {name: given[name] for name in floats}
         )
-        return value, pull_back(jax.numpy.cos(jax.numpy.nan_to_num(value, posinf=0, neginf=0) / 9))
+        # These do not depend on the value, whose rounding errors they would enlarge.
+        weights = jax.numpy.cos(jax.numpy.arange(value.size, dtype="float32")).reshape(value.shape)
+        return value, pull_back(jax.numpy.zeros_like(value) + weights)
 
     return both
 
