@@ -13,11 +13,14 @@ from tools.releases import interpreter_for
 from distrepro.environments.builder import Environments, Recipe
 from distrepro.environments.cache import Cache
 from distrepro.environments.pythons import python_for
+from distrepro.environments.sources.installer import Installer
 from distrepro.environments.targets import Target
 from distrepro.errors import UserError
 from distrepro.results import storage
 from distrepro.results.model import Result
 from distrepro.text import redacted
+
+from ..support.sandbox import LocalIndex
 
 
 def test_releases_share_a_python_and_a_torch(sandbox, evaluate):
@@ -235,3 +238,18 @@ def test_a_requirement_may_name_any_kind_of_address(sandbox, serve, evaluate, fo
         "git": f"git+{repository.folder.as_uri()}@main",
     }[form]
     assert evaluate(interpreter_for("front", "1.0", [f"toy @ {address}"]), "toy.total([1, 2, 4])") == "3"
+
+
+def test_a_day_and_a_second_index_without_times_keep_the_preferred_versions(sandbox, tmp_path, monkeypatch):
+    undated = LocalIndex(tmp_path / "undated")
+    for version in ("1.0", "2.0", "3.0"):
+        sandbox.index.publish("helper", version)
+        sandbox.index.publish("other", version)
+    undated.publish("helper", "3.0")
+    remove_upload_times(undated)
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", undated.url)
+    preferred = {"helper": "helper==3.0", "other": "other==1.0"}
+    pins = Installer().resolve(
+        sys.executable, list(preferred), prefer=preferred.values(), before="2026-01-01"
+    )
+    assert pins == preferred

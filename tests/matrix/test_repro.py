@@ -86,6 +86,26 @@ def test_a_second_torch_waits_for_all(write_case, tmp_path, affected, clear, nam
     assert versions(own, every=False) == [[affected.split()[-1], *clear.split()[:1]], []]
 
 
+@pytest.mark.parametrize(
+    ("named", "run", "left_out"), [(False, "0.10", "0.8 0.9"), (True, "0.8 0.9 0.10", "")]
+)
+def test_the_cases_of_jax_keep_to_its_newest_release(write_case, tmp_path, named, run, left_out):
+    fixed, still_open = (
+        replace(reading.read_case(write_case(tmp_path, name, "1 / 0", package="jax")), is_bundled=True)
+        for name in "12"
+    )
+    recorded = [
+        replace(
+            SEEN, case=case.id, package="jax", version=version, verdict="affected" if has else "not-affected"
+        )
+        for version in ("0.8", "0.9", "0.10")
+        for case, has in ((fixed, version == "0.8"), (still_open, True))
+    ]
+    plan = plan_runs([fixed, still_open], recorded, RankOptions(), named=named, every=False)
+    versions = [[result.version for _, result in runs] for runs in (plan.runs, plan.left_out)]
+    assert versions == [run.split(), left_out.split()]
+
+
 def test_repro_runs_its_first_cases_first_and_says_what_all_would_add(quick, monkeypatch):
     source = quick.case.read_text()
     for case_id in ("toy-2", "toy-3"):

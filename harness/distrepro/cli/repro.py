@@ -8,7 +8,7 @@ import click
 from distrepro.cli import options
 from distrepro.cli.status import note, status_of_comparison
 from distrepro.grouping import grouped
-from distrepro.matrix.repro import FIRST, Run, jobs_repeating, place_of, plan_runs, surprises, torch_of
+from distrepro.matrix.repro import FIRST, Run, jobs_repeating, large_download, place_of, plan_runs, surprises
 from distrepro.matrix.scheduler import Scheduler
 from distrepro.ranks.limits import checked_count
 from distrepro.ranks.options import RankOptions
@@ -22,7 +22,7 @@ from distrepro.versions import checked_version
 
 @click.command("repro")
 @click.argument("case_ids", nargs=-1, metavar="[CASE]...")
-@click.option("--all", "every", is_flag=True, help="Also the runs that need another torch.")
+@click.option("--all", "every", is_flag=True, help="Also the runs that need another torch or JAX.")
 @options.cases
 @options.ranks
 @options.jobs
@@ -71,8 +71,12 @@ def _comes_later(run: Run) -> bool:
 
 def _what_all_adds(runs: Sequence[Run]) -> str:
     cases = count(len({case.id for case, _ in runs}), "case")
-    torches = sorted({torch_of(result) for _, result in runs} - {""}, key=checked_version)
-    return f"--all would add {count(len(runs), 'run')} of {cases}, and install torch {', '.join(torches)}."
+    by_name = grouped(sorted({large_download(result) for _, result in runs}), lambda each: each[0])
+    releases = [
+        f"{name} {', '.join(sorted((version for _, version in own if version), key=checked_version))}"
+        for name, own in by_name.items()
+    ]
+    return f"--all would add {count(len(runs), 'run')} of {cases}, and install {' and '.join(releases)}."
 
 
 def _as_recorded(given: RankOptions, result: Result) -> RankOptions:

@@ -28,22 +28,30 @@ Run = tuple[CaseFile, Result]  # a recorded run, to repeat
 @dataclass
 class ReproRuns:
     runs: list[Run] = field(default_factory=list)
-    left_out: list[Run] = field(default_factory=list)  # they need a second torch
+    left_out: list[Run] = field(default_factory=list)  # they need a second torch or JAX
     unrecorded: list[CaseFile] = field(default_factory=list)  # no affected release is on record
 
 
 def plan_runs(
     cases: Iterable[CaseFile], recorded: Iterable[Result], options: RankOptions, *, named: bool, every: bool
 ) -> ReproRuns:
-    """Unless `every` run is wanted, a bundled case keeps to the shared torch.
+    """Unless `every` run is wanted, a bundled case keeps to the shared torch, or the newest JAX.
 
-    One that was `named` gets another torch if it cannot be shown without.
+    One that was `named` gets another release if it cannot be shown without.
     """
     plan, by_case = ReproRuns(), ranges.by_case(recorded)
+    of_jax = [result for (package, _), own in by_case.items() if package == "jax" for result in own]
+    newest_jax = max(filter(None, map(ranges.release_version, of_jax)), default=None)
+
+    def is_usual(result: Result) -> bool:
+        if result.package == "jax":
+            return ranges.release_version(result) == newest_jax
+        return _torch_of(result) in ("", TORCH_VERSION)
+
     for case in cases:
         own = by_case.get((case.package, case.id), [])
         sides = both_sides(own, options)
-        usual = both_sides(filter(_is_on_shared_torch, own), options) if case.is_bundled else sides
+        usual = both_sides(filter(is_usual, own), options) if case.is_bundled else sides
         usual = usual or (sides if named else [])
         further = [(case, result) for result in sides if result not in usual]
         plan.runs += [(case, result) for result in usual]
@@ -53,14 +61,15 @@ def plan_runs(
     return plan
 
 
-def torch_of(result: Result) -> str:
+def large_download(result: Result) -> tuple[str, str]:
+    """The name and release of the framework for which a run would be left out."""
+    return ("jax", result.version or "") if result.package == "jax" else ("torch", _torch_of(result))
+
+
+def _torch_of(result: Result) -> str:
     """Its release; empty where the run had no torch."""
     version = result.version if result.package == "torch" else dependency_versions(result).get("torch")
     return (version or "").partition("+")[0]
-
-
-def _is_on_shared_torch(result: Result) -> bool:
-    return torch_of(result) in ("", TORCH_VERSION)
 
 
 def both_sides(own: Iterable[Result], options: RankOptions) -> list[Result]:

@@ -78,6 +78,23 @@ class Installer:
         undated: Iterable[str] = (),
     ) -> Pins:
         """`before` is a date: later uploads are ignored, but for the packages in `undated`."""
+        given = python, list(requirements), list(leave_out), before, list(undated)
+        preferred = pins_from(prefer)
+        pins = self._compile(preferred.values(), *given)
+        # Under a date, uv passes over a preferred version that one of its indexes offers without an upload
+        # time, although another has that. Without the preference, it may take that very version.
+        met = [pin for name, pin in preferred.items() if pins.get(name, pin) == pin]
+        return pins if len(met) == len(preferred) else self._compile(met, *given)
+
+    def _compile(
+        self,
+        prefer: Iterable[str],
+        python: str,
+        requirements: Iterable[str],
+        leave_out: Iterable[str],
+        before: str,
+        undated: Iterable[str],
+    ) -> Pins:
         with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
             pinned, excluded = Path(scratch, "pins.txt"), Path(scratch, "excluded.txt")
             pinned.write_text("\n".join(prefer))  # uv keeps the pins in its output file where it can
