@@ -22,6 +22,7 @@ PARTS = {
     "audit": versions.audit,
     "matrix": versions.matrix,
     "hunts": hunts.beside_torchrun,
+    "hunt-overhead": hunts.overhead,
     "hunt-memory": hunts.over_a_long_hunt,
 }
 

@@ -1,4 +1,4 @@
-"""Examples a second, beside one torchrun launch for each; and memory over a long hunt."""
+"""Examples a second, beside one torchrun launch for each; our share of their CPU time; and memory."""
 
 import json
 import os
@@ -6,7 +6,9 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -29,12 +31,19 @@ RELEASES = {"deepspeed": "0.20.3", "accelerate": "1.16.0", "torch": "2.13.0", "t
 RELEASES |= {"jax": "0.12.2", "trl": "1.21.0"}
 EXAMPLES, ROUNDS = 80, 3
 LONG_HUNT = 5000
+MOST_OVERHEAD = 0.15
+EMPTY_HUNT = """
+from dataclasses import replace
+from {module} import HUNT
+
+HUNT = replace(HUNT, run=lambda example: None)
+"""
 
 
 def beside_torchrun(folder: Path) -> None:
     for module in (distrepro, distrepro_hunts):  # for torchrun's ranks, whose Python has neither
         (folder / module.__name__).symlink_to(module.__path__[0])
-    for hunt in load_hunts().values():
+    for hunt in (each for each in load_hunts().values() if each.framework == "torch"):
         interpreter = interpreter_for(hunt.package, RELEASES[hunt.package], hunt.requires)
         each, launch, passed = _time_examples(hunt, interpreter, folder)
         figure = f"{1 / each:.1f} a second against {1 / launch:.2f} ({launch / each:.0f}x)"
@@ -47,24 +56,26 @@ def beside_torchrun(folder: Path) -> None:
 
 def _time_examples(hunt: HuntFile, interpreter: Interpreter, folder: Path) -> tuple[float, float, int]:
     """Only examples that pass are timed, since one that is refused ends early and would flatter us."""
-    with (
-        ExampleRunner(hunt, print) as runner,
-        ThreadPoolExecutor(default_hunt_width()) as threads,
-    ):
+    with ExampleRunner(hunt, print) as runner:
         runner.load(interpreter)
-
-        def passing(examples: list[Options]) -> list[Options]:
-            outcomes = threads.map(lambda options: runner.run(options, HANG_SECONDS), examples)
-            return [outcome.options for outcome in outcomes if outcome.kind == "passed"]
-
-        passed = passing([Space(runner.space).draw(str(number)) for number in range(EXAMPLES)])
+        passed = _passing(runner, _drawn(runner, EXAMPLES))
         seconds, launches = [], []
         for turn in range(ROUNDS):  # by turns, so that a slow minute on the machine falls on both
             began = time.perf_counter()
-            passing(passed)
+            _passing(runner, passed)
             seconds.append((time.perf_counter() - began) / len(passed))
             launches.append(_launch(hunt, interpreter, passed[turn], folder))
         return statistics.median(seconds), statistics.median(launches), len(passed)
+
+
+def _drawn(runner: ExampleRunner, number: int) -> list[Options]:
+    return [Space(runner.space).draw(str(seed)) for seed in range(number)]
+
+
+def _passing(runner: ExampleRunner, examples: Sequence[Options]) -> list[Options]:
+    with ThreadPoolExecutor(default_hunt_width()) as threads:
+        outcomes = threads.map(lambda options: runner.run(options, HANG_SECONDS), examples)
+        return [outcome.options for outcome in outcomes if outcome.kind == "passed"]
 
 
 def _launch(hunt: HuntFile, interpreter: Interpreter, options: Options, folder: Path) -> float:
@@ -81,6 +92,32 @@ def _launch(hunt: HuntFile, interpreter: Interpreter, options: Options, folder: 
     if "the example passed" not in output:
         sys.exit(f"an example of {hunt.name} passed in the hunt and not under torchrun: {options}\n{output}")
     return seconds
+
+
+def overhead(folder: Path) -> None:
+    """The same examples run with the hunt's body and without, on ranks that have the same imports."""
+    for hunt in load_hunts().values():
+        interpreter = interpreter_for(hunt.package, RELEASES[hunt.package], hunt.requires)
+        empty = replace(hunt, module=f"empty_{hunt.name}")
+        (folder / f"{empty.module}.py").write_text(EMPTY_HUNT.format(module=hunt.module))
+        with ExampleRunner(hunt, print) as real, ExampleRunner(empty, print) as bare:
+            real.load(interpreter)
+            bare.load(replace(interpreter, paths=(*interpreter.paths, str(folder))))
+            passed = _passing(real, _drawn(real, EXAMPLES // 2))
+            if _passing(bare, passed) != passed:
+                sys.exit(f"an example of {hunt.name} failed without its body")
+            whole, own = (_processor_seconds(runner, passed) / len(passed) for runner in (real, bare))
+        figure = f"{own * 1e3:.0f} of {whole * 1e3:.0f} ms, {own / whole:.0%}"
+        label = f"{hunt.name}: {len(passed)} examples"
+        show_target(label, figure, f"under {MOST_OVERHEAD:.0%}", own / whole < MOST_OVERHEAD)
+
+
+def _processor_seconds(runner: ExampleRunner, examples: Sequence[Options]) -> float:
+    """The whole machine's, since a rank's own count is gone once it has ended."""
+    before = psutil.cpu_times()
+    _passing(runner, examples)
+    after = psutil.cpu_times()
+    return float(after.user + after.system - before.user - before.system)
 
 
 def over_a_long_hunt(folder: Path) -> None:
