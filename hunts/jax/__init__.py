@@ -160,8 +160,10 @@ def _mapped(example: Example, code: str, arrays: dict[str, Any]) -> Iterator[Tri
         blocks = {name: each.reshape(*mesh.devices.shape, -1, each.shape[1]) for name, each in given.items()}
         if axis == AXES:  # vmap has few collectives over two names at once
             blocks = {name: each.reshape(1, size, *each.shape[2:]) for name, each in blocks.items()}
-        of_blocks = _function(code, n=size, axis=AXES[1] if axis == AXES else axis)
-        result = jax.vmap(jax.vmap(of_blocks, axis_name=AXES[1]), axis_name=AXES[0])(blocks)
+        # The collective's axis is the inner one, since vmap's rules for passing one through have faults.
+        outer = 1 if axis == AXES[0] else 0
+        of_blocks = jax.vmap(_function(code, n=size, axis="inner"), axis_name="inner")
+        result = jax.vmap(of_blocks, in_axes=outer, out_axes=outer)(blocks)
         return result.reshape(-1, *result.shape[3:])
 
     shard_map = getattr(jax, "shard_map", None)

@@ -68,7 +68,7 @@ OPERATIONS = {
     "reshape": [
         "x.ravel()",
         "x.reshape(b, a)",
-        "x.reshape(2, -1, b).swapaxes(0, 1)",
+        "x.reshape(-1, n, b).swapaxes(0, 1)",
         "x[1:].reshape(b, -1)",
         "x[:, 1:].T.ravel()",
     ],

@@ -8,9 +8,13 @@ import pytest
 from distrepro.audit.ignoring import ignored_for
 from distrepro.cases.catalog import load_catalog
 from distrepro.cli import hunt as hunt_command
-from distrepro.hunting.catalog import load_hunts
+from distrepro.hunting.candidates import Candidate
+from distrepro.hunting.catalog import HuntFile, load_hunts
 from distrepro.hunting.configurations.plans import Plan, Use
 from distrepro.hunting.known.leads import Lead
+from distrepro.hunting.outcomes import ExampleOutcome
+from distrepro.hunting.report import HuntReport
+from distrepro.reports.hunts import print_reports
 
 OVERLAP = Lead(
     id="pocket/overlap",
@@ -53,6 +57,18 @@ def test_what_a_project_has_accepted_hides_nothing_new(hunt):
     assert done.stdout.startswith("crash in pocket on pocket 1.5")
     mistyped = hunt(*SEARCH, "--ignore", "pocket/overlop")
     assert (mistyped.status, "Did you mean pocket/overlap?" in mistyped.stderr) == (2, True)
+
+
+def test_a_bug_that_shows_in_two_ways_takes_one_line_with_the_worse(capsys):
+    report = HuntReport(HuntFile("pocket", "pocket_hunt", "pocket"), 1, "1.5")
+    report.findings.candidates = [
+        Candidate(ExampleOutcome({"bucket": bucket, "overlap": True}, kind), known=(OVERLAP,))
+        for bucket, kind in ((3, "crash"), (4, "silent"))
+    ]
+    print_reports([report])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if OVERLAP.id in line] == [
+        "silent"
+    ]
 
 
 def test_an_entry_has_a_case_or_an_id_that_audit_accepts_too(tmp_path):

@@ -49,3 +49,15 @@ def test_a_planted_fault_is_found(runner, planted, cause, options, place, expres
     assert sound.kind == "passed", sound.evidence
     outcome = runner.run(options, SECONDS, planted(PLANT.format(place=place, expression=expression)))
     assert (outcome.kind, outcome.cause) == ("silent", cause), outcome.evidence
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"operation": "psum_scatter", "axis": "ranks"},
+        {"operation": "reshape", "rows_each": 3, "ranks": 3, "devices": 1},
+    ],
+)
+def test_the_reference_holds_on_one_axis_and_on_odd_sizes(runner, options):
+    outcome = runner.run(options, SECONDS)
+    assert outcome.kind == "passed", outcome.evidence

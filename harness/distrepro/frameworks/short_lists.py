@@ -7,10 +7,8 @@ MAXTEXT = {
     "0.1.0": "jax==0.7.0, jaxlib==0.7.0, flax==0.11.2, orbax-checkpoint==0.11.24, optax==0.2.5, "
     f"omegaconf, psutil, aqtp==0.9.0, jaxtyping, pillow, grain==0.2.12, {_TENSORFLOW}, "
     "tensorboardX, google-cloud-storage, qwix<=0.1.1",
-    "0.2.0": "jax==0.8.1, jaxlib==0.8.1, flax==0.12.1, orbax-checkpoint==0.11.33, "
-    f"{_TENSORFLOW}, {_CONFIG}",
-    "0.2.1": "jax==0.8.1, jaxlib==0.8.1, flax==0.12.6, orbax-checkpoint==0.11.33, "
-    f"{_TENSORFLOW}, {_CONFIG}",
+    "0.2.0": f"jax==0.8.1, jaxlib==0.8.1, flax==0.12.1, orbax-checkpoint==0.11.33, {_TENSORFLOW}, {_CONFIG}",
+    "0.2.1": f"jax==0.8.1, jaxlib==0.8.1, flax==0.12.6, orbax-checkpoint==0.11.33, {_TENSORFLOW}, {_CONFIG}",
     "0.2.2": "jax==0.9.2, jaxlib==0.9.2, flax==0.12.6, orbax-checkpoint==0.11.37, optax==0.2.8, "
     f"{_TENSORFLOW}, pathwaysutils==0.1.8, qwix==0.1.6, tokamax==0.0.12, transformers==5.8.0, "
     f"grain==0.2.16, {_CONFIG}, {_MODELS}",

@@ -42,7 +42,7 @@ def print_reports(reports: Sequence[HuntReport]) -> None:
 
 def candidate_lines(found: Sequence[Found]) -> list[Text]:
     lines = [line for report, each in found if not each.known for line in _in_full(report, each)]
-    if known := list(dict.fromkeys(row for report, each in found for row in _known_rows(report, each))):
+    if known := _known_rows(found):
         lines.append(Text("Known bugs (`--ignore ID` accepts one):", "bold"))
         lines += [Text.assemble("  ", (f"{kind:<6}", _STYLES[kind]), "  ", words) for kind, words in known]
         lines.append(Text())
@@ -67,7 +67,10 @@ def print_example(reports: Sequence[HuntReport]) -> None:
             lines += [outcome.evidence, ""] if outcome.evidence else []
             lines += [f"{report.title}, with {options_text(outcome.options)}: {ending}"]
         for each in report.candidates:
-            lines += [each.detail, *([f"known: {words}" for _, words in _known_rows(report, each)] or [_NEW])]
+            lines += [
+                each.detail,
+                *([f"known: {words}" for _, words in _known_rows([(report, each)])] or [_NEW]),
+            ]
     print_lines(Text(printable(line)) for line in lines)
 
 
@@ -103,13 +106,15 @@ def _in_full(report: HuntReport, candidate: Candidate) -> list[Text]:
     ]
 
 
-def _known_rows(report: HuntReport, candidate: Candidate) -> list[tuple[str, str]]:
-    """A bug's kind, and its line."""
-    aside = ", ".join(filter(None, [f"{report.hunt.package} {report.version}", report.excuse(candidate)]))
-    return [
-        (candidate.failure.kind, one_line(f"{bug.id} ({aside}): {bug_with_remedy(bug, candidate)}", _WIDTH))
-        for bug in candidate.known
-    ]
+def _known_rows(found: Sequence[Found]) -> list[tuple[str, str]]:
+    """Each bug's kind and line. One that showed in several ways gets those of the first."""
+    rows: dict[tuple[str, str], tuple[str, str]] = {}
+    for report, candidate in found:
+        aside = ", ".join(filter(None, [f"{report.hunt.package} {report.version}", report.excuse(candidate)]))
+        for bug in candidate.known:
+            line = one_line(f"{bug.id} ({aside}): {bug_with_remedy(bug, candidate)}", _WIDTH)
+            rows.setdefault((bug.id, aside), (candidate.failure.kind, line))
+    return list(rows.values())
 
 
 def bug_with_remedy(bug: CaseFile | Lead, candidate: Candidate) -> str:
