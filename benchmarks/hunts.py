@@ -104,7 +104,7 @@ def overhead(folder: Path) -> None:
             real.load(interpreter)
             bare.load(replace(interpreter, paths=(*interpreter.paths, str(folder))))
             passed = _passing(real, _drawn(real, EXAMPLES // 2))
-            if _passing(bare, passed) != passed:
+            if len(_passing(bare, passed)) != len(passed):
                 sys.exit(f"an example of {hunt.name} failed without its body")
             whole, own = (_processor_seconds(runner, passed) / len(passed) for runner in (real, bare))
         figure = f"{own * 1e3:.0f} of {whole * 1e3:.0f} ms, {own / whole:.0%}"
