@@ -2,6 +2,8 @@
 
 from itertools import islice, product
 
+import torch
+from torch.utils.data import BatchSampler, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import distrepro_fixes
@@ -17,3 +19,16 @@ def check_two_more_passes_are_those_of_the_unbroken_loader(folder):
         with distrepro_fixes.apply("torchdata-1437"):
             resumed = [[each.tolist() for each in second] for _ in range(2)]
         assert resumed == unbroken, (shuffle, drop_last, steps, resumed, unbroken)
+
+
+def check_a_batch_sampler_without_a_state_draws_no_extra_shuffle(folder):
+    """accelerate's is one."""
+    generator = torch.Generator().manual_seed(0)
+    batches = BatchSampler(RandomSampler(range(8), generator=generator), 2, drop_last=False)
+    first, second = (StatefulDataLoader(range(8), batch_sampler=batches) for _ in range(2))
+    list(first)
+    second.load_state_dict(first.state_dict())
+    saved, unbroken = generator.get_state(), [each.tolist() for each in first]
+    generator.set_state(saved)
+    with distrepro_fixes.apply("torchdata-1437"):
+        assert [each.tolist() for each in second] == unbroken
