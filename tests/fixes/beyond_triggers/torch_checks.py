@@ -7,7 +7,7 @@ import torch
 import torch._dynamo
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn import functional
 
@@ -131,13 +131,18 @@ def check_a_broadcast_fills_any_layout_and_refuses_only_gaps_without_waiting(fol
 def check_a_divide_factor_counts_once_on_every_mesh(folder):
     with distrepro_fixes.apply("torch-fsdp2-divided-twice"):
         for shape in ((4, 1), (2, 2), (1, 4)):
-            model = fully_shard(
-                Scale(), mesh=init_device_mesh("cpu", shape, mesh_dim_names=("copy", "shard"))
-            )
-            model.set_force_sum_reduction_for_comms(True)
-            model.set_gradient_divide_factor(8)
-            model(batch(1, torch.device("cpu"))).sum().backward()
-            assert gradient(model.weight) == 4 / 8, shape
+            mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copy", "shard"))
+            ways = [(True, torch.float32, None), (False, torch.float32, torch.float16)]
+            ways.append((False, torch.float16, None))
+            if shape[1] == 1:  # here the copy's division is the only one, and must stay
+                ways.append((False, torch.float16, torch.float32))
+            for is_forced, dtype, reduce_dtype in ways:
+                policy = MixedPrecisionPolicy(reduce_dtype=reduce_dtype)
+                model = fully_shard(Scale().to(dtype), mesh=mesh, mp_policy=policy)
+                model.set_force_sum_reduction_for_comms(is_forced)
+                model.set_gradient_divide_factor(8)
+                model(batch(1, torch.device("cpu")).to(dtype)).sum().backward()
+                assert gradient(model.weight) == 4 / 8, (shape, is_forced, dtype, reduce_dtype)
 
 
 def check_a_state_from_before_the_fix_loads_beside_a_parameter_that_was_never_trained(folder):
