@@ -46,6 +46,8 @@ def zero(**settings):
         ({"bfloat16": {"enabled": True}}, BF16, True),
         ({"fp16": {"enabled": True}}, BF16, False),
         ({"fp16": {"enabled": "auto"}}, BF16, OPEN),
+        ({"bf16": {"enabled": True}}, "fp16.enabled", False),
+        ({"bf16": {"enabled": "auto"}}, "fp16.enabled", OPEN),
         ({"bf16": {"enabled": True}}, "bf16.immediate_grad_update", OPEN),
         ({"data_types": {"grad_accum_dtype": "float32"}}, "data_types.grad_accum_dtype", "fp32"),
     ],

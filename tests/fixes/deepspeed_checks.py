@@ -18,6 +18,7 @@ from deepspeed.utils import safe_get_full_grad, zero_to_fp32
 import distrepro_fixes
 from distrepro.invariants import nan_filled_memory
 from distrepro_repros._deepspeed import Slope, mean_slope, slope_on, start_engine, weights_of, zero_settings
+from distrepro_repros.deepspeed._runs import precision_settings
 from distrepro_repros.deepspeed._universal import save_universal
 
 FIXES = [case_id for case_id in distrepro_fixes.available() if case_id.startswith("deepspeed-")]
@@ -445,3 +446,25 @@ def resume_across_a_fix(folder, fix):
     resumed.load_checkpoint(folder)
     train(resumed, steps=2)
     expect(weights_of(resumed.module), weights_of(unbroken.module))
+
+
+def loss_scaled_once(with_fused):
+    apply("8393")
+    fp16 = precision_settings("fp16")["fp16"] | {"loss_scale": 0, "initial_scale_power": 4, "hysteresis": 1}
+    ways = [(False, 0), (False, 1)]
+    if with_fused:
+        ways.append((True, 0))
+    for fused, stage in ways:
+        model = Stairs([4, 4])
+        # The engine chooses its other wrapper by the optimizer's class.
+        with mock.patch("deepspeed.runtime.engine.FusedAdam", torch.optim.SGD if fused else torch.optim.Adam):
+            engine = start_engine(
+                model, fp16=fp16, gradient_accumulation_steps=2, zero_optimization=zero_settings(stage)
+            )
+        expect(isinstance(engine.optimizer, FP16_Optimizer), fused)
+        # The first step overflows, but only if it is scaled.
+        for slope in (2**13, 2**13, *[my_slope()] * 4):
+            loss = engine(slope)
+            expect(engine.backward(loss).item(), loss.item() / 2)
+            engine.step()
+        expect((fused, stage, weights_of(model)), (fused, stage, stairs_after(2, [4, 4])))

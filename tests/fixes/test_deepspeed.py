@@ -180,3 +180,8 @@ def test_a_script_does_not_build_the_shared_memory_op(runner, tmp_path):
     )
     result = runner.run(Script.read(script, "it was built", "deepspeed"), release("0.20.3"))
     assert result.verdict == "not-affected", result.detail
+
+
+@pytest.mark.parametrize("version", ["0.17.6", "0.18.5", "0.20.3"])
+def test_an_fp16_loss_is_scaled_once_whether_or_not_the_release_does_it(check, version):
+    check(version, "loss_scaled_once", with_fused=version != "0.17.6")  # there that wrapper never steps

@@ -32,6 +32,7 @@ KNOWN = {
     "deepspeed-8298": ("0.14.4 0.18.9 0.19.5", "0.19.6"),
     "deepspeed-8303": ("0.19.5", "0.19.6"),
     "deepspeed-8312": ("0.14.4 0.19.6", "0.19.7"),
+    "deepspeed-8393": ("0.19.5", ""),
     "deepspeed-step-at-start": ("0.14.4 0.16.9", ""),
     "deepspeed-warm-start-undone": ("0.14.4 0.16.9", ""),
     "deepspeed-zero3-empty-parameter": ("0.20.3", ""),

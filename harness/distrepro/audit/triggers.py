@@ -8,6 +8,8 @@ from distrepro.cases.model import Case
 from distrepro.configurations.deepspeed_file import DECIDABLE, ZERO, values_of
 from distrepro.configurations.model import AUTO, Configuration, Value
 
+_OTHER_HALF = {"bf16.enabled": "fp16.enabled", "fp16.enabled": "bf16.enabled"}
+
 
 @dataclass(frozen=True)
 class Relevance:
@@ -96,7 +98,7 @@ def _certain(configuration: Configuration) -> Iterator[tuple[str, Value]]:
                 yield name, next(value for value in values_of(name) if value == given[0].value)
         elif default != AUTO and is_whole:
             yield name, default
-        elif name == "bf16.enabled" and configuration.get("fp16.enabled") is True:
+        elif name in _OTHER_HALF and configuration.get(_OTHER_HALF[name]) is True:
             yield name, False  # DeepSpeed refuses the two together
 
 

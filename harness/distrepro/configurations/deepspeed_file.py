@@ -100,6 +100,7 @@ DECIDABLE: dict[str, Value] = {
     ZERO + "overlap_comm": None,
     "data_types.grad_accum_dtype": None,
     "bf16.enabled": AUTO,  # accelerate and Lightning add it to a file that lacks it
+    "fp16.enabled": AUTO,  # likewise
     "bf16.immediate_grad_update": AUTO,  # its default has changed between releases
 }
 
