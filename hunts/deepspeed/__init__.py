@@ -20,6 +20,7 @@ from distrepro_hunts.common.releases import offered
 from distrepro_hunts.common.warm_up import warm_up_training
 from distrepro_hunts.deepspeed import readers
 from distrepro_hunts.deepspeed.engine import (
+    allow_fp16,
     gather_as_nccl_does,
     plain_model,
     spare_needless_work,
@@ -113,6 +114,7 @@ def warm_up() -> None:
 @nan_filled_memory()  # or a read of uninitialised memory would mostly pass
 def run(example: Example) -> None:
     spare_needless_work()
+    allow_fp16()
     gather_as_nccl_does()
     training = Training(example)
     for step in range(STEPS):

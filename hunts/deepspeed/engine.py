@@ -17,6 +17,13 @@ def spare_needless_work() -> None:
     torch.nn.Parameter.__repr__ = object.__repr__
 
 
+def allow_fp16() -> None:
+    """torch runs it on any processor, but DeepSpeed asks for one that does it fast."""
+    kind = type(deepspeed.accelerator.get_accelerator())
+    kind.is_fp16_supported = lambda self: True
+    kind.supported_dtypes = lambda self: [torch.float32, torch.bfloat16, torch.float16]
+
+
 def gather_as_nccl_does() -> None:
     """gloo copies into views of the output, which autograd forbids if that needs a gradient."""
     backend = deepspeed.comm.comm.cdb
@@ -37,6 +44,8 @@ def plain_model(example: Example) -> Any:
 def start_engine(example: Example, to_load_into: bool = False, **more_config: Any) -> Any:
     config = {**configuration(example, ROWS), **more_config}
     model = plain_model(example)
+    if to_load_into:  # it stands for a new process, and `zero.Init` refuses to make hpZ's groups twice
+        deepspeed.utils.groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
     # The engine takes the first rank's parameters, and leaves buffers as they are.
     if to_load_into or (example["ranks_start_apart"] and example.rank):
         for tensor in model.state_dict().values() if to_load_into else model.parameters():

@@ -30,16 +30,12 @@ _WORDS = {
 }
 
 
-def _why_not_offered(key: str) -> str | None:
-    if not _WORDS.issuperset(key.split(".")):
-        return f"this release has no {key}"
-    if key == "fp16.enabled" and not deepspeed.accelerator.get_accelerator().is_fp16_supported():
-        return "DeepSpeed does not run fp16 on this processor"
-    return None
+def _is_offered(key: str) -> bool:
+    return _WORDS.issuperset(key.split("."))
 
 
 def _setting(key: str, *values: Value, when: Condition = lambda example: True, **odds: Any) -> Setting:
-    odds = {"chance": 0.0} if _why_not_offered(key) else odds
+    odds = odds if _is_offered(key) else {"chance": 0.0}
     return Setting(key, Option(*values, setting=True, **odds), when)
 
 
@@ -187,8 +183,8 @@ def configuration(example: Example, rows: int) -> dict[str, Any]:
     }
     for name, (key, option, applies) in SETTINGS.items():
         if applies(example) and (_SIZES.search(name) or example[name] != option.values[0]):
-            if reason := _why_not_offered(key):
-                raise NotOffered(reason)
+            if not _is_offered(key):
+                raise NotOffered(f"this release has no {key}")
             *sections, last = key.split(".")
             place = config
             for section in sections:

@@ -329,9 +329,10 @@ def test_fsdp2_runs_with_the_files_settings(tmp_path):
 
 
 @pytest.mark.releases
-def test_stage_0_in_bf16_names_its_bug_and_the_patch(tmp_path):
-    content = {"zero_optimization": {"stage": 0}, "bf16": {"enabled": True}}
+@pytest.mark.parametrize(("precision", "case"), [("bf16", "deepspeed-7837"), ("fp16", "deepspeed-8393")])
+def test_stage_0_in_half_precision_names_its_bug_and_the_patch(tmp_path, precision, case):
+    content = {"zero_optimization": {"stage": 0}, precision: {"enabled": True}}
     done = run("--config", write(content, tmp_path), "--versions", "==0.18.4", "--examples", 1, "--seed", 1)
     assert done.exit_code == 1
-    assert 'distrepro_fixes.apply("deepspeed-7837")' in done.stdout.partition("distrepro vet")[0]
+    assert f'distrepro_fixes.apply("{case}")' in done.stdout.partition("distrepro vet")[0]
     assert done.stdout.splitlines()[-1].startswith("This configuration may not train correctly")

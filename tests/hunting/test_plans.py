@@ -34,6 +34,8 @@ def reasons(plan):
         (zero(max_live_parameters=1e9), {"stage3_max_live_parameters": VARIED}),
         ({"gradient_clipping": 1}, {"gradient_clipping": 0.3}),
         ({"gradient_clipping": 0}, {"gradient_clipping": 0}),
+        ({"fp16": {"loss_scale_window": 100}}, {"loss_scale_window": 1000}),
+        ({"fp16": {"loss_scale_window": 1}}, {"loss_scale_window": 1}),
         (
             {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 2},
             {"gradient_accumulation_steps": VARIED},

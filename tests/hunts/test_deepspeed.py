@@ -56,6 +56,7 @@ def triage_on(runner, **more):
         {"stage": 1, "bf16": True, "gradient_accumulation_steps": 3, "overlap_comm": True}
         | {"sometimes_used": "even_steps", "optimizer": "adamw", "resume": True, "warm_start": "module_only"},
         {"stage": 3, "bf16": True, "batch_size_grows": True},
+        {"stage": 3, "zero_hpz_partition_size": 2, "zero_init": True, "resume": True},
         # With a norm over three values, a small difference in the weights makes a large one in the gradient.
         {"stage": 1, "gradient_accumulation_steps": 3, "gradient_clipping": 0.0, "bf16": True}
         | {"width": 3, "bias": False, "norm": True, "tied": "head", "optimizer": "adamw"},
