@@ -8,6 +8,7 @@ import contextlib
 import random
 import re
 import warnings
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,6 +41,7 @@ OPTIONS = {
     "seed": Option(0, 1, 2, 3, chance=0.3),
     # The world. Four ranks make a mesh of two by two.
     "ranks": Option(2, 3, 4, chance=0.2),
+    "hashes_differ": Option(False, True, chance=0.3),  # by rank, as the hashes of strings do under torchrun
     # The sizes and the strides.
     "shards": Option("even", "uneven", "one row each", "empty rows", "empty columns", chance=0.45),
     "transposed": Option(False, True, chance=0.15),
@@ -57,6 +59,7 @@ REFUSALS = "|".join(
         "Cannot (flatten|unflatten|shard) (unevenly|tensor with)",
         "in-place operations that require placement changes",
         "redistribute from .* not supported|conversion is not supported|only support replicate to PartialSUM",
+        "Redistribution from one partial type .* is unsupported",
         "Mixed Partial reduce types are not supported",
         "not supported with DTensor",
         "for tensor parallel convolution",
@@ -94,6 +97,7 @@ class Trial:
 def run(example: Example) -> None:
     warnings.simplefilter("ignore")
     operation, seed = example["operation"], example["seed"]
+    _fix_hashes(example.rank if example["hashes_differ"] else seed)
     mesh = init_device_mesh("cpu", (2, 2) if example.world_size == _TWO_BY_TWO else (example.world_size,))
     inputs = Inputs(mesh, sizes(example["shards"], example.world_size), seed, example["transposed"])
     trials = [
@@ -111,6 +115,12 @@ def run(example: Example) -> None:
     finally:
         checker.raise_if_wrong()  # which matters more than a crash that came after it
     checker.raise_unless_passed()
+
+
+def _fix_hashes(slot: int) -> None:
+    """DTensor iterates over sets of placements. Left to each process's hash seed, what follows from that
+    would come and go, and could not be told from other bugs. The lowest bits decide a small set's order."""
+    Partial.__hash__ = lambda partial: zlib.crc32(partial.reduce_op.encode()) << 8 | slot
 
 
 def sizes(shards: str, ranks: int) -> dict[str, int]:
@@ -217,10 +227,12 @@ class Checker:
         failure = RuntimeError(f"{trial}: {type(error).__name__}: {error}")
         failure.__cause__ = error
         is_missing = isinstance(error, NotImplementedError)
-        # With unequal shards the error may be one rank's alone, and have left the others in a collective.
-        if self._example["shards"] != "even" and not (is_missing or re.search(_ON_ALL_RANKS, str(error))):
-            raise failure
         is_refusal = is_missing or re.search(REFUSALS, f"{error} {error.__cause__!r}")
+        # With unequal shards the error may be one rank's alone, and have left the others in a collective.
+        # A mesh of two by two makes such shards of small results.
+        is_unequal = self._example["shards"] != "even" or (self._inputs.mesh.ndim > 1 and not is_refusal)
+        if is_unequal and not (is_missing or re.search(_ON_ALL_RANKS, str(error))):
+            raise failure
         (self._refusals if is_refusal else self._crashes).append(failure)
         with contextlib.suppress(Wrong, FailedElsewhere):
             tell_all(FailedElsewhere())

@@ -150,7 +150,7 @@ _SHAPES = {
     "constant pad": ["F.pad(x, (1, 2))", "F.pad(x, (0, 0, 1, 1), value=2)", "F.pad(x, (1, -1))"],
     "pad": _each("F.pad(t, (1, 2), '{}')", "reflect replicate circular"),
     "slice": ["x[1:]", "x[:, ::2]", "x[:-1, 1:3]", "x[:]", "x.narrow(-1, 1, 2)"],
-    "select": ["x[0]", "x[:, -1]", "t[:, 0]", "x[0, 0]"],
+    "select": ["x[0]", "x[:, -1]", "t[:, 0]", "x[0, 0]", "x.select(-1, 0)"],
     "split": ["x.split(3)", "x.chunk(2, -1)", "x.split([1, b - 1], 1)", "x.tensor_split(2)", "x.unbind()"],
     "cat": ["torch.cat([x, y])", "torch.cat([x, column], -1)"],
     "stack": ["torch.stack([x, y])", "torch.stack([x, y], -1)"],

@@ -45,6 +45,8 @@ def run(runner, planted):
         {**TRANSPOSE, "shards": "uneven", "transposed": True, "chained": True, "second": "sum"},
         {"operation": "mul", "placement": "Partial", "other_arguments": "random", "seed": 1},
         {"operation": "copy", "placement": "Partial", "ranks": 4, "incoming_gradient": "Shard"},
+        # It is wrong where the ranks' hashes differ, which must not be left to chance.
+        {"operation": "distance", "placement": "Partial", "ranks": 4},
     ],
     ids=lambda options: options["operation"],
 )
@@ -97,6 +99,13 @@ def test_neither_a_crash_nor_a_wrong_result_hides_the_next(run):
     outcome = run(SIGN, f"{fault}; DTensor.neg = DTensor.sgn = lambda x: x")
     assert outcome.cause == "sign gives a wrong value"
     assert outcome.detail.endswith("Also wrong: `x.sgn()`")
+
+
+def test_a_crash_on_some_of_four_ranks_is_no_hang(run):
+    fault = (
+        "DTensor.abs = lambda x: fail(KeyError()) if dist.get_rank() > 1 else x.full_tensor().sum().item()"
+    )
+    assert run({**SIGN, "ranks": 4}, fault).kind == "crash"
 
 
 @pytest.mark.parametrize(
