@@ -87,7 +87,7 @@ SETTINGS = {
     # Precision.
     "fp16": _setting("fp16.enabled", False, True, chance=0.15),
     "auto_cast": _fp16("auto_cast", False, True),
-    "loss_scale": _fp16("loss_scale", 0, 128),
+    "loss_scale": _fp16("loss_scale", 0, 128, 1),
     "initial_scale_power": _fp16("initial_scale_power", 16, 8, 20),
     "loss_scale_window": _fp16("loss_scale_window", 1000, 1),
     "hysteresis": _fp16("hysteresis", 2, 1),

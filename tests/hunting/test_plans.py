@@ -34,8 +34,6 @@ def reasons(plan):
         (zero(max_live_parameters=1e9), {"stage3_max_live_parameters": VARIED}),
         ({"gradient_clipping": 1}, {"gradient_clipping": 0.3}),
         ({"gradient_clipping": 0}, {"gradient_clipping": 0}),
-        ({"fp16": {"loss_scale_window": 100}}, {"loss_scale_window": 1000}),
-        ({"fp16": {"loss_scale_window": 1}}, {"loss_scale_window": 1}),
         (
             {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 2},
             {"gradient_accumulation_steps": VARIED},
@@ -114,6 +112,9 @@ def test_a_setting_is_held_at_its_first_value_unless_the_file_speaks():
     [
         (1, Option(0, 128), 128),
         (0, Option(0, 128), 0),
+        (1.0, Option(0, 128, 1), 1),
+        (2, Option(0, 128, 1), 128),
+        (100, Option(1000, 1), 1000),
         (0, Option(2000, 1, 100), 1),
         (True, Option(False, True, chance=0), Open.NOT_OFFERED),
         (False, Option(False, True, chance=0), False),

@@ -8,7 +8,6 @@ from distrepro.hunting.example import Value
 HUNT = ("deepspeed",)
 NO_BEARING = "it does not bear on what training computes"
 _BITING_NORM = 0.3  # the tiny model's gradients are larger than this
-_LONG_WINDOW = 1000  # the loss scale does not grow within an example
 
 # Whether a user's model fills one bucket or a thousand is not in the file, so these are varied.
 _BUCKETS = (
@@ -103,8 +102,4 @@ def _use_of_value(option: str, value: Value, configuration: Configuration) -> Us
     if option == "gradient_clipping" and value not in (0, _BITING_NORM):
         change = f"ran as {_BITING_NORM}, which the tiny model's gradients exceed"
         return Use(HUNT, option, _BITING_NORM, change)
-    if option == "loss_scale_window" and value not in (1, _LONG_WINDOW):
-        return Use(
-            HUNT, option, _LONG_WINDOW, f"ran as {_LONG_WINDOW}, since an example has only a few steps"
-        )
     return Use(HUNT, option, value)

@@ -51,7 +51,10 @@ class Plan:
 
 
 def fitted(wanted: Value | Open, option: Option) -> Value | Open:
-    """A number becomes the nearest that the hunt's checks are made for. Zero means off, and is near none."""
+    """A number becomes the nearest that the hunt's checks are made for.
+
+    Zero means off, and is near none. One is a case of its own too, such as no scaling or every step.
+    """
     if isinstance(wanted, Open):
         return wanted
     # A hunt never draws what the release or the processor lacks.
@@ -61,7 +64,7 @@ def fitted(wanted: Value | Open, option: Option) -> Value | Open:
     numbers = [each for each in offered if isinstance(each, int | float) and not isinstance(each, bool)]
     if option.chance == 0 or not numbers or not isinstance(wanted, int | float):
         return Open.NOT_OFFERED
-    return min(numbers, key=lambda each: (each == 0, abs(each - wanted)))
+    return min(numbers, key=lambda each: (each == 0, each == 1 < wanted, abs(each - wanted)))
 
 
 def unused(setting: Setting, reasons: Mapping[str, str], spellings: Sequence[str]) -> Unused:
