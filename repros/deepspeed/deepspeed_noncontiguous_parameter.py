@@ -16,7 +16,7 @@ CASE = Case(
     kind="crash",
     when="A parameter's last stride is not 1, as in a convolution in the channels_last format.",
     harm="deepspeed.initialize raises a RuntimeError, so training never starts.",
-    symptom=r"RuntimeError: self\.stride\(-1\) must be 1 to view Float as Byte.*\nin .*\b_broadcast_model\b",
+    symptom=r"RuntimeError: self\.stride\(-1\) must be 1 to view \w+ as Byte.*\nin .*\b_broadcast_model\b",
     workaround="Make every parameter contiguous before deepspeed.initialize: p.data = p.data.contiguous().",
     settings={},
     features=["zero0", "zero1", "zero2", "zero3", "pipeline"],

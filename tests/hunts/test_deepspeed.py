@@ -182,9 +182,10 @@ def test_a_known_bug_is_met_and_named(affected, options, case):
     assert triage.explained(outcome).cases == [case]
 
 
-def test_a_crash_is_known_by_a_symptom_that_names_its_function(recent):
+@pytest.mark.parametrize("precision", [{}, {"bf16": True}, {"fp16": True}], ids=["fp32", "bf16", "fp16"])
+def test_a_crash_is_known_by_a_symptom_that_names_its_function(recent, precision):
     triage = triage_on(recent)
-    outcome = triage.attempt({"stage": 0, "layout": "channels_last"})
+    outcome = triage.attempt({"stage": 0, "layout": "channels_last", **precision})
     assert triage.explained(outcome).cases == ["deepspeed-noncontiguous-parameter"]
 
 
