@@ -342,7 +342,7 @@ def test_stage_0_in_half_precision_names_its_bug_and_the_patch(tmp_path, precisi
 @pytest.mark.parametrize(("scale", "exit_code"), [(1, 0), (2, 1)])
 def test_fp16_without_zero_is_blamed_only_if_it_scales_the_loss(tmp_path, scale, exit_code):
     content = {"fp16": {"enabled": True, "loss_scale": scale}, "train_batch_size": 8}
-    options = ["--versions", "==0.20.3", "--examples", 1, "--seed", 1, "--ignore", "deepspeed-step-at-start"]
+    options = ["--versions", "==0.20.3", "--examples", 8, "--seed", 1, "--ignore", "deepspeed-step-at-start"]
     done = run("--config", write(content, tmp_path), *options)
     assert done.exit_code == exit_code, done.stdout
     assert ("deepspeed-8393" in done.stdout) == bool(exit_code)
