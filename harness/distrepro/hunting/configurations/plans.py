@@ -57,7 +57,7 @@ def fitted(wanted: Value | Open, option: Option) -> Value | Open:
     """
     if isinstance(wanted, Open):
         return wanted
-    # A hunt never draws what the release or the processor lacks.
+    # A hunt never draws what the release lacks.
     offered = option.values[:1] if option.chance == 0 else option.values
     if wanted in offered:
         return offered[offered.index(wanted)]
