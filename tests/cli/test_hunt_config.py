@@ -104,7 +104,7 @@ def test_every_setting_is_in_one_class(made_up):
         "not exercised": [
             "it took effect in no example, as when it is for another stage or precision",
             "zero_optimization.reduce_scatter = true",
-            "the hunt cannot run it on this release and processor, and ran without it",
+            "the hunt cannot run it on this release, and ran without it",
             "fp16.enabled = true",
             "it does not bear on what training computes",
             "comet.api_key",

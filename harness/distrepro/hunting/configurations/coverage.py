@@ -51,7 +51,7 @@ def _obstacle(use: Use, report: HuntReport) -> str:
     if not report.findings.exercised:
         return "no example got as far as its checks"
     if use.option and fitted(use.value, report.space.options[use.option]) is Open.NOT_OFFERED:
-        return "the hunt cannot run it on this release and processor, and ran without it"
+        return "the hunt cannot run it on this release, and ran without it"
     if use.option and not _seen(use, report):
         return "it took effect in no example, as when it is for another stage or precision"
     return ""
