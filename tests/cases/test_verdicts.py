@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from dataclasses import replace
 
 import pytest
 
@@ -278,6 +279,14 @@ def test_one_cases_imports_do_not_reach_the_next(run_in_turn, how):
     modules = {"toy": "WORKS = False", "mends": "import toy\ntoy.WORKS = True"}
     verdicts = run_in_turn(modules, FIXABLE, {**FIXABLE, **how}, FIXABLE)
     assert verdicts == ["affected", "not-affected", "affected"]
+
+
+def test_only_a_bundled_case_of_torch_starts_with_dynamo_imported(runner, write_case, tmp_path):
+    trigger = "assert 'torch._dynamo' in sys.modules, 'BUG'"
+    file = read_case(write_case(tmp_path, "1", trigger, imports="import sys", package="torch"))
+    files = [replace(file, is_bundled=True), file]
+    verdicts = [runner.run(each, Interpreter(sys.executable)).verdict for each in files]
+    assert verdicts == ["not-affected", "affected"]
 
 
 def test_a_bug_that_needs_ranks_to_differ_is_seen(run_in_turn):

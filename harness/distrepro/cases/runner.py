@@ -48,7 +48,8 @@ class CaseRunner(Runner):
             size = self._options.world_size
             backend = "gloo" if is_jax else gpus.choose_backend(interpreter.python, wanted, size, self.note)
             framework = subject.case.framework if isinstance(subject, CaseFile) else None
-            installation = self.examine(interpreter, _question(subject, built), framework, backend)
+            question = _question(subject, built)
+            installation = self.examine(interpreter, question, framework, backend, _slow_imports(subject))
             result = conclusions.with_facts(blank, installation.facts, backend)
             config = self._options.world_config(framework, backend, check_collectives=True)
             try:
@@ -102,6 +103,12 @@ def _question(subject: CaseFile | Script, built: Built | None) -> Examine:
     names = worth_naming(subject.package, [subject.case.framework, *subject.case.installs], built)
     imports = [name for name in subject.imports if _is_third_party(name, subject)]
     return Examine(subject.package, names, subject.case.component, imports, built)
+
+
+def _slow_imports(subject: CaseFile | Script) -> list[str]:
+    """Most steps of our cases of torch would spend a second on it. A user's bug may lie in that import."""
+    is_ours = isinstance(subject, CaseFile) and subject.is_bundled
+    return ["torch._dynamo"] if is_ours and subject.package == "torch" else []
 
 
 def as_run(options: RankOptions, result: Result) -> RankOptions:

@@ -87,13 +87,19 @@ class Runner:
         self.close()
 
     def examine(
-        self, interpreter: Interpreter, question: Examine, framework: str | None, backend: str
+        self,
+        interpreter: Interpreter,
+        question: Examine,
+        framework: str | None,
+        backend: str,
+        slow_imports: Sequence[str] = (),
     ) -> Installation:
         """Releases on one Python share their import of torch, and a release's tasks that of the package.
 
         The question's own imports stay in a zygote of their own, where they cannot affect a later question.
+        `slow_imports` are preloaded beside those in the package's record.
         """
-        preload = frameworks.package(question.package).preload
+        preload = [*frameworks.package(question.package).preload, *slow_imports]
         torch = None
         if framework == "torch":
             parts = [name for name in preload if name.startswith("torch.")]
