@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, field
 from distrepro.installation.inputs import InputWatch
 from distrepro.installation.origins import OriginWatch, Places
 from distrepro.ranks.worker.channel import Channel
-from distrepro.ranks.worker.forking import fork_safety
+from distrepro.ranks.worker.forking import bytecode, fork_safety
 from distrepro.ranks.worker.forking.zygote import serve
 from distrepro.ranks.worker.messages import Done, Task
 from distrepro.ranks.worker.rank import RankProcess
@@ -28,7 +28,10 @@ class PackageTask(Task):
 
 def run_zygote(channel: Channel, lifeline: int) -> None:
     fork_safety.watch_imports()
-    run_rank(serve(channel, lifeline, lambda question: question.answer()))
+    undo = bytecode.compile_in_turn()
+    process = serve(channel, lifeline, lambda question: question.answer())
+    undo()
+    run_rank(process)
 
 
 def run_rank(process: RankProcess) -> None:
