@@ -106,7 +106,7 @@ def test_the_cases_of_jax_keep_to_its_newest_release(write_case, tmp_path, named
     assert versions == [run.split(), left_out.split()]
 
 
-def test_repro_runs_its_first_cases_first_and_says_what_all_would_add(quick, monkeypatch):
+def test_repro_starts_its_first_cases_first_and_says_what_all_would_add(quick, monkeypatch):
     source = quick.case.read_text()
     for case_id in ("toy-2", "toy-3"):
         quick.case.with_name(f"{case_id.replace('-', '_')}.py").write_text(source.replace("toy-1", case_id))
@@ -117,8 +117,9 @@ def test_repro_runs_its_first_cases_first_and_says_what_all_would_add(quick, mon
     quick.index.publish_torch("2.6.0")
     elsewhere = replace(SEEN, case="toy-2", environment={"torch": "2.6.0"})
     storage.save(quick.recorded / "toy.json", [SEEN, elsewhere, replace(SEEN, case="toy-3")])
+    monkeypatch.setattr("distrepro.matrix.scheduler._BUILDERS", 0)  # one thread, so none overtakes
 
-    usual = quick.distrepro("repro", "--recorded", quick.recorded)
+    usual = quick.distrepro("repro", "--jobs", "1", "--recorded", quick.recorded)
     assert (usual.status, [case for case, _ in quick.runs]) == (0, ["toy-3", "toy-1"])
     assert "--all would add 1 run of 1 case, and install torch 2.6.0." in usual.output
 

@@ -46,9 +46,9 @@ def command(
     found = []
     in_order = sorted(plan.runs, key=_comes_later)
     for run_options, runs in grouped(in_order, lambda run: _as_recorded(rank_options, run[1])).items():
+        jobs = [job for batch in grouped(runs, _comes_later).values() for job in jobs_repeating(batch)]
         with Scheduler(run_options, note, width, rerun=True) as scheduler:
-            for batch in grouped(runs, _comes_later).values():
-                found += scheduler.run(jobs_repeating(batch))
+            found += scheduler.run(jobs)
     found.sort(key=place_of)
     terminal.print_results(found)
     if plan.left_out:

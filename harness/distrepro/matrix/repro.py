@@ -19,7 +19,7 @@ from distrepro.results.setups import backend_of, dependency_versions, preferring
 # It comes with the shared torch. An older one would be copied into every environment, and may not exist
 # for this Python.
 _UNPINNED = ("numpy",)
-# They run before the rest, so that a first try shows four frameworks within minutes.
+# They start before the rest, so that a first try shows four frameworks within minutes.
 FIRST = ("accelerate-4359", "deepspeed-8298", "deepspeed-8312", "maxtext-4122", "torchtitan-4288")
 
 Run = tuple[CaseFile, Result]  # a recorded run, to repeat
