@@ -141,6 +141,7 @@ PACKAGES = [
         preload=[  # the package imports each part only when it is first used
             "torch._dynamo",
             "torch.distributed.algorithms.ddp_comm_hooks",
+            "accelerate",
             "transformers.trainer",
             *(f"transformers.models.{name}.modeling_{name}" for name in _SMALL_MODELS),
         ],
@@ -151,9 +152,11 @@ PACKAGES = [
         preload=[  # trl and transformers import each part only when it is first used
             "torch._dynamo",
             "torch.distributed.algorithms.ddp_comm_hooks",
+            "datasets",
+            "transformers.trainer",
+            "transformers.models.llama.modeling_llama",
             "trl.trainer.dpo_trainer",
             "trl.trainer.grpo_trainer",
-            "transformers.models.llama.modeling_llama",
         ],
         # They use private parts that transformers has changed since.
         undeclared={"<1": "transformers<5", "<0.18": "transformers<4.52"},

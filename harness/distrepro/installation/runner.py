@@ -108,7 +108,9 @@ class Runner:
                 imports=["torch", *parts],
             )
         package = self._program(interpreter, question.package, backend, question.built)
-        package = replace(package, base=torch, imports=module_names(question.package)[:1])
+        own = module_names(question.package)
+        beneath = [name for name in preload if name.partition(".")[0] not in own]  # the libraries it uses
+        package = replace(package, base=torch, imports=[own[0], *beneath])
         facts = self._facts(package, replace(question, component=(), imports=()))
         # After the package, so that a failure in these cannot change how that imports.
         imports = [*filter(None, [framework]), *preload, "distrepro.invariants"]
