@@ -13,6 +13,7 @@ from distrepro.ranks.supervisor.supervision import Rules
 MODULES = ["toy", "toy.slow", "toy_beneath"]
 
 
+@pytest.mark.usefixtures("real_ranks")
 @pytest.mark.parametrize(
     ("imported", "expected"),
     [("everything", MODULES), ("the package", ["toy", "toy_beneath"]), ("nothing", [])],
