@@ -106,7 +106,7 @@ def _question(subject: CaseFile | Script, built: Built | None) -> Examine:
 
 
 def _slow_imports(subject: CaseFile | Script) -> list[str]:
-    """Most steps of our cases of torch would spend a second on it. A user's bug may lie in that import."""
+    """Most steps of our cases of torch would import dynamo anew. A user's bug may lie in that import."""
     is_ours = isinstance(subject, CaseFile) and subject.is_bundled
     return ["torch._dynamo"] if is_ours and subject.package == "torch" else []
 
