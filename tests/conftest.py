@@ -19,6 +19,7 @@ from .support.configuration_files import read  # noqa: F401
 from .support.made_up_results import command, history, own_catalog, report, result  # noqa: F401
 from .support.sandbox import quick, sandbox  # noqa: F401
 from .support.toy_cases import toy, write_case  # noqa: F401
+from .support.waiting import wait_for  # noqa: F401
 
 pytest_plugins = ["tests.support.unit_tests"]
 

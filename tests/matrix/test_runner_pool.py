@@ -1,17 +1,9 @@
 import contextlib
 import threading
-import time
 
 import pytest
 
 from distrepro.matrix.runner_pool import RunnerPool
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 def test_a_job_gets_the_runner_that_last_had_its_python():
@@ -32,7 +24,7 @@ def test_a_job_gets_the_runner_that_last_had_its_python():
         ("b b", "b b"),  # rather than stay idle
     ],
 )
-def test_which_waiting_job_a_returned_runner_takes(waiting, served):
+def test_which_waiting_job_a_returned_runner_takes(waiting, served, wait_for):
     pool, order = RunnerPool(["one", "two"]), []
 
     def job(python):
@@ -43,13 +35,13 @@ def test_which_waiting_job_a_returned_runner_takes(waiting, served):
         first.enter_context(pool.lend("a"))
         for count, python in enumerate(waiting.split(), 1):
             threading.Thread(target=job, args=[python], daemon=True).start()
-            wait_until(lambda count=count: len(pool._wanted) == count)
+            wait_for(lambda count=count: len(pool._wanted) == count, 30)
         first.close()
-        wait_until(lambda: len(order) == len(waiting.split()))
+        wait_for(lambda: len(order) == len(waiting.split()), 30)
     assert order == served.split()
 
 
-def test_all_idle_runners_are_taken_when_several_come_back_at_once():
+def test_all_idle_runners_are_taken_when_several_come_back_at_once(wait_for):
     pool, together = RunnerPool(["one", "two", "three"]), threading.Barrier(4, timeout=30)
     lent = []
 
@@ -61,6 +53,6 @@ def test_all_idle_runners_are_taken_when_several_come_back_at_once():
     with pool.lend("a"), pool.lend("b"), pool.lend("c"):
         for python in "dda":
             threading.Thread(target=job, args=[python], daemon=True).start()
-        wait_until(lambda: len(pool._wanted) == 3)
+        wait_for(lambda: len(pool._wanted) == 3, 30)
     together.wait()
     assert sorted(lent) == ["one", "three", "two"]

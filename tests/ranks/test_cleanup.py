@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import psutil
 import pytest
@@ -33,13 +32,6 @@ STUBBORN = """
 """
 
 
-def wait_for(condition, seconds=200):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -62,12 +54,12 @@ def is_gone(process):
     ],
     ids=lambda value: getattr(value, "name", str(value)),
 )
-def test_nothing_is_left_when_pytest_is_ended(project, ending, framework, shared, arguments):
+def test_nothing_is_left_when_pytest_is_ended(project, ending, framework, shared, arguments, wait_for):
     project.write("test_it.py", f"\n    FRAMEWORK, SHARED = {framework!r}, {shared}{STUBBORN}")
     process = project.start(*arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     family = []
     try:
-        wait_for(lambda: len(list(project.folder.glob("ready*"))) == 2 or process.poll() is not None)
+        wait_for(lambda: len(list(project.folder.glob("ready*"))) == 2 or process.poll() is not None, 200)
         assert process.poll() is None
         family = psutil.Process(process.pid).children(recursive=True)
         assert [each.name() for each in family].count("sleep") == 4
